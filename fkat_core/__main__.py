@@ -1,0 +1,3 @@
+from fkat_core._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,98 @@
+"""Which of several ranks' crashes is the cause, and which only followed from it."""
+
+import re
+import signal
+import traceback
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from fkat_core._events import PHASES, Cause, Crash
+from fkat_core._messages import describe, redact
+from fkat_core._stacks import Frame, parse_stack, user_frame
+
+_LOST_A_PEER = re.compile(
+    r"Connection (closed|reset) by peer|DistNetworkError|DistStoreError|ncclRemoteError|remote process exited"
+    r"|NCCL communicator was aborted|Watchdog caught collective|gloo/transport|Timed out waiting .* operation"
+)
+_COLLECTIVE = re.compile(r"torch[/\\](distributed[/\\]|nn[/\\]parallel[/\\])")
+_MAX_STACK = 100_000
+
+
+def from_exception(error: BaseException, **where: Any) -> Crash:
+    cause: Cause = "exception"
+    details: dict[str, Any] = {}
+    message = describe(error)
+    if isinstance(error, KeyboardInterrupt):
+        cause, details, message = "interrupted", {"signal": "SIGINT"}, "interrupted by Ctrl-C or SIGINT"
+    elif isinstance(error, SystemExit):
+        code = error.code if isinstance(error.code, int) else 1
+        cause, details = "exit", {"exit_code": code}
+        message = f"exited with code {code}" + (f": {error.code}" if isinstance(error.code, str) else "")
+    elif (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or (
+            isinstance(error, RuntimeError)
+            and re.search(r"CUDA (error: )?out of memory|can't allocate memory", message)
+        )
+    ):
+        cause = "oom"
+    stack = redact("".join(traceback.format_exception(error))[-_MAX_STACK:])
+    # A DataLoader worker's error is raised again in the trainer, with the worker's stack in its message.
+    raised = [Frame(f.f_code.co_filename, n, f.f_code.co_name) for f, n in traceback.walk_tb(error.__traceback__)]
+    frame = user_frame(raised + parse_stack(message))
+    location = frame.location if frame else None
+    return Crash(cause, message=message[:_MAX_STACK], stack=stack, location=location, **details, **where)
+
+
+def from_exit_status(status: int, **where: Any) -> Crash:
+    """`status` is as subprocess gives it: negative for a signal."""
+    if status >= 0:
+        return Crash("exit", message=f"exited with code {status}", exit_code=status, **where)
+    try:
+        name = signal.Signals(-status).name
+    except ValueError:
+        name = f"signal {-status}"
+    causes: dict[str, Cause] = {"SIGTERM": "terminated", "SIGINT": "interrupted"}
+    message = "killed, cause unknown (SIGKILL)" if name == "SIGKILL" else f"ended by {name}"
+    return Crash(causes.get(name, "signal"), message=message, signal=name, **where)
+
+
+def lost_a_peer(crash: Crash) -> bool:
+    return crash.cause == "exception" and bool(_LOST_A_PEER.search(crash.message))
+
+
+def culprit_first(crashes: Sequence[Crash]) -> list[Crash]:
+    # A dead rank's peers can notice before its watcher does, so their times prove nothing.
+    ordered = sorted(crashes, key=lambda crash: (lost_a_peer(crash), crash.time, crash.rank))
+    stuck = [crash for crash in ordered if crash.stuck]
+    if not ordered or not ordered[0].stuck:
+        return ordered
+    stacks = {crash.rank: tuple(parse_stack(crash.stack)) for crash in stuck}
+    company = Counter(stacks.values())
+
+    def suspicion(crash: Crash) -> tuple[object, ...]:
+        progress = crash.step, PHASES.index(crash.phase) if crash.phase in PHASES else 0
+        return _innocence(stacks[crash.rank]), company[stacks[crash.rank]], progress, crash.time
+
+    return sorted(stuck, key=suspicion) + [crash for crash in ordered if not crash.stuck]
+
+
+def is_waiting(crash: Crash) -> bool:
+    """The rank is stuck in a call that other ranks have to join."""
+    return crash.stuck and _innocence(parse_stack(crash.stack)) > 0
+
+
+def _innocence(stack: Sequence[Frame]) -> int:
+    """0 for a rank in code of its own, 1 in a collective that it chose, 2 where any rank would wait."""
+    if not stack:
+        return 0
+    if stack[-1].function in ("_engine_run_backward", "at_boundary") or "at_boundary" in (f.function for f in stack):
+        return 2
+    if not _COLLECTIVE.search(stack[-1].file):
+        return 0
+    own = user_frame(stack)
+    below = stack[len(stack) - stack[::-1].index(own) :] if own else stack
+    routine = re.compile(r"[/\\](loops|parallel|fsdp)[/\\]|transformers[/\\]trainer")
+    return 2 if any(routine.search(frame.file) for frame in below) else 1

@@ -1,0 +1,56 @@
+"""On PYTHONPATH under `fkat run`: calls bridges when the modules that they wait for are imported.
+
+It loads in every Python process of the job, of any version and environment, so it needs only the standard
+library, and it hands on to the `sitecustomize` that it hides.
+"""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import json
+import os
+import sys
+
+
+class _CallOnImport:
+    def __init__(self, waiting):
+        self._waiting = waiting
+
+    def find_spec(self, name, path=None, target=None):
+        if name not in self._waiting:
+            return None
+        finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        if spec is not None and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            execute = spec.loader.exec_module
+
+            def exec_module(module):
+                del spec.loader.exec_module
+                execute(module)
+                for function in self._waiting.pop(name, ()):
+                    _call(function)
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+def _call(target):
+    module, _, function = target.partition(":")
+    try:
+        getattr(importlib.import_module(module), function)()
+    except Exception as error:
+        sys.stderr.write(f"fkat: {module} is disabled: {type(error).__name__}: {error}\n")
+
+
+def _hand_on():
+    here = os.path.dirname(__file__)
+    sys.path[:] = [path for path in sys.path if path != here]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
+    if spec is not None and spec.loader is not None:
+        sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if "_FKAT_LAUNCH_ID" in os.environ:
+    sys.meta_path.insert(0, _CallOnImport(json.loads(os.environ.get("_FKAT_ON_IMPORT", "{}"))))
+_hand_on()

@@ -1,0 +1,52 @@
+"""What a training framework offers to plugins."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fkat_core._events import Stop
+
+
+class Bridge:
+    """A bridge subclasses this and attaches it to `run.driver`. As it stands, it serves `run.steps`."""
+
+    name = "plain"
+    can_stop = True
+    """It can end the job at a step boundary. If not, signals are left alone."""
+    can_checkpoint = False
+    validates_in_step = False
+    """Every rank runs each validation, so ranks may stop in the middle of one."""
+    single_process = False
+    """It runs on this rank alone, even if the run has others."""
+
+    def __init__(self, model: Any = None) -> None:
+        self.model = model
+        """The `torch.nn.Module`, if it is known."""
+        self.trainer: Any = None
+        """The framework's own object."""
+
+    @property
+    def optimizers(self) -> Sequence[Any]:
+        return ()
+
+    @property
+    def loggers(self) -> Sequence[Any]:
+        """The framework's loggers, which sinks may join."""
+        return ()
+
+    def validation_results(self) -> dict[str, Any] | None:
+        """What the validation that has just ended logged, if the framework knows."""
+        return None
+
+    @property
+    def epoch(self) -> int | None:
+        return None
+
+    def save_checkpoint(self, stem: str) -> str:
+        """Write a checkpoint from which training resumes, atomically, and return `stem` with its suffix.
+
+        Called on every rank, after the same step.
+        """
+        raise NotImplementedError
+
+    def halt(self, stop: Stop) -> None:
+        """End the job here. Called on every rank after `on_stop`, and may raise SystemExit."""

@@ -1,0 +1,56 @@
+"""`fkat summary` and `fkat sync`."""
+
+import argparse
+import json
+from collections import defaultdict
+from typing import Any
+
+from fkat_core import _aftermath
+from fkat_core._cli.summary_text import render
+from fkat_core._config import find_run
+from fkat_core._messages import printable, say
+from fkat_core._store.reader import RunFolder
+from fkat_core._summary import settled, summarize
+from fkat_core._units import parse_seconds
+
+
+def add_run_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", nargs="?", metavar="RUN", help="a run folder or its id; by default the latest")
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("summary", help="say how a run went")
+    add_run_argument(parser)
+    parser.add_argument("--json", action="store_true", help="print everything, as JSON")
+    parser.set_defaults(handler=_summary)
+
+    parser = commands.add_parser("sync", help="deliver to the sinks what they have missed")
+    add_run_argument(parser)
+    parser.add_argument("--deadline", type=parse_seconds, default="10m", help="for each process's record (10m)")
+    parser.set_defaults(handler=_sync)
+
+
+def _summary(parsed: argparse.Namespace) -> int:
+    summary = summarize(find_run(parsed.run))
+    if parsed.json:
+        print(json.dumps(summary, indent=2))
+    else:
+        print(render(summary), end="")
+    return 0
+
+
+def _sync(parsed: argparse.Namespace) -> int:
+    run = settled(RunFolder(find_run(parsed.run)))
+    ended = [process for process in run.processes if not process.alive]
+    if len(ended) < len(run.processes):
+        say(f"{len(run.processes) - len(ended)} of the run's processes are still running, and deliver for themselves.")
+    problems: dict[str, list[str]] = defaultdict(list)
+    for process in sorted(ended, key=lambda process: process.rank):  # rank 0 creates the trackers' runs
+        for sink, problem in _aftermath.sync(process, parsed.deadline).items():
+            problems[sink] += [problem] if problem else []
+    if ended and not problems:
+        say("no sink has a destination. Set one, such as FKAT_FSSPEC_URL; those with credentials are not recorded.")
+        return 1
+    for sink, found in problems.items():
+        print(printable(f"{sink}: {f'not delivered: {found[0]}' if found else 'up to date'}"))
+    return int(any(problems.values()))

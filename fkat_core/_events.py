@@ -1,0 +1,118 @@
+"""The values that hooks receive."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal, get_args
+
+import attrs
+
+Stage = Literal["train", "validation", "test", "predict"]
+Phase = Literal["input", "forward", "backward", "optimizer", "wait", "checkpoint", "fkat", "other"]
+Status = Literal["running", "finished", "stopped", "failed"]
+Cause = Literal["exception", "signal", "exit", "oom", "hang", "interrupted", "terminated"]
+
+STAGES: tuple[Stage, ...] = get_args(Stage)
+PHASES: tuple[Phase, ...] = get_args(Phase)
+
+
+@attrs.frozen
+class Step:
+    """One completed optimizer update or, outside training, one batch of that stage."""
+
+    number: int
+    stage: Stage
+    seconds: float
+    phases: Mapping[Phase, float]
+    """Where the seconds went. `wait` is for other ranks, and `fkat` is our own cost."""
+    time: float
+    """When it ended, in seconds since 1970."""
+    batches: int = 1
+    rss: int = 0
+    """The process's resident memory in bytes, at most a quarter of a second old."""
+    profiled: bool = False
+    """A window was open, so the step was slower than usual."""
+    first_of_epoch: bool = False
+
+
+@attrs.frozen
+class Metrics:
+    values: Mapping[str, float]
+    step: int
+    rank: int
+    time: float
+    """Seconds since 1970."""
+
+    @property
+    def by_rank(self) -> dict[str, float]:
+        """The values under names that no other rank uses: `loss` on rank 0, `loss/rank3` on rank 3."""
+        suffix = f"/rank{self.rank}" if self.rank else ""
+        return {name + suffix: value for name, value in self.values.items()}
+
+
+@attrs.frozen
+class Artifact:
+    path: Path
+    """The local file."""
+    key: str
+    """Its name below the run's `artifacts` folder, unique within the run unless it was replaced."""
+    plugin: str
+    stage: Stage
+    step: int
+    rank: int
+
+
+@attrs.frozen
+class Finding:
+    """A diagnosis. A later one of the same kind, rank and location replaces it."""
+
+    kind: str
+    message: str
+    rank: int | None = None
+    step: int | None = None
+    location: str | None = None
+    """`train.py:41`, the innermost line of the user's own code."""
+    function: str | None = None
+    source: str | None = None
+    """The text of that line."""
+    phase: Phase | None = None
+    advice: str = ""
+    evidence: tuple[str, ...] = attrs.field(default=(), converter=tuple)
+    cost: float | None = None
+    """Seconds of the run lost to it so far."""
+    key: str | None = None
+    """Replaces the location in deciding what a finding replaces, for one whose location may change."""
+
+
+@attrs.frozen
+class Crash:
+    """How one rank died, or where it is stuck."""
+
+    cause: Cause
+    rank: int
+    step: int
+    """The step in progress or, between two steps, the one just completed."""
+    message: str
+    stack: str = ""
+    location: str | None = None
+    stage: Stage | None = None
+    phase: Phase | None = None
+    signal: str | None = None
+    exit_code: int | None = None
+    stuck: bool = False
+    """The rank had stopped making progress."""
+    time: float = attrs.field(factory=time.time)
+
+
+@attrs.frozen
+class Stop:
+    """A request to end the run early."""
+
+    reason: str
+    rank: int
+    """The rank that first heard of it."""
+    signal: str | None = None
+
+    @property
+    def exit_code(self) -> int:
+        return 143 if self.signal == "SIGTERM" else 0

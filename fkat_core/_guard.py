@@ -1,0 +1,158 @@
+"""The plugins of one run, each behind a guard so that its failures stay its own."""
+
+import contextvars
+import functools
+import inspect
+import signal
+import traceback
+import types
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import pluggy
+
+from fkat_core import hookspecs
+from fkat_core._loading import Loaded, hook_functions
+from fkat_core._messages import StandAside, describe, unknown
+
+SINK_HOOKS = frozenset(
+    ["publish_metrics", "publish_artifact", "publish_tags", "publish_finding", "flush_sink", "read_tags"]
+)
+_ON_THE_SINKS_THREAD = SINK_HOOKS | {"on_crash", "on_finish"}
+
+calling: contextvars.ContextVar["Plugin | None"] = contextvars.ContextVar("fkat_plugin", default=None)
+"""The plugin whose code is running, to which artifacts and timers are credited."""
+
+
+class Complaints(Protocol):
+    def warn(self, message: str) -> None: ...
+
+    def blame(self, plugin: str, message: str, error: BaseException | None = None) -> None: ...
+
+
+class Plugin:
+    def __init__(self, loaded: Loaded, complaints: Complaints) -> None:
+        self.name = loaded.name
+        self.loaded = loaded
+        self.is_sink = bool(loaded.hooks & SINK_HOOKS)
+        self.active = True
+        self.failed = False
+        self._complaints = complaints
+        self.instance = loaded.instantiate()
+        self._hooks = {
+            name: (function, _arguments(name, function, marks), marks)
+            for name, (function, marks) in hook_functions(self.instance).items()
+        }
+
+    def implements(self, hook: str) -> bool:
+        return hook in self._hooks
+
+    def call(self, hook: str, **arguments: object) -> Any:
+        """Call a hook with no guard, for callers that deal with failure themselves."""
+        if hook not in self._hooks:
+            return None
+        function, names, _ = self._hooks[hook]
+        token = calling.set(self)
+        try:
+            return function(*[arguments[name] for name in names])
+        finally:
+            calling.reset(token)
+
+    def guard(self, where: str, function: Callable[..., Any], *arguments: object) -> Any:
+        """Run some of this plugin's code. If it raises, the plugin is disabled and the result is None."""
+        token = calling.set(self)
+        try:
+            return function(*arguments)
+        except StandAside as reason:
+            self.active &= where != "on_start"
+            if str(reason):
+                self._complaints.warn(f"{self.name}: {reason}")
+        except (Exception, SystemExit) as error:
+            if raised_by_signal_handler(error):
+                raise
+            self.active, self.failed = False, True
+            disable(self._complaints, self.name, error, f"in {where}")
+        finally:
+            calling.reset(token)
+        return None
+
+    def guarded_hooks(self, relay: pluggy.HookRelay) -> types.ModuleType:
+        """What pluggy calls in this plugin's place: the same hooks, unable to raise."""
+        specs = {name: caller.spec for name, caller in vars(relay).items() if caller.spec}
+        hooks = types.ModuleType(self.name)
+        for name, (_, arguments, marks) in self._hooks.items():
+            if name not in specs:
+                if marks.get("optionalhook"):
+                    continue
+                raise ValueError(unknown("hook", name, specs))
+            for argument in set(arguments).difference(specs[name].argnames):
+                raise ValueError(f"{name}: {unknown('argument', argument, specs[name].argnames)}")
+            if not (self.is_sink and name in _ON_THE_SINKS_THREAD):
+                setattr(hooks, name, self._guarded(name, specs[name].function, specs[name].argnames))
+        return hooks
+
+    def _guarded(self, hook: str, spec: Callable[..., Any], offered: tuple[str, ...]) -> Callable[..., Any]:
+        function, names, marks = self._hooks[hook]
+        taken = [offered.index(name) for name in names]
+
+        @hookspecs.hookimpl(tryfirst=marks["tryfirst"], trylast=marks["trylast"])
+        @functools.wraps(spec)  # so that pluggy passes all of the hook's arguments
+        def guarded(*arguments: object) -> Any:
+            # A plugin that failed still gets to remove what it has installed.
+            if self.active or (self.failed and hook == "on_finish"):
+                return self.guard(hook, function, *[arguments[index] for index in taken])
+            return None
+
+        return guarded
+
+
+class Plugins:
+    def __init__(self, loaded: Iterable[Loaded], complaints: Complaints) -> None:
+        manager = pluggy.PluginManager("fkat")
+        manager.add_hookspecs(hookspecs)
+        self.hook = manager.hook
+        self._plugins: list[Plugin] = []
+        for one in loaded:
+            try:
+                plugin = Plugin(one, complaints)
+                if specs := plugin.call("add_hookspecs"):
+                    manager.add_hookspecs(specs)
+                self._plugins.append(plugin)
+            except (Exception, SystemExit) as error:
+                disable(complaints, one.name, error, "while being set up")
+        # pluggy calls the last one registered first, and we want the order of their names.
+        for plugin in reversed(self._plugins):
+            try:
+                manager.register(plugin.guarded_hooks(self.hook), plugin.name)
+            except ValueError as error:
+                plugin.active = False
+                disable(complaints, plugin.name, error, "while being set up")
+
+    def active(self) -> list[Plugin]:
+        return [plugin for plugin in self._plugins if plugin.active]
+
+    def listening(self, hook: str) -> Callable[..., Any] | None:
+        """The hook's caller, or None if calling it would be wasted time."""
+        caller: Callable[..., Any] = getattr(self.hook, hook)
+        return caller if any(plugin.implements(hook) for plugin in self.active()) else None
+
+
+def disable(complaints: Complaints, name: str, error: BaseException, when: str) -> None:
+    complaints.blame(name, f"disabled after an error {when}: {describe(error)}", error)
+
+
+def raised_by_signal_handler(error: BaseException) -> bool:
+    """The job's own handlers run inside whatever code is current. What they raise belongs to the job."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = {getattr(code, "__code__", None) for handler in handlers for code in (handler, type(handler).__call__)}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _arguments(hook: str, function: Callable[..., Any], marks: pluggy.HookimplOpts) -> tuple[str, ...]:
+    if marks.get("wrapper") or marks.get("hookwrapper"):
+        raise ValueError(f"{hook} is a hook wrapper, which cannot be isolated from other plugins")
+    parameters = inspect.signature(function).parameters.values()
+    for parameter in parameters:
+        if parameter.kind is parameter.KEYWORD_ONLY and parameter.default is parameter.empty:
+            raise ValueError(f'{hook} must not take "{parameter.name}" by keyword only')
+    return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))

@@ -1,0 +1,64 @@
+"""What the operating system says about a process. Without /proc, the answers are coarser."""
+
+import contextlib
+import os
+import resource
+import socket
+import sys
+import time
+from pathlib import Path
+
+_IMPORTED_AT = time.time()
+
+
+def machine() -> str:
+    """The same for two processes exactly when they see the same process ids."""
+    parts = [socket.gethostname()]
+    with contextlib.suppress(OSError):
+        parts += [
+            Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
+            os.readlink("/proc/self/ns/pid"),
+        ]
+    return " ".join(parts)
+
+
+def _stat(pid: int) -> list[bytes] | None:
+    """The fields of /proc/PID/stat from the third on."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split() or None
+    except OSError:
+        return None
+
+
+def birth_mark(pid: int) -> int | None:
+    """Tells a process from a later one with the same id."""
+    fields = _stat(pid)
+    return int(fields[19]) if fields else None
+
+
+def is_alive(pid: int, mark: int | None) -> bool:
+    if fields := _stat(pid):
+        return fields[0] not in b"ZX" and mark in (None, int(fields[19]))
+    try:
+        os.kill(pid, 0)
+    except PermissionError:
+        return True
+    except (OSError, OverflowError):
+        return False
+    return mark is None
+
+
+def started_at() -> float:
+    """When this process began, in seconds since 1970."""
+    if (mark := birth_mark(os.getpid())) is None or sys.platform != "linux":
+        return _IMPORTED_AT
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - mark / os.sysconf("SC_CLK_TCK")
+    return time.time() - max(age, 0)
+
+
+def resident_bytes() -> int:
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            return int(file.read().split()[1]) * resource.getpagesize()
+    except OSError:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

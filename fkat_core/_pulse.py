@@ -1,0 +1,39 @@
+"""A few numbers in shared memory, by which another process can follow this one and read its last moment."""
+
+import fcntl
+import mmap
+import os
+import tempfile
+
+FIELDS = ("step", "stage", "phase", "since", "steps_done", "heartbeat", "want_stacks", "grace")
+STEP, STAGE, PHASE, SINCE, STEPS_DONE, HEARTBEAT, WANT_STACKS, GRACE = range(len(FIELDS))
+_SIZE = 8 * len(FIELDS)
+
+
+class Pulse:
+    """Doubles in the order of FIELDS, then one byte for each signal that the run has caught.
+
+    It lives in memory and not in the run folder, whose disk may fill up or vanish.
+    """
+
+    def __init__(self) -> None:
+        try:
+            self.descriptor = os.memfd_create("fkat-pulse")
+        except (AttributeError, OSError):
+            with tempfile.TemporaryFile() as file:
+                self.descriptor = os.dup(file.fileno())
+        os.write(self.descriptor, bytes(_SIZE))
+        fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_APPEND | os.O_NONBLOCK)
+        self._memory = mmap.mmap(self.descriptor, _SIZE)
+        self.values: memoryview[float] = memoryview(self._memory).cast("d")
+        self.values[STAGE] = -1
+
+    def signals(self, skip: int = 0) -> bytes:
+        return os.pread(self.descriptor, 1 << 20, _SIZE + skip)
+
+    def close(self) -> None:
+        """Writing to `values` afterwards is harmless only for those who have fetched it anew."""
+        shared, self.values = self.values, memoryview(bytearray(self.values.tobytes())).cast("d")
+        shared.release()
+        self._memory.close()
+        os.close(self.descriptor)

@@ -1,0 +1,120 @@
+"""What plugins and scripts report, checked and written to the run folder."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from fkat_core._events import Artifact, Finding, Stage
+from fkat_core._messages import quote, say
+from fkat_core._store import layout
+from fkat_core._store.writer import Writer
+
+MAX_NAME = 250
+MAX_NAMES = 10_000
+MAX_TAG_VALUE = 1_000_000
+
+
+class Record:
+    def __init__(self, writer: Writer, rank: int) -> None:
+        self.tags: dict[str, str] = {}
+        self.artifacts: dict[str, Artifact] = {}
+        self.shared: dict[str, Any] = {}
+        self.kept: set[str] = set()  # the shared values that are in our own journal
+        self.posted: dict[str, object] = {}
+        self._writer = writer
+        self._rank = rank
+        self._findings: set[tuple[object, ...]] = set()
+        self._sent: deque[tuple[str, str]] = deque(maxlen=1000)
+        self._lock = threading.Lock()
+
+    def add_metrics(self, values: Mapping[str, object], step: int) -> None:
+        numbers = {}
+        for name, value in values.items():
+            try:
+                number = float(value.detach() if hasattr(value, "detach") else value)  # type: ignore[arg-type]
+            except (TypeError, ValueError, RuntimeError, OverflowError):
+                self._writer.warn(
+                    f"the metric {quote(name)} is left out, as its {type(value).__name__} is not one number."
+                )
+            else:
+                if self._admits(str(name), self._writer.latest, "metric"):
+                    numbers[str(name)] = number
+        if numbers:
+            self._writer.metrics(numbers, int(step))
+
+    def add_tags(self, tags: Mapping[str, object], from_tracker: bool = False) -> dict[str, str]:
+        """Returns those that changed."""
+        texts = {str(name): str(value)[:MAX_TAG_VALUE] for name, value in tags.items()}
+        with self._lock:
+            changed = {
+                name: text
+                for name, text in texts.items()
+                if self.tags.get(name) != text and self._admits(name, self.tags, "tag")
+            }
+            if changed:
+                self._sent.extend([] if from_tracker else changed.items())
+                self.tags = self.tags | changed  # a new dict, as other threads read it without the lock
+                self._writer.event("tags", tags=changed, **({"from_tracker": True} if from_tracker else {}))
+        return changed
+
+    def is_echo(self, name: str, value: str) -> bool:
+        """Whether a tracker's tag is one that this process set. Each setting comes back at most once."""
+        with self._lock:
+            if found := (name, value) in self._sent:
+                self._sent.remove((name, value))
+        return found
+
+    def add_finding(self, finding: Finding) -> None:
+        self._writer.event("finding", **attrs.asdict(finding))
+        identity = finding.kind, finding.rank, finding.key or finding.location
+        if identity not in self._findings:
+            self._findings.add(identity)
+            say(finding.message + (f" ({finding.location})" if finding.location else ""))
+
+    def add_artifact(self, content: bytes | Path, key: str, plugin: str, stage: Stage, step: int) -> Artifact | None:
+        target = self._writer.run_folder / layout.ARTIFACTS / key
+        if isinstance(content, Path) and target.exists() and os.path.samefile(content, target):
+            return self.list_artifact(key, plugin, stage, step)
+        size = len(content) if isinstance(content, bytes) else content.stat().st_size
+        replaced = target.stat().st_size if key in self.artifacts and target.exists() else 0
+        if not self._writer.admit_artifact(size - replaced):
+            return None
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content, bytes):
+                layout.write_atomically(target, content)
+            else:
+                layout.copy_atomically(content, target)
+        except OSError as error:
+            self._writer.cannot_write(error)
+            return None
+        return self.list_artifact(key, plugin, stage, step)
+
+    def list_artifact(self, key: str, plugin: str, stage: Stage, step: int) -> Artifact:
+        path = self._writer.run_folder / layout.ARTIFACTS / key
+        artifact = self.artifacts[key] = Artifact(path, key, plugin, stage, step, self._rank)
+        self._writer.event("artifact", key=key, plugin=plugin, stage=stage, step=step)
+        return artifact
+
+    def files(self) -> list[Path]:
+        """This process's files, in an order in which a copy never refers to one that it lacks."""
+        own = sorted(self._writer.folder.glob("[!.]*"), key=lambda path: path.name == layout.EVENTS_FILE)
+        own.sort(key=lambda path: path.name != layout.PROCESS_FILE)
+        artifacts = [artifact.path for artifact in list(self.artifacts.values())]
+        return [self._writer.run_folder / layout.RUN_FILE, *artifacts, *own]
+
+    def _admits(self, name: str, known: Mapping[str, object], kind: str) -> bool:
+        if name in known:
+            return True
+        if not 0 < len(name) <= MAX_NAME:
+            self._writer.warn(f"the {kind} {quote(name)} is left out: a name has 1 to {MAX_NAME} characters.")
+        elif len(known) >= MAX_NAMES:
+            self._writer.warn(f"further {kind}s are left out: a run may have {MAX_NAMES:,} names.")
+        else:
+            return True
+        return False

@@ -1,0 +1,38 @@
+"""The process in which one report is made, so that it can neither hold the trainer's GIL nor crash it."""
+
+import contextlib
+import importlib
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+from fkat_core._discovery import import_file
+
+
+def main(job_file: str) -> None:
+    job = json.loads(Path(job_file).read_bytes())
+    os.nice(10)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, take us and not the job
+    threading.Thread(target=_end_with, args=[job["trainer"]], daemon=True).start()
+    try:
+        module = importlib.import_module(job["module"])
+    except ModuleNotFoundError as error:
+        if not job["module"].startswith(str(error.name)):
+            raise
+        module = import_file(Path(job["file"]), job["module"])
+    getattr(module, job["function"])(Path(job_file).parent, **job["arguments"])
+
+
+def _end_with(trainer: int) -> None:
+    while os.getppid() == trainer:
+        time.sleep(0.2)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

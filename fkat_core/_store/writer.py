@@ -1,0 +1,229 @@
+"""Writes one process's part of the run folder.
+
+Every record is handed to the kernel as it is made, so SIGKILL loses nothing. Files are appended to and not
+mapped, because a mapped file on a full disk or a lost mount kills its writer with SIGBUS.
+"""
+
+import contextlib
+import os
+import threading
+import time
+import traceback
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from fkat_core._events import STAGES
+from fkat_core._messages import redact, say
+from fkat_core._store import layout
+from fkat_core._units import format_bytes
+
+_SEGMENT_BYTES = 1_000_000  # a mirror on an object store uploads the newest segment again and again
+_RESERVE_BYTES = 64_000
+_ARTIFACT_SHARE = 0.8
+_MAX_WARNINGS = 100
+
+
+class Series:
+    """An append-only stream, cut into numbered segments. One thread at a time may append."""
+
+    def __init__(self, writer: "Writer", name: str) -> None:
+        self._writer = writer
+        self._name = name
+        self._descriptor = -1
+        self._room = 0
+        self._retry_at = 0.0
+        self.index = max(map(layout.segment_index, layout.segments(writer.folder, name)), default=0)
+        self.size = 0
+
+    def append(self, record: bytes) -> None:
+        if self._room <= 0 and not self._next_segment():
+            return
+        try:
+            written = os.write(self._descriptor, record)
+            if written < len(record):
+                raise OSError("no space left on the device")
+        except OSError as error:
+            self._give_up(error)
+        else:
+            self._room -= written
+            self.size += written
+
+    def close(self) -> None:
+        self._room = 0
+        if self._descriptor >= 0:
+            with contextlib.suppress(OSError):
+                os.close(self._descriptor)
+            self._descriptor = -1
+            self._writer.retire(self._path(self.index), self.size)
+
+    def _path(self, index: int) -> Path:
+        return self._writer.folder / layout.segment_name(self._name, index)
+
+    def _next_segment(self) -> bool:
+        if self._writer.closed or time.monotonic() < self._retry_at:
+            return False
+        self.close()
+        try:
+            self._descriptor = os.open(self._path(self.index + 1), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        except OSError as error:
+            self._give_up(error)
+            return False
+        self.index, self.size, self._room = self.index + 1, 0, self._writer.segment_bytes
+        return True
+
+    def _give_up(self, error: OSError) -> None:
+        if self._descriptor >= 0:
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._descriptor, self.size)  # half a record would pass for damage
+        self.close()
+        self._retry_at = time.monotonic() + 5
+        self._writer.cannot_write(error)
+
+
+class Writer:
+    def __init__(self, folder: Path, max_disk: int = 10**15) -> None:
+        self.folder = folder
+        self.run_folder = folder.parents[2]
+        self.segment_bytes = min(_SEGMENT_BYTES, max_disk // 40)
+        self.closed = False
+        self.full = False
+        self._has_crashed = False
+        self._max_disk = max_disk
+        self._artifact_bytes = 0
+        self._retired: deque[tuple[Path, int]] = deque()
+        self._retired_bytes = 0
+        self._said: set[str] = set()
+        self._lock = threading.RLock()
+        self._unwritten: deque[bytes] = deque(maxlen=1000)
+        self.steps = {name: Series(self, name) for name in (*STAGES, layout.BETWEEN)}
+        self._metrics = Series(self, layout.METRICS)
+        self.latest: dict[str, float] = {}
+
+    @classmethod
+    def create(cls, run_folder: Path, process: dict[str, Any], max_disk: int) -> "Writer":
+        """Raises OSError if the folder cannot be made."""
+        name = time.strftime("%Y%m%d-%H%M%S", time.gmtime()) + f"-{os.urandom(3).hex()}"
+        folder = run_folder / layout.RANKS / str(process["rank"]) / name
+        # Made whole under a hidden name, so that no reader meets a process without its description.
+        hidden = folder.with_name(f".{name}")
+        hidden.mkdir(parents=True)
+        if not (run_folder / layout.RUN_FILE).exists():
+            description = {"format": layout.FORMAT, "id": run_folder.name}
+            layout.write_atomically(run_folder / layout.RUN_FILE, layout.encode(description))
+        (hidden / layout.PROCESS_FILE).write_bytes(layout.encode(process))
+        (hidden / layout.RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))
+        (hidden / layout.EVENTS_FILE).touch()
+        hidden.rename(folder)
+        return cls(folder, max_disk)
+
+    def event(self, kind: str, /, **fields: object) -> None:
+        if kind in ("crash", "end"):
+            self._release_reserve()
+        self._has_crashed |= kind == "crash"
+        with self._lock:
+            self._unwritten.append(layout.encode({"event": kind, "time": time.time(), **fields}))
+            self.flush_events()
+
+    def flush_events(self) -> None:
+        """Events are few and precious, so those that found no room wait in memory."""
+        with self._lock:
+            if not self._unwritten:
+                return
+            try:
+                with (self.folder / layout.EVENTS_FILE).open("ab+", buffering=0) as file:
+                    end = file.seek(0, os.SEEK_END)
+                    torn = end > 0 and os.pread(file.fileno(), 1, end - 1) != b"\n"
+                    data = b"\n" * torn + b"".join(self._unwritten)
+                    if file.write(data) != len(data):
+                        file.truncate(end)
+                        raise OSError("no space left on the device")
+                self._unwritten.clear()
+            except OSError as error:
+                self.cannot_write(error)
+
+    def metrics(self, values: dict[str, float], step: int) -> None:
+        numbers = {name: layout.json_number(value) for name, value in values.items()}
+        line = layout.encode({"time": round(time.time(), 3), "step": step, "values": numbers})
+        with self._lock:
+            self.latest.update(values)
+            self._metrics.append(line)
+
+    def state(self) -> None:
+        """A sign of life, and each metric's last value so that readers need not scan them all."""
+        with self._lock:
+            latest = {name: layout.json_number(value) for name, value in self.latest.items()}
+            state = {
+                "time": time.time(),
+                "metrics": latest,
+                "read_on": [self._metrics.index, self._metrics.size],
+            }
+        try:
+            layout.write_atomically(self.folder / layout.STATE_FILE, layout.encode(state))
+        except OSError as error:
+            self.cannot_write(error)
+        self.flush_events()
+
+    def warn(self, message: str) -> None:
+        """Tell the user once, and keep it for the summary."""
+        if self._first_time(message) and len(self._said) <= _MAX_WARNINGS:
+            say(message)
+            self.event("warning", message=redact(message))
+
+    def blame(self, plugin: str, message: str, error: BaseException | None = None) -> None:
+        """Like `warn`, for a plugin's fault. Only its first is reported."""
+        if self._first_time(f"plugin {plugin}"):
+            say(f"{plugin}: {message[:1000]}")
+            stack = redact("".join(traceback.format_exception(error))[-20_000:]) if error else ""
+            self.event("plugin_error", plugin=plugin, message=message[:1000], stack=stack)
+
+    def cannot_write(self, error: OSError) -> None:
+        if self._first_time("cannot write"):
+            self.warn(
+                f"cannot write to {self.run_folder} ({error.strerror or error}). "
+                "The job goes on, and its record will have gaps."
+            )
+
+    def admit_artifact(self, size: int) -> bool:
+        """Artifacts leave part of the cap to the steps, and that part is also open to a crash's evidence."""
+        with self._lock:
+            if self._artifact_bytes + size <= self._max_disk * (1 if self._has_crashed else _ARTIFACT_SHARE):
+                self._artifact_bytes += size
+                return True
+            self.full = True
+        self._warn_of_cap("no more profiles are kept")
+        return False
+
+    def retire(self, segment: Path, size: int) -> None:
+        """Count a closed segment, and drop the oldest ones if they exceed the cap."""
+        with self._lock:
+            self._retired.append((segment, size))
+            self._retired_bytes += size
+            allowed = self._max_disk - self._artifact_bytes - 4 * self.segment_bytes
+            while self._retired_bytes > allowed and len(self._retired) > 1 and not self.closed:
+                oldest, oldest_size = self._retired.popleft()
+                self._retired_bytes -= oldest_size
+                with contextlib.suppress(OSError):
+                    oldest.unlink()
+                self._warn_of_cap("the oldest steps and metrics are dropped")
+
+    def _release_reserve(self) -> None:
+        """Make room for the last words on a full disk."""
+        with contextlib.suppress(OSError):
+            (self.folder / layout.RESERVE).unlink()
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            for series in (*self.steps.values(), self._metrics):
+                series.close()
+
+    def _warn_of_cap(self, consequence: str) -> None:
+        self.warn(f"the run folder has reached FKAT_MAX_DISK={format_bytes(self._max_disk)}: {consequence}.")
+
+    def _first_time(self, key: str) -> bool:
+        with self._lock:
+            if key in self._said or len(self._said) > 10 * _MAX_WARNINGS:
+                return False
+            self._said.add(key)
+            return True

@@ -1,0 +1,174 @@
+"""The only code that installs signal and exit handlers."""
+
+import _thread
+import contextlib
+import faulthandler
+import functools
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from fkat_core._pulse import Pulse
+from fkat_core._stacks import frames_of
+
+DUMP_SIGNAL: int | None = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else None
+
+
+@functools.cache
+def call_at_exit(callback: Callable[[], None]) -> None:
+    """Run the callback once, while threads and thread pools still work.
+
+    Plain `atexit` is too late for that, as sinks' clients find their pools shut, and multiprocessing's
+    forked children skip it. The pools' own hook is registered first, so that it runs after ours.
+    """
+    import concurrent.futures.thread  # noqa: F401
+
+    with contextlib.suppress(RuntimeError):  # the interpreter is already shutting down
+        threading._register_atexit(callback)  # type: ignore[attr-defined]
+
+
+class StackDumps:
+    """Writes every thread's stack to a file: when asked, on DUMP_SIGNAL and, if wanted, on a fatal signal."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self._was_enabled: bool | None = None
+        if DUMP_SIGNAL and signal.getsignal(DUMP_SIGNAL) is signal.SIG_DFL:
+            self.signal: int | None = DUMP_SIGNAL
+            faulthandler.register(DUMP_SIGNAL, self._descriptor)
+        else:
+            self.signal = None
+
+    def dump(self) -> None:
+        faulthandler.dump_traceback(self._descriptor)
+
+    def dump_when_fatal(self) -> None:
+        self._was_enabled = faulthandler.is_enabled()
+        faulthandler.enable(self._descriptor)
+
+    def release(self) -> None:
+        if self.signal:
+            faulthandler.unregister(self.signal)
+        if self._was_enabled is not None:
+            faulthandler.disable()
+            if self._was_enabled:
+                faulthandler.enable(2)
+        os.close(self._descriptor)
+
+    def remove_if_empty(self) -> None:
+        with contextlib.suppress(OSError):
+            if not self._path.stat().st_size:
+                self._path.unlink()
+
+
+class Signals:
+    """Turns chosen signals into a flag while a stage runs, and leaves them alone otherwise."""
+
+    def __init__(self, pulse: Pulse, on_signal: Callable[[str], None]) -> None:
+        self.caught: str | None = None
+        self._pulse = pulse
+        self._on_signal = on_signal
+        self._jobs_own: dict[int, Any] = {}
+        self._displaced: dict[int, Any] = {}
+        self._owns_wakeup = False
+        self._seen = 0
+
+    def want(self, number: int) -> None:
+        self._jobs_own[number] = signal.getsignal(number)
+
+    def note_jobs_handlers(self) -> None:
+        """Call before a framework adds its handlers, which unlike the job's own are not chained."""
+        for number in self._jobs_own.keys() - self._displaced.keys():
+            self.want(number)
+
+    def arm(self) -> None:
+        if self._displaced or not self._jobs_own or threading.current_thread() is not threading.main_thread():
+            return
+        self._displaced = {number: signal.signal(number, self._handle) for number in self._jobs_own}
+        # Python's handlers wait for the main thread, which may be stuck. This byte is written at once.
+        earlier = signal.set_wakeup_fd(self._pulse.descriptor, warn_on_full_buffer=False)
+        self._owns_wakeup = earlier == -1
+        if not self._owns_wakeup:
+            signal.set_wakeup_fd(earlier)
+
+    def disarm(self) -> None:
+        if not self._displaced or threading.current_thread() is not threading.main_thread():
+            return
+        for number, handler in self._displaced.items():
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._displaced = {}
+        if self._owns_wakeup and (later := signal.set_wakeup_fd(-1)) != self._pulse.descriptor:
+            signal.set_wakeup_fd(later)
+
+    @property
+    def armed(self) -> bool:
+        return bool(self._displaced)
+
+    def poll(self) -> None:
+        """From another thread: notice signals that the main thread is too stuck to handle."""
+        if self._displaced:
+            fresh = self._pulse.signals(self._seen)
+            self._seen += len(fresh)
+            for number in self._jobs_own.keys() & fresh:
+                self._flag(number)
+
+    def run_deferred_handler(self, name: str) -> None:
+        """Now that all ranks are between steps, run what a framework would have run inside the signal.
+
+        This is Lightning's SLURM requeue. Its SIGTERM handler only exits, which we do ourselves.
+        """
+        number = signal.Signals[name]
+        handler = self._displaced.get(number)
+        if number != signal.SIGTERM and callable(handler) and handler != self._jobs_own[number]:
+            handler(number, None)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if not self._owns_wakeup:
+            os.write(self._pulse.descriptor, bytes([number]))
+        self._flag(number)
+        own = self._jobs_own[number]
+        if callable(own) and own is not signal.default_int_handler:
+            own(number, frame)
+
+    def _flag(self, number: int) -> None:
+        name = signal.Signals(number).name
+        if self.caught is None or (self.caught != name == "SIGTERM"):
+            self.caught = name
+            self._on_signal(name)
+
+    def after_fork(self) -> None:
+        self.disarm()
+        loading = os.path.join("torch", "utils", "data", "dataloader.py")
+        is_worker = any(frame.file.endswith(loading) for frame in frames_of(sys._getframe()))
+        if self._jobs_own and is_worker and hasattr(signal, "sigwaitinfo"):
+            signal.pthread_sigmask(signal.SIG_BLOCK, self._jobs_own)
+            _thread.start_new_thread(self._shield_worker, (os.getppid(),))
+
+    def _shield_worker(self, trainer: int) -> None:
+        """Keep a DataLoader worker alive through a signal that its trainer has caught too.
+
+        A signal to the whole process group would otherwise kill it, and with it the step before the checkpoint.
+        """
+        explained = len(self._pulse.signals())
+        while True:
+            received = signal.sigwaitinfo(self._jobs_own)
+            from_trainer = received.si_pid == trainer
+            for _ in range(10 if from_trainer else 100):
+                if received.si_signo in self._pulse.signals(explained if from_trainer else 0):
+                    explained = len(self._pulse.signals())
+                    break
+                time.sleep(0.01)
+            else:
+                if from_trainer and received.si_signo == signal.SIGTERM:
+                    os._exit(0)  # as torch's own handler does
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, [received.si_signo])
+                signal.raise_signal(received.si_signo)
+                signal.pthread_sigmask(signal.SIG_BLOCK, [received.si_signo])

@@ -1,0 +1,58 @@
+"""The core's own background chores: signs of life, memory, and step times as metrics for the sinks."""
+
+import time
+from itertools import compress
+
+from fkat_core import _processes, _pulse
+from fkat_core._driver import Driver, StepFeed
+from fkat_core._events import PHASES
+from fkat_core._pulse import Pulse
+from fkat_core._record import Record
+from fkat_core._store.writer import Writer
+from fkat_core._termination import Signals, StackDumps
+
+INTERVAL = 0.25
+_STATE_INTERVAL = 10.0
+
+
+class Vitals:
+    def __init__(
+        self,
+        driver: Driver,
+        writer: Writer,
+        record: Record,
+        pulse: Pulse,
+        signals: Signals,
+        dumps: StackDumps,
+    ) -> None:
+        self._driver = driver
+        self._writer = writer
+        self._record = record
+        self._pulse = pulse.values
+        self._signals = signals
+        self._dumps = dumps
+        self._feed = StepFeed(driver)
+        self._state_due = time.monotonic() + _STATE_INTERVAL
+        driver._rss = _processes.resident_bytes()
+
+    def tick(self) -> None:
+        self._pulse[_pulse.HEARTBEAT] = now = time.monotonic()
+        self._driver._rss = _processes.resident_bytes()
+        self._signals.poll()
+        if self._pulse[_pulse.WANT_STACKS]:
+            self._dumps.dump()
+            self._pulse[_pulse.WANT_STACKS] = 0
+        if now >= self._state_due:
+            self._state_due = now + _STATE_INTERVAL
+            self.log_step_times()
+            self._writer.state()
+
+    def log_step_times(self) -> None:
+        table = self._feed.table()
+        training = [stage == 0 for stage in table.column("stage")]
+        if count := sum(training):
+            means = {name: sum(compress(table.column(name), training)) / count for name in ("seconds", *PHASES)}
+            values = {
+                f"time/{'step' if name == 'seconds' else name}_s": float(f"{mean:.4g}") for name, mean in means.items()
+            }
+            self._record.add_metrics(values, list(compress(table.column("number"), training))[-1])

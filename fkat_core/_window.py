@@ -1,0 +1,88 @@
+"""A stretch of steps that a profiler records, and what becomes of its files."""
+
+import gzip
+import json
+import os
+import shutil
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import attrs
+
+from fkat_core._events import Stage
+from fkat_core._store import layout
+
+DESCRIPTION = ".window.json"
+
+
+@attrs.define(eq=False)
+class Window:
+    plugin: str
+    stage: Stage
+    first_step: int
+    reason: Literal["schedule", "request", "continuous"]
+    _folder: Path
+    hints: Mapping[str, Any] = attrs.field(factory=dict)
+    """What the plugin that asked for this window would like. A profiler follows those that it knows."""
+    last_step: int = attrs.Factory(lambda self: self.first_step, takes_self=True)
+    """So far. It is final when the profiler's context manager is left."""
+    steps: int = 0
+    """How many have been completed in it."""
+    last: bool = False
+    """This is a continuous recording's final cut, at the end of the run or at a crash."""
+    _reports: list[dict[str, Any]] = attrs.field(init=False, factory=list)
+    _has_folder: bool = attrs.field(init=False, default=False)
+
+    @property
+    def folder(self) -> Path:
+        """A folder of this window's own. The files left in it after the reports are published."""
+        if not self._has_folder:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._has_folder = True
+            self._describe()
+        return self._folder
+
+    def report_with(self, function: Callable[..., object], /, **arguments: object) -> None:
+        """Have `function(folder, **arguments)` called in another process once the window has closed.
+
+        The function stands at the top level of a module, and the arguments are JSON values. Reports run in
+        order. One that fails costs a warning and its own files, and leaves the capture alone.
+        """
+        if function.__module__ == "__main__" or not function.__qualname__.isidentifier():
+            raise ValueError(f"{function.__qualname__} must stand at the top level of an importable module")
+        self._reports.append(
+            {
+                "module": function.__module__,
+                "file": getattr(sys.modules[function.__module__], "__file__", None),
+                "function": function.__qualname__,
+                "arguments": json.loads(json.dumps(arguments)),
+            }
+        )
+
+    def compress(self, *names: str) -> None:
+        """Replace these files by gzipped ones, in another process, after the reports asked for so far."""
+        self.report_with(compress, names=names)
+
+    def _bytes_written(self) -> int:
+        try:
+            return sum(entry.stat().st_size for entry in os.scandir(self._folder)) if self._has_folder else 0
+        except OSError:
+            return 0
+
+    def _describe(self) -> None:
+        """So that whoever finds the capture after a SIGKILL can publish it."""
+        fields = ("plugin", "stage", "first_step", "last_step", "steps", "reason", "last")
+        (self._folder / DESCRIPTION).write_bytes(layout.encode({name: getattr(self, name) for name in fields}))
+
+
+def compress(folder: Path, names: list[str]) -> None:
+    for path in (folder / name for name in names):
+        if path.exists():
+            packed = path.with_name(f"{path.name}.gz")
+            scratch = layout.scratch_name(packed)
+            with path.open("rb") as source, gzip.open(scratch, "wb", compresslevel=6) as target:
+                shutil.copyfileobj(source, target)
+            scratch.replace(packed)
+            path.unlink()

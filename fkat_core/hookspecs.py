@@ -1,0 +1,148 @@
+"""The contract between fkat and its plugins.
+
+A plugin is a class or a module, named by an entry point in the group `fkat`. It marks the hooks that it
+implements with `fkat_core.hookimpl`, and each takes only the arguments that it names.
+
+A hook that raises disables its plugin, with one warning, and the job goes on. The sinks' hooks are the
+exception: they are tried again until they succeed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from argparse import _SubParsersAction
+
+    from fkat_core import Artifact, Crash, Finding, Metrics, Run, Stage, Step, Stop, Window
+
+hookspec = pluggy.HookspecMarker("fkat")
+hookimpl = pluggy.HookimplMarker("fkat")
+
+
+# The life of a run. These are called on the training thread, so they should only record.
+
+
+@hookspec
+def add_hookspecs() -> object:
+    """Return a class or module of further `hookspec` functions, to be called through `run.hook`."""
+
+
+@hookspec
+def on_start(run: Run) -> None:
+    """The run has begun in this process. Raise `StandAside` to sit it out.
+
+    Sinks get this call again in each process that delivers for a dead one (`run.reopened`), so they must
+    add to their destination and never reset it.
+    """
+
+
+@hookspec
+def on_stage_start(run: Run, stage: Stage) -> None:
+    """Training, validation, testing or prediction begins, and `run.bridge.model` is ready.
+
+    Validation inside training starts and ends while the training stage stays open.
+    """
+
+
+@hookspec
+def on_batch(run: Run, batch: Any, loss: Any) -> None:
+    """A batch of `run.stage` has been processed. Either may be None, and neither should be kept.
+
+    The loss may be a tensor on a GPU, where reading its value would stall the job.
+    """
+
+
+@hookspec
+def on_step(run: Run, step: Step) -> None:
+    """A step is complete. To spare the training thread, read `run.step_feed()` from a timer instead."""
+
+
+@hookspec
+def on_schedule_fire(run: Run, window: Window) -> AbstractContextManager[object] | None:
+    """This plugin's schedule selects the coming step, or someone has asked for a window.
+
+    Implementing this hook gives a plugin the options `schedule` and `ranks`. A profiler returns a context
+    manager: it is entered now and left, on the same thread, after the window's last step. What it writes
+    into `window.folder` is published.
+    """
+
+
+@hookspec
+def on_stage_end(run: Run, stage: Stage) -> None:
+    """The stage is over, and the training framework has its results. Not called after a crash."""
+
+
+@hookspec
+def on_stop(run: Run, stop: Stop) -> None:
+    """All ranks have agreed to stop here. Each gets this call after the same step, so collectives are safe."""
+
+
+@hookspec
+def on_crash(run: Run, crash: Crash) -> None:
+    """This rank has failed or is stuck.
+
+    After a death that ran no Python, and in a hang, the call comes from the process that saw it, to a new
+    instance of the plugin, with `run.reopened` set. Sinks get it on their own thread.
+    """
+
+
+@hookspec
+def on_finish(run: Run) -> None:
+    """The run is over in this process, with `run.status` saying how. Undo whatever was installed.
+
+    Sinks get it on their own thread, after the last delivery.
+    """
+
+
+# Sinks. Each has a thread of its own, which reads from the run folder. What a hook did not accept, by
+# raising, comes again later, so a sink that is slow or down loses nothing and blocks nothing.
+
+
+@hookspec
+def publish_metrics(run: Run, metrics: Metrics) -> None:
+    """Deliver one set of values."""
+
+
+@hookspec
+def publish_artifact(run: Run, artifact: Artifact) -> None:
+    """Deliver the local file `artifact.path` under the name `artifact.key`."""
+
+
+@hookspec
+def publish_tags(run: Run, tags: Mapping[str, str]) -> None:
+    """Deliver tags that are new or changed."""
+
+
+@hookspec
+def publish_finding(run: Run, finding: Finding) -> None:
+    """Deliver a diagnosis."""
+
+
+@hookspec
+def flush_sink(run: Run) -> None:
+    """Send whatever the publish hooks have buffered. Called after each batch, and about once a second.
+
+    For a sink with this hook, a batch counts as delivered only when it returns. If it raises, the whole
+    batch comes again, so empty the buffer first. `run.closing` is true for the last calls.
+    """
+
+
+@hookspec
+def read_tags(run: Run) -> Mapping[str, str] | None:
+    """Return the destination's tags. Polled on rank 0, and only if a schedule or plugin waits for one."""
+
+
+# The command line.
+
+
+@hookspec
+def add_commands(commands: _SubParsersAction[Any]) -> None:
+    """Add subcommands to `fkat`, from an entry point in the group `fkat.readers`.
+
+    Each parser sets a default `handler`, which takes the parsed arguments and returns the exit code.
+    """

@@ -1,0 +1,393 @@
+"""Schedules: which steps a plugin fires on.
+
+    Every(steps=100) & Rank(0) & ~Tag("quiet") == Schedule.parse("every 100 steps and rank 0 and not tag quiet")
+
+A schedule is a frozen value with no state. The scheduler asks it about a position in the run, and how long
+the answer will hold, so that it need not ask on every step.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import attrs
+
+from fkat_core._events import STAGES
+from fkat_core._messages import unknown
+from fkat_core._units import parse_seconds
+
+__all__ = ["Always", "Cycle", "Every", "InStage", "LocalRank", "Never", "Rank", "Schedule", "Steps", "Tag"]
+
+
+class _Verdict(enum.Enum):
+    OFF = enum.auto()
+    START = enum.auto()  # a window of known length begins with this batch
+    INSIDE = enum.auto()  # and goes on
+    OPEN = enum.auto()  # a condition holds, for no known length
+
+
+class _Position(NamedTuple):
+    """The batch that is about to run."""
+
+    stage: str = "train"
+    step: int | None = 1  # None where step terms do not apply
+    nth_step: int = 1  # counted in this process, whatever step it resumed from
+    batch: int = 1
+    starts_step: bool = True
+    rank: int = 0
+    local_rank: int = 0
+    tags: frozenset[str] = frozenset()
+    seconds_since_fire: float = 0.0
+    steps_since_fire: float = math.inf
+
+
+class _Steady(NamedTuple):
+    """An answer holds for at least this many batches and seconds, unless the stage or a tag changes."""
+
+    batches: float = math.inf
+    seconds: float = math.inf
+
+
+class Schedule:
+    """Combine schedules with `&`, `|` and `~`. `str()` gives the text that `parse` reads."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def parse(text: str) -> Schedule:
+        from fkat_core._schedule_text import parse
+
+        return parse(text)
+
+    def __and__(self, other: Schedule) -> Schedule:
+        return _And(_joined(_And, self, other)) if isinstance(other, Schedule) else NotImplemented
+
+    def __or__(self, other: Schedule) -> Schedule:
+        return _Or(_joined(_Or, self, other)) if isinstance(other, Schedule) else NotImplemented
+
+    def __invert__(self) -> Schedule:
+        return _Not(self)
+
+    def _judge(self, at: _Position) -> tuple[_Verdict, _Steady]:
+        raise NotImplementedError
+
+    def _terms(self) -> Iterator[Schedule]:
+        yield self
+
+    def _may_select(self, at: _Position) -> bool:
+        """Whether it can ever select a step on this rank."""
+        return True
+
+
+def _joined(kind: type[_And | _Or], *sides: Schedule) -> tuple[Schedule, ...]:
+    return tuple(part for side in sides for part in (side.parts if isinstance(side, kind) else [side]))
+
+
+def _at_least(minimum: int, **values: int | None) -> None:
+    for name, value in values.items():
+        if value is not None and (not isinstance(value, int) or value < minimum):
+            raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+
+
+def _holds(condition: bool) -> tuple[_Verdict, _Steady]:
+    return _Verdict.OPEN if condition else _Verdict.OFF, _Steady()
+
+
+def _periodic(
+    count: int | None, starts: bool, *, first: int, length: float, period: float = math.inf, repeat: int = 0
+) -> tuple[_Verdict, _Steady]:
+    """Judge windows of `length` that begin at `first`, and again after each `period`."""
+    if count is None:
+        return _Verdict.OFF, _Steady()
+    if count < first:
+        return _Verdict.OFF, _Steady(first - count)
+    turn, offset = divmod(count - first, period)
+    if repeat and turn >= repeat:
+        return _Verdict.OFF, _Steady()
+    if offset >= length:
+        return _Verdict.OFF, _Steady(period - offset)
+    return _Verdict.START if offset == 0 and starts else _Verdict.INSIDE, _Steady(length - offset)
+
+
+@attrs.frozen
+class Never(Schedule):
+    """Selects nothing. The plugin still answers requests."""
+
+    def _judge(self, at: _Position) -> tuple[_Verdict, _Steady]:
+        return _holds(False)
+
+    def __str__(self) -> str:
+        return "never"
+
+
+@attrs.frozen
+class Always(Schedule):
+    """Selects every step of every stage."""
+
+    def _judge(self, at: _Position) -> tuple[_Verdict, _Steady]:
+        return _holds(True)
+
+    def __str__(self) -> str:
+        return "always"
+
+
+def _optional_seconds(value: float | str | None) -> float | None:
+    return None if value is None else parse_seconds(value)
+
+
+@attrs.frozen
+class Every(Schedule):
+    """A window of `length` at each multiple of `steps` or `batches`, or `seconds` after the last one."""
+
+    steps: int | None = None
+    batches: int | None = None
+    seconds: float | None = attrs.field(default=None, converter=_optional_seconds)
+    length: int = 1
+
+    def __attrs_post_init__(self) -> None:
+        if [self.steps, self.batches, self.seconds].count(None) != 2:
+            raise ValueError("Every takes exactly one of steps, batches and seconds")
+        _at_least(1, steps=self.steps, batches=self.batches, length=self.length)
+        if self.seconds == 0:
+            raise ValueError("the interval must be longer than 0 s")
+        if self.length > (period := self.steps or self.batches or math.inf):
+            raise ValueError(f"a window of {self.length} does not fit in a period of {period}")
+
+    def _judge(self, at: _Position) -> tuple[_Verdict, _Steady]:
+        if self.steps:
+            return _periodic(at.step, at.starts_step, first=self.steps, length=self.length, period=self.steps)
+        if self.batches:
+            return _periodic(at.batch, True, first=self.batches, length=self.length, period=self.batches)
+        if at.steps_since_fire < self.length:
+            return _Verdict.INSIDE, _Steady(1)
+        left = (self.seconds or 0) - at.seconds_since_fire
+        if left > 0:
+            return _Verdict.OFF, _Steady(seconds=left)
+        return _Verdict.START if at.starts_step else _Verdict.OFF, _Steady(1)
+
+    def __str__(self) -> str:
+        if self.seconds:
+            period = f"{self.seconds:.9f}".rstrip("0").rstrip(".") + "s"
+        else:
+            period = f"{self.steps} steps" if self.steps else f"{self.batches} batches"
+        return f"every {period}" + (f" for {self.length}" if self.length > 1 else "")
+
+
+@attrs.frozen
+class Steps(Schedule):
+    """One window, from step `first` to step `last`, both included."""
+
+    first: int
+    last: int = attrs.Factory(lambda self: self.first, takes_self=True)
+
+    def __attrs_post_init__(self) -> None:
+        _at_least(1, **{"the first step": self.first})
+        _at_least(self.first, **{"the last step": self.last})
+
+    def _judge(self, at: _Position) -> tuple[_Verdict, _Steady]:
+        return _periodic(at.step, at.starts_step, first=self.first, length=self.last - self.first + 1)
+
+    def __str__(self) -> str:
+        return f"steps {self.first}" + (f"-{self.last}" if self.last != self.first else "")
+
+
+@attrs.frozen(init=False)
+class Cycle(Schedule):
+    """torch.profiler's cycle, counted from this process's first step: skip `wait + warmup`, take `active`.
+
+    `repeat=0` goes on for ever. Given a `frequency`, the length of one cycle, the wait follows from it.
+    """
+
+    wait: int
+    warmup: int
+    active: int
+    repeat: int
+
+    def __init__(
+        self,
+        wait: int | None = None,
+        warmup: int = 0,
+        active: int = 1,
+        repeat: int = 0,
+        frequency: int | None = None,
+    ) -> None:
+        _at_least(0, wait=wait, warmup=warmup, repeat=repeat)
+        _at_least(1, active=active, frequency=frequency)
+        if frequency is not None:
+            if wait is not None:
+                raise ValueError("give either wait or frequency, not both")
+            wait = frequency - warmup - active
+            if wait < 0:
+                raise ValueError(
+                    f"frequency={frequency} leaves a negative wait: it must be at least "
+                    f"warmup + active = {warmup + active}"
+                )
+        self.__attrs_init__(wait or 0, warmup, active, repeat)
+
+    def _judge(self, at: _Position) -> tuple[_Verdict, _Steady]:
+        skipped = self.wait + self.warmup
+        return _periodic(
+            None if at.step is None else at.nth_step,
+            at.starts_step,
+            first=skipped + 1,
+            length=self.active,
+            period=skipped + self.active,
+            repeat=self.repeat,
+        )
+
+    def __str__(self) -> str:
+        return f"cycle wait={self.wait} warmup={self.warmup} active={self.active} repeat={self.repeat}"
+
+
+def _rank_set(ranks: Any) -> frozenset[int]:
+    found = frozenset(ranks) if isinstance(ranks, Iterable) else frozenset([ranks])
+    if not found:
+        raise ValueError("name at least one rank")
+    for rank in found:
+        _at_least(0, **{"a rank": rank})
+    return found
+
+
+@attrs.frozen(init=False)
+class _RankTerm(Schedule):
+    ranks: frozenset[int]
+
+    def __init__(self, ranks: int | list[int] | tuple[int, ...] | range, *more: int) -> None:
+        self.__attrs_init__(_rank_set(ranks).union(*map(_rank_set, more)))
+
+    def _judge(self, at: _Position) -> tuple[_Verdict, _Steady]:
+        return _holds(self._may_select(at))
+
+    def _listed(self) -> str:
+        firsts = sorted(rank for rank in self.ranks if rank - 1 not in self.ranks)
+        lasts = sorted(rank for rank in self.ranks if rank + 1 not in self.ranks)
+        return ",".join(f"{a}" if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+
+
+class Rank(_RankTerm):
+    """Selects everything on these global ranks: `Rank(0, 3)`."""
+
+    def _may_select(self, at: _Position) -> bool:
+        return at.rank in self.ranks
+
+    def __str__(self) -> str:
+        return f"rank {self._listed()}"
+
+
+class LocalRank(_RankTerm):
+    """Selects everything on these ranks of each node."""
+
+    def _may_select(self, at: _Position) -> bool:
+        return at.local_rank in self.ranks
+
+    def __str__(self) -> str:
+        return f"local_rank {self._listed()}"
+
+
+_STAGE_ALIASES = {
+    "training": "train",
+    "fit": "train",
+    "val": "validation",
+    "validate": "validation",
+    "testing": "test",
+    "prediction": "predict",
+}
+
+
+def _stage_name(name: str) -> str:
+    name = name.strip().lower()
+    name = _STAGE_ALIASES.get(name, name)
+    if name not in STAGES:
+        raise ValueError(unknown("stage", name, STAGES))
+    return name
+
+
+@attrs.frozen
+class InStage(Schedule):
+    """Selects one stage. Beside it, step terms count that stage's batches."""
+
+    stage: str = attrs.field(converter=_stage_name)
+
+    def _judge(self, at: _Position) -> tuple[_Verdict, _Steady]:
+        return _holds(at.stage == self.stage)
+
+    def __str__(self) -> str:
+        return f"stage {self.stage}"
+
+
+@attrs.frozen
+class Tag(Schedule):
+    """Selects the steps during which the run has this tag, in any letter case."""
+
+    name: str
+
+    def __attrs_post_init__(self) -> None:
+        if not self.name.strip() or '"' in self.name:
+            raise ValueError(f"a tag needs a name without double quotes, not {self.name!r}")
+
+    def _judge(self, at: _Position) -> tuple[_Verdict, _Steady]:
+        return _holds(self.name.casefold() in at.tags)
+
+    def __str__(self) -> str:
+        return f"tag {self.name}" if self.name.isidentifier() else f'tag "{self.name}"'
+
+
+@attrs.frozen
+class _Combination(Schedule):
+    parts: tuple[Schedule, ...]
+
+    def _terms(self) -> Iterator[Schedule]:
+        for part in self.parts:
+            yield from part._terms()
+
+    def _judge_parts(self, at: _Position) -> tuple[set[_Verdict], _Steady]:
+        verdicts, steadies = zip(*(part._judge(at) for part in self.parts), strict=True)
+        return set(verdicts), _Steady(*map(min, zip(*steadies, strict=True)))
+
+
+class _And(_Combination):
+    def _judge(self, at: _Position) -> tuple[_Verdict, _Steady]:
+        verdicts, steady = self._judge_parts(at)
+        order = (_Verdict.OFF, _Verdict.START, _Verdict.INSIDE, _Verdict.OPEN)
+        return next(verdict for verdict in order if verdict in verdicts), steady
+
+    def _may_select(self, at: _Position) -> bool:
+        return all(part._may_select(at) for part in self.parts)
+
+    def __str__(self) -> str:
+        return " and ".join(f"({part})" if isinstance(part, _Or) else str(part) for part in self.parts)
+
+
+class _Or(_Combination):
+    def _judge(self, at: _Position) -> tuple[_Verdict, _Steady]:
+        verdicts, steady = self._judge_parts(at)
+        order = (_Verdict.OPEN, _Verdict.INSIDE, _Verdict.START, _Verdict.OFF)
+        return next(verdict for verdict in order if verdict in verdicts), steady
+
+    def _may_select(self, at: _Position) -> bool:
+        return any(part._may_select(at) for part in self.parts)
+
+    def __str__(self) -> str:
+        return " or ".join(map(str, self.parts))
+
+
+@attrs.frozen
+class _Not(Schedule):
+    part: Schedule
+
+    def _judge(self, at: _Position) -> tuple[_Verdict, _Steady]:
+        verdict, steady = self.part._judge(at)
+        return _Verdict.OPEN if verdict is _Verdict.OFF else _Verdict.OFF, steady
+
+    def _terms(self) -> Iterator[Schedule]:
+        # "not stage test" does not ask for steps to be counted in that stage.
+        return (term for term in self.part._terms() if not isinstance(term, InStage))
+
+    def _may_select(self, at: _Position) -> bool:
+        return not (isinstance(self.part, _RankTerm) and self.part._may_select(at))
+
+    def __str__(self) -> str:
+        return f"not ({self.part})" if isinstance(self.part, _Combination) else f"not {self.part}"

@@ -1,0 +1,167 @@
+"""The kit for plugin authors: a run on a fake clock, a sink that records, and a check for sinks."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from fkat_core import _aftermath
+from fkat_core._events import Artifact, Crash, Finding, Metrics, Phase, Stage
+from fkat_core._run import Run
+from fkat_core._store.reader import Process
+from fkat_core._summary import summarize
+from fkat_core.hookspecs import hookimpl
+
+__all__ = ["Delivered", "FakeClock", "FakeRun", "RecordingSink", "check_sink"]
+
+
+class FakeClock:
+    """Seconds that pass only when told to."""
+
+    def __init__(self) -> None:
+        self.now = 0.0
+
+    def __call__(self) -> float:
+        return self.now
+
+    def advance(self, seconds: float) -> None:
+        self.now += seconds
+
+
+class RecordingSink:
+    """Keeps what it is given. It is complete once the run has ended."""
+
+    def __init__(self) -> None:
+        self.metrics: list[Metrics] = []
+        self.artifacts: list[Artifact] = []
+        self.findings: list[Finding] = []
+        self.crashes: list[Crash] = []
+        self.tags: dict[str, str] = {}
+
+    def series(self, name: str) -> list[tuple[int, float]]:
+        """One metric's steps and values."""
+        return [(metrics.step, metrics.values[name]) for metrics in self.metrics if name in metrics.values]
+
+    @hookimpl
+    def publish_metrics(self, metrics: Metrics) -> None:
+        self.metrics.append(metrics)
+
+    @hookimpl
+    def publish_artifact(self, artifact: Artifact) -> None:
+        self.artifacts.append(artifact)
+
+    @hookimpl
+    def publish_tags(self, tags: Mapping[str, str]) -> None:
+        self.tags.update(tags)
+
+    @hookimpl
+    def publish_finding(self, finding: Finding) -> None:
+        self.findings.append(finding)
+
+    @hookimpl
+    def on_crash(self, crash: Crash) -> None:
+        self.crashes.append(crash)
+
+
+class FakeRun(Run):
+    """A real run in `dir`, with only the given plugins and a RecordingSink, whose steps take no real time.
+
+        with FakeRun(tmp_path, {"mine": MyPlugin}, mine={"schedule": "every 1m"}) as run:
+            run.simulate(100, forward=2.0)
+        assert run.sink.series("my/metric") == ...
+
+    A plugin is a class, an instance or a module. For an installed one, give its name and None.
+    """
+
+    def __init__(
+        self, dir: str | os.PathLike[str], plugins: Mapping[str, object] | None = None, **settings: Any
+    ) -> None:
+        self.clock = FakeClock()
+        self.sink = RecordingSink()
+        chosen = {**(plugins or {}), "recording": self.sink}
+        local = {name: plugin for name, plugin in chosen.items() if plugin is not None}
+        super().__init__(dir=dir, plugins=list(chosen), local_plugins=local, **settings)
+        self._clock = self.clock
+
+    def simulate(self, batches: int, stage: Stage = "train", accumulate: int = 1, **phases: float) -> None:
+        """Run an epoch in which each batch spends these seconds in these phases, by default 1 in forward."""
+        for _ in self.steps(range(batches), stage, accumulate):
+            for phase, seconds in (phases or {"forward": 1.0}).items():
+                name: Phase = phase  # type: ignore[assignment]
+                with self.phase(name):
+                    self.clock.advance(seconds)
+
+    def summary(self) -> dict[str, Any]:
+        return summarize(self.folder)
+
+
+@attrs.frozen
+class Delivered:
+    """What a destination holds, read back through its own client. None is for what it does not take."""
+
+    metrics: list[Metrics] | None = None
+    artifacts: Mapping[str, bytes] | None = None
+    """By key."""
+    tags: Mapping[str, str] | None = None
+
+
+def check_sink(
+    name: str,
+    options: Mapping[str, object],
+    read_back: Callable[[Run], Delivered],
+    dir: str | os.PathLike[str],
+    plugin: str | None = None,
+) -> None:
+    """Raise AssertionError unless the sink delivers a run faithfully, once, and again after a requeue.
+
+    `name` is an installed sink's, unless `plugin` names it as `module:Class` or `file.py:Class`.
+    """
+    settings: dict[str, Any] = {"dir": dir, "plugins": name, "run_id": "conformance", name: options}
+    settings["local_plugins"] = {name: plugin} if plugin else {}
+    began = time.time()
+    with Run(**settings) as run:
+        for step, _ in enumerate(run.steps(range(10)), start=1):
+            run.log_metrics({"check/loss": 1 / step, "check/odd": math.nan})
+        run.set_tags({"check_tag": "<b>first</b>"})
+        run.log_artifact("check/naïve name.txt", b"first")
+        run.log_artifact("check/latest.json", b"[1]")
+        run.add_finding(Finding("check", "The sink's conformance check is running."))
+    first = run.process_folder
+    with Run(**settings) as run:  # a requeue, from an older checkpoint
+        run.resume(5)
+        for _ in run.steps(range(2)):
+            run.log_metrics({"check/loss": 0.25})
+        run.set_tags({"check_tag": "second"})
+        run.log_artifact("check/latest.json", b"[2]")
+    for folder in (first, run.process_folder):
+        problems = _aftermath.sync(
+            Process(Path(folder)), 60, {key: settings[key] for key in ("plugins", "local_plugins")}
+        )
+        _expect(problems, {name: None}, "the result of `fkat sync`")
+    _expect(summarize(run.folder)["plugin_errors"], [], "the plugin's errors")
+
+    found = read_back(run)
+    _expect(found == Delivered(), False, "whether nothing was read back")
+    if found.metrics is not None:
+        points = [metrics for metrics in found.metrics if "check/loss" in metrics.values]
+        expected = sorted([(step, round(1 / step, 5)) for step in range(1, 11)] + [(6, 0.25), (7, 0.25)])
+        _expect(
+            sorted((point.step, round(point.values["check/loss"], 5)) for point in points),
+            expected,
+            "the points",
+        )
+        _expect([p.time for p in points if not began - 2 < p.time < time.time() + 2], [], "times that are not now")
+    if found.artifacts is not None:
+        expected_files = {"check/naïve name.txt": b"first", "check/latest.json": b"[2]"}
+        _expect({key: found.artifacts.get(key) for key in expected_files}, expected_files, "the artifacts")
+    if found.tags is not None:
+        _expect(found.tags.get("check_tag"), "second", "the tag")
+
+
+def _expect(actual: object, expected: object, what: str) -> None:
+    if actual != expected:
+        raise AssertionError(f"{what}: expected {expected!r}, found {actual!r}")
