@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PLUGINS := $(sort $(wildcard plugins/fkat-*))
+PACKAGES := fkat_core $(subst plugins/fkat-,fkat_,$(PLUGINS))
+MANIFESTS := pyproject.toml $(addsuffix /pyproject.toml,$(PLUGINS))
+
+.PHONY: demo test lint bench dist
+
+demo: $(VENV)/.product
+	$(BIN)/fkat demo
+
+test: lint
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy $(addprefix -p ,$(PACKAGES))
+
+bench: $(VENV)/.tools
+	$(BIN)/python tests/benchmarks/run.py $(ONLY)
+
+dist: $(VENV)/.product
+	$(BIN)/pip wheel -q --no-deps --no-build-isolation -w dist . $(addprefix ./,$(PLUGINS))
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q --upgrade pip
+
+$(VENV)/.product: $(MANIFESTS) | $(BIN)/pip
+	$(BIN)/pip install -q $(shell grep -E '^(torch|flit_core)\b' requirements-dev.txt | sed "s/.*/'&'/") numpy
+	$(BIN)/pip install -q --no-build-isolation $(addprefix -e ,. $(PLUGINS))
+	touch $@
+
+$(VENV)/.tools: requirements-dev.txt $(VENV)/.product
+	$(BIN)/pip install -q -r requirements-dev.txt
+	touch $@

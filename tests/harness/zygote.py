@@ -1,0 +1,50 @@
+"""Imports torch and Lightning once, then forks a real process for each job, which saves each about 8 seconds.
+
+Each line of input describes a job. A keeper process waits for it and writes down its exit status.
+"""
+
+import gc
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import lightning  # noqa: F401
+import torch._dynamo  # noqa: F401  (every optimizer imports it)
+from lightning.pytorch.utilities import rank_zero_only
+
+
+def next_job():
+    """Returns only in a job's own process."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    gc.freeze()
+    for line in sys.stdin:
+        job = json.loads(line)
+        if os.fork():
+            continue
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        if pid := os.fork():
+            Path(job["files"] + ".pid").write_text(f"{pid}\n")
+            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            Path(job["files"] + ".status").write_text(f"{status}\n")
+            os._exit(0)
+        return job
+    os._exit(0)
+
+
+job = next_job()
+os.setsid()
+os.chdir(job["cwd"])
+os.environ.clear()
+os.environ.update(job["env"])
+os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+for descriptor, suffix in ((1, ".out"), (2, ".err")):
+    os.dup2(os.open(job["files"] + suffix, os.O_WRONLY | os.O_APPEND), descriptor)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+rank_zero_only.rank = int(os.environ.get("RANK", 0))
+sys.argv = job["argv"]
+sys.path[:1] = [os.path.dirname(sys.argv[0]), *os.environ["PYTHONPATH"].split(os.pathsep)]
+script = sys.modules["__main__"] = type(sys)("__main__")
+script.__file__ = sys.argv[0]
+exec(compile(Path(sys.argv[0]).read_bytes(), sys.argv[0], "exec"), vars(script))
