@@ -1,0 +1,1 @@
+"""Mirrors the run folder to any fsspec URL."""

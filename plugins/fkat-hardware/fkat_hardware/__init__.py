@@ -1,0 +1,1 @@
+"""CPU, memory and GPU use, within container limits."""

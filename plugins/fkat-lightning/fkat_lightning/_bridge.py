@@ -1,0 +1,78 @@
+"""What plugins may ask of a Lightning Trainer."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fkat_core import Bridge, Stop
+
+
+class LightningBridge(Bridge):
+    name = "lightning"
+    validates_in_step = True
+
+    def __init__(self, trainer: Any, module: Any) -> None:
+        super().__init__(module)
+        self.trainer = trainer
+        self.is_fitting = self.can_checkpoint = trainer.state.fn == "fit"
+        self.single_process = trainer.world_size == 1
+        self._max_steps: int | None = None
+
+    @property
+    def optimizers(self) -> Sequence[Any]:
+        return list(self.trainer.optimizers)
+
+    @property
+    def loggers(self) -> Sequence[Any]:
+        return list(self.trainer.loggers)
+
+    @property
+    def epoch(self) -> int:
+        return int(self.trainer.current_epoch)
+
+    def validation_results(self) -> dict[str, Any]:
+        return dict(self.trainer.callback_metrics)
+
+    def save_checkpoint(self, stem: str) -> str:
+        trainer, path = self.trainer, f"{stem}.ckpt"
+        # Object stores show a file only once it is whole, and an asynchronous write cannot be renamed.
+        if "://" in stem or "Async" in type(trainer.strategy.checkpoint_io).__name__:
+            trainer.save_checkpoint(path, weights_only=False)
+            return path
+        # Lightning's own "atomic" save stages in the temporary folder, which may be another filesystem.
+        scratch = Path(stem).with_name(f".{Path(path).name}.part")
+        trainer.save_checkpoint(scratch, weights_only=False)
+        if trainer.local_rank == 0:
+            with contextlib.suppress(FileNotFoundError):  # written on another node, or renamed from there
+                os.replace(scratch, path)
+        trainer.strategy.barrier()
+        return path
+
+    def halt(self, stop: Stop) -> None:
+        """`trainer.should_stop` will not do: only fit obeys it, after validating and after `min_epochs`."""
+        if stop.exit_code:
+            raise SystemExit(self.exit_code(stop))
+        if self.is_fitting:
+            loop = self.trainer.fit_loop.epoch_loop
+            self._max_steps, loop.max_steps = loop.max_steps, self.trainer.global_step
+        elif fetcher := self.trainer._active_loop._data_fetcher:
+            fetcher.done = True
+            getattr(fetcher, "batches", []).clear()
+
+    def exit_code(self, stop: Stop) -> int:
+        """If a rank that Lightning started itself reports a failure, the first rank is killed for it."""
+        strategy = self.trainer.strategy
+        is_subprocess = "Subprocess" in type(strategy.launcher).__name__ and self.trainer.local_rank > 0
+        return 0 if is_subprocess and "Lightning" in type(strategy.cluster_environment).__name__ else stop.exit_code
+
+    def restore(self) -> None:
+        if self._max_steps is not None:
+            self.trainer.fit_loop.epoch_loop.max_steps, self._max_steps = self._max_steps, None
+
+    def completed(self) -> tuple[int, int]:
+        """The steps and batches that the Trainer has behind it."""
+        steps, batches = self.trainer.global_step, self.trainer.fit_loop.total_batch_idx + 1
+        # With several optimizers, global_step counts each one's update.
+        return min(steps, batches), batches

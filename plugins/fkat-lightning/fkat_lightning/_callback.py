@@ -1,0 +1,271 @@
+"""Translates Lightning's hooks into calls on the run's driver."""
+
+import contextlib
+import importlib
+import importlib.util
+import sys
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import fkat_core
+from fkat_core import Driver, Phase, Place, Run, Stage
+from fkat_lightning._bridge import LightningBridge
+
+
+def _callback_classes() -> tuple[type, ...]:
+    """Lightning comes as two packages. Importing the one that the script does not use would be waste."""
+    packages = ["lightning.pytorch", "pytorch_lightning"]
+    chosen = [name for name in packages if name in sys.modules]
+    chosen = chosen or [name for name in packages if importlib.util.find_spec(name.partition(".")[0])]
+    if not chosen:
+        raise ImportError("FkatCallback needs lightning or pytorch-lightning, and neither is installed")
+    return tuple(importlib.import_module(name).Callback for name in chosen)
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+else:
+    Callback = types.new_class("Callback", _callback_classes())
+
+
+class FkatCallback(Callback):
+    """Records the Trainer's work in the script's run.
+
+    It takes the settings that `fkat_core.Run` takes: `FkatCallback(plugins="memray", memray={"schedule": ...})`.
+    For LightningCLI, which needs named arguments, the plugins' tables can also go under `options`.
+    """
+
+    def __init__(
+        self,
+        plugins: str | list[str] | None = None,
+        dir: str | None = None,
+        run_id: str | None = None,
+        config: str | None = None,
+        options: dict[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        named = {"plugins": plugins, "dir": dir, "run_id": run_id, "config": config}
+        self._settings = {**named, **(options or {}), **settings}
+        self._is_automatic = False
+        self._proposed_id = fkat_core.script_id()  # now, so that spawned ranks inherit it
+        self._forget()
+
+    def _forget(self) -> None:
+        self._run: Run | None = None
+        self._bridge: LightningBridge | None = None
+        self._driver: Driver | None = None  # set while a stage is open, so not in the sanity check
+        self._mark: Callable[[Phase], None] = _ignore
+        self._undo = contextlib.ExitStack()
+        self._is_manual = self._updated = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("_settings", "_is_automatic", "_proposed_id")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget()
+
+    @property
+    def state_key(self) -> str:
+        # The other Lightning package takes us for stateful, and refuses two with one key. Nothing is saved.
+        return f"FkatCallback-{id(self)}"
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        ours = [callback for callback in trainer.callbacks if isinstance(callback, FkatCallback)]
+        chosen = min(ours, key=lambda callback: callback._is_automatic, default=None)
+        if len(ours) > 1:
+            # A new list, as Lightning is going through the old one.
+            trainer.callbacks = [c for c in trainer.callbacks if not isinstance(c, FkatCallback) or c is chosen]
+            while trainer.callbacks.count(chosen) > 1:
+                trainer.callbacks.remove(chosen)
+        if self is not chosen:
+            return
+        self._release()
+        self._bridge = LightningBridge(trainer, pl_module)
+        place = Place(trainer.global_rank, trainer.local_rank, trainer.world_size)
+        self._run = fkat_core.script_run(self._bridge, self._settings, place, self._proposed_id)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        run, bridge = self._run, self._bridge
+        self._release()
+        if run and bridge:
+            run.driver.detach()
+            if run.should_stop and run.stop_request and run.stop_request.exit_code:
+                raise SystemExit(bridge.exit_code(run.stop_request))
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        run = self._run
+        self._release()
+        if run:
+            run.driver.fail(exception, "SIGTERM" if type(exception).__name__ == "SIGTERMException" else None)
+            run.driver.detach()
+
+    def _release(self) -> None:
+        self._undo.close()
+        if self._bridge:
+            self._bridge.restore()
+        self._forget()
+
+    # Training
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if not (self._run and self._bridge):
+            return
+        driver = self._run.driver
+        if self._run.should_stop and trainer.ckpt_path is None:
+            self._run.warn("the run was stopped, so the script ends before its next fit.")
+            raise SystemExit(0)
+        if trainer.ckpt_path is not None or (trainer.global_step and not self._run.step):
+            driver.resume(*self._bridge.completed())
+        self._start_stage("train")
+        self._time_fetches(trainer.fit_loop.epoch_loop, "_on_before_fetch", "_on_after_fetch", trainer.fit_loop)
+        self._is_manual = not pl_module.automatic_optimization
+        if self._is_manual:
+            self._follow_manual_optimization(trainer, driver)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._driver:
+            self._driver.start_epoch()
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._driver:
+            self._driver.batch_arrived()
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        self._mark("backward")
+
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        if self._is_manual:
+            self._mark("forward")
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        self._updated = True
+        self._mark("optimizer")
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._driver:
+            updated, self._updated = self._updated or (self._is_manual and not trainer.optimizers), False
+            self._driver.end_batch(updated, batch, outputs.get("loss") if isinstance(outputs, dict) else outputs)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._driver:
+            self._driver.cancel_batch()
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._run:
+            self._run.driver.mark("checkpoint")  # no hook follows the write, so this lasts until the next batch
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end_stage()
+
+    def _follow_manual_optimization(self, trainer: Any, driver: Driver) -> None:
+        """Here our hooks run inside `training_step`, which may be compiled and may step bare optimizers."""
+        if "torch._dynamo" in sys.modules:
+            self._mark = sys.modules["torch"].compiler.disable(driver.mark)
+
+        def after_update(*_: object) -> None:
+            self._updated = True
+            self._mark("forward")
+
+        for optimizer in trainer.optimizers:
+            if hasattr(optimizer, "_optimizer_step_post_hooks"):
+                self._undo.callback(optimizer.register_step_post_hook(after_update).remove)
+
+    # Validation, testing and prediction
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._start_evaluation("validation", trainer)
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._start_evaluation("test", trainer)
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._start_evaluation("predict", trainer)
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._driver:
+            self._driver.batch_arrived()
+
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._driver:
+            self._driver.end_batch(True, batch)
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._driver:
+            self._driver.cancel_batch()
+            self._driver.end_evaluation_pass()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end_stage()
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_predict_epoch_end = on_validation_epoch_end
+    on_test_end = on_predict_end = on_validation_end
+
+    def _start_evaluation(self, stage: Stage, trainer: Any) -> None:
+        self._start_stage(stage)
+        loop = trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer._active_loop
+        # The loop makes a new fetcher for each pass, so there is nothing to undo.
+        self._time_fetches(getattr(loop, "_data_fetcher", None), "_start_profiler", "_stop_profiler", loop, undo=False)
+
+    def _start_stage(self, stage: Stage) -> None:
+        if self._run:
+            if self._driver is None:
+                if self._run.should_stop:
+                    self._run.driver.carry_on()
+                self._driver, self._mark = self._run.driver, self._run.driver.mark
+            self._driver.start_stage(stage)
+
+    def _end_stage(self) -> None:
+        if self._driver:
+            self._driver.end_stage()
+            if self._driver.stage is None:
+                self._driver, self._mark = None, _ignore
+
+    def _time_fetches(self, owner: Any, before: str, after: str, loop: Any, undo: bool = True) -> None:
+        """Lightning has no hook for fetching a batch, so we join the calls with which its profiler times that.
+
+        Should they ever go, the wait for input is counted as "other", and all else still works.
+        """
+        driver = self._driver
+        if driver is None or not (hasattr(owner, before) and hasattr(owner, after)):
+            return
+        joined = {before: _Both(driver.begin_batch, getattr(owner, before))}
+        if "DataLoaderIter" in type(getattr(loop, "_data_fetcher", None)).__name__:  # the step itself fetches
+            joined[after] = _Both(driver.batch_arrived, getattr(owner, after))
+        for name, call in joined.items():
+            setattr(owner, name, call)
+            if undo:
+                self._undo.callback(delattr, owner, name)
+                self._undo.callback(call.leave)
+
+
+class _Both:
+    """Our call, then Lightning's own. It is pickled as Lightning's alone."""
+
+    __slots__ = ("_ours", "_theirs")
+
+    def __init__(self, ours: Callable[[], object], theirs: Callable[[], object]) -> None:
+        self._ours = ours
+        self._theirs = theirs
+
+    def __call__(self) -> None:
+        self._ours()
+        self._theirs()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Both, (_ignore, self._theirs)
+
+    def leave(self) -> None:
+        self._ours = _ignore
+
+
+def _ignore(*_: object) -> None:
+    pass

@@ -1,0 +1,1 @@
+"""Host allocations by line, with flame graphs."""

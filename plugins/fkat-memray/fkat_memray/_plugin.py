@@ -1,0 +1,68 @@
+"""Starts and stops memray's tracker."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from fkat_core import Bytes, StandAside, Window, hookimpl, option
+from fkat_memray import _reports
+
+
+class Memray:
+    """Records each host allocation in a window, CPU tensors included, with the Python line that made it."""
+
+    exclusive = ("python profile hook",)
+
+    @attrs.frozen
+    class Options:
+        flamegraph: bool = option(True, "Make a flame graph: one HTML file that works offline, without memray")
+        leaks: bool = option(False, "The flame graph shows what outlived the window, in place of the peak")
+        compress: bool = option(True, "Compress the capture, in the way that memray itself reads")
+        native_traces: bool = option(False, "Record C and C++ frames too, at about twice the cost")
+        follow_fork: bool = option(False, "Record DataLoader workers that start during the window too")
+        aggregate: bool = option(False, "Keep totals only: far smaller, but lost on SIGKILL")
+        max_report_size: Bytes = option(2_000_000_000, "A larger capture is kept, but no report is made of it")
+        tracker: dict[str, Any] = option({}, "Further arguments of memray.Tracker")
+
+        def __attrs_post_init__(self) -> None:
+            if taken := {"file_name", "destination"}.intersection(self.tracker):
+                raise ValueError(f"tracker cannot set {min(taken)}: use output_dir for a copy elsewhere")
+            if self.aggregate and self.follow_fork:
+                raise ValueError("aggregate leaves the files of follow_fork unreadable, so choose one")
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
+    @hookimpl
+    @contextlib.contextmanager
+    def on_schedule_fire(self, window: Window) -> Iterator[None]:
+        if sys.getprofile() is not None:
+            raise StandAside("another profiler holds Python's profile hook, so this window is skipped.")
+        with self._tracker(window):
+            yield
+        options = self._options
+        window.report_with(_reports.largest_allocations, steps=window.steps, max_size=options.max_report_size)
+        if options.flamegraph:
+            leaks = bool(window.hints.get("leaks", options.leaks))
+            window.report_with(_reports.flame_graph, leaks=leaks, max_size=options.max_report_size)
+        if options.compress:
+            window.report_with(_reports.compress_capture)
+
+    def _tracker(self, window: Window) -> Any:
+        import memray
+
+        options = self._options
+        arguments: dict[str, Any] = {
+            "native_traces": options.native_traces,
+            "follow_fork": options.follow_fork,
+            "file_format": "aggregated_allocations" if options.aggregate else "all_allocations",
+            **options.tracker,
+        }
+        if isinstance(arguments["file_format"], str):
+            arguments["file_format"] = memray.FileFormat[arguments["file_format"].upper()]
+        # memray would compress on the training thread.
+        destination = memray.FileDestination(window.folder / _reports.CAPTURE, compress_on_exit=False)
+        return memray.Tracker(destination=destination, **arguments)

@@ -1,0 +1,77 @@
+"""What is made of a capture. Each function runs in a process of its own."""
+
+import json
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from fkat_core import Frame, format_bytes, user_frame
+
+CAPTURE = "capture.bin"
+_LINES_KEPT = 30
+
+
+def largest_allocations(folder: Path, steps: int, max_size: int) -> None:
+    """allocations.json: by the user's line, the memory at the peak and what outlived the window."""
+    import memray
+
+    with memray.FileReader(_readable(folder, max_size)) as reader:
+        report = {
+            "steps": steps,
+            "peak_bytes": reader.metadata.peak_memory,
+            "peak": _by_line(reader.get_high_watermark_allocation_records(merge_threads=True)),
+            "leaked": _by_line(reader.get_leaked_allocation_records(merge_threads=True)),
+        }
+    (folder / "allocations.json").write_text(json.dumps(report, indent=1))
+
+
+def flame_graph(folder: Path, leaks: bool, max_size: int) -> None:
+    from memray.commands import main
+
+    arguments = ["--no-web", "--output", str(folder / "flamegraph.html"), *["--leaks"] * leaks]
+    if code := main(["flamegraph", *arguments, str(_readable(folder, max_size))]):
+        raise SystemExit(code)
+
+
+def compress_capture(folder: Path) -> None:
+    import lz4.frame
+
+    scratch = folder / f".{CAPTURE}.lz4"
+    with (folder / CAPTURE).open("rb") as source, lz4.frame.open(scratch, "wb") as target:
+        shutil.copyfileobj(source, target)
+    scratch.replace(folder / CAPTURE)
+
+
+def _readable(folder: Path, max_size: int) -> Path:
+    if (size := (folder / CAPTURE).stat().st_size) > max_size:
+        raise SystemExit(f"the capture has {format_bytes(size)}, more than FKAT_MEMRAY_MAX_REPORT_SIZE")
+    return folder / CAPTURE
+
+
+def _by_line(records: Iterable[Any]) -> list[dict[str, Any]]:
+    totals: dict[Frame | None, list[int]] = defaultdict(lambda: [0, 0])
+    for record in records:
+        stack = [Frame(file, line, function) for function, file, line in reversed(record.stack_trace())]
+        total = totals[_users_line(stack)]
+        total[0] += record.size
+        total[1] += record.n_allocations
+    largest = sorted(totals.items(), key=lambda item: -item[1][0])[:_LINES_KEPT]
+    return [
+        {
+            "location": frame and frame.location,
+            "function": frame and frame.function,
+            "source": frame and frame.source,
+            "bytes": size,
+            "allocations": count,
+        }
+        for frame, (size, count) in largest
+    ]
+
+
+def _users_line(stack: list[Frame]) -> Frame | None:
+    """None for other threads' libraries, and for what fkat allocates when the user's line calls into it."""
+    own = user_frame(stack)
+    is_ours = bool(stack) and "fkat_" in stack[-1].file and stack[-1] != own
+    return None if is_ours else own
