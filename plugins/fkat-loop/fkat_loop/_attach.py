@@ -1,0 +1,26 @@
+"""What `fkat run` calls in every Python process of the job, once torch or a checkpoint library is imported."""
+
+import functools
+import os
+import sys
+
+
+def attach() -> None:
+    if hasattr(sys.modules.get("torch"), "compile"):  # or torch is still being imported, and calls again
+        _start()
+        from fkat_loop._probes import probes
+
+        probes.cover_checkpoints()
+
+
+@functools.cache
+def _start() -> None:
+    from fkat_loop._probes import probes
+    from fkat_loop._tracker import Tracker
+
+    def listen() -> None:
+        probes.listener = Tracker()
+
+    listen()
+    os.register_at_fork(after_in_child=listen)
+    probes.install(lasting=True)

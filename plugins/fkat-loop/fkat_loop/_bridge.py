@@ -1,0 +1,38 @@
+"""What plugins may ask of a plain loop."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fkat_core import Bridge
+
+
+class LoopBridge(Bridge):
+    """It refers to the job's objects weakly, so that `del model` still frees the memory."""
+
+    name = "loop"
+    can_stop = False
+
+    def __init__(self, optimizers: Callable[[], list[Any]], settle: Callable[[], None]) -> None:
+        super().__init__()
+        self._live_optimizers = optimizers
+        self._settle = settle
+
+    @property
+    def model(self) -> Any:
+        return self._model and self._model()
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        self._model = None if model is None else weakref.ref(model)
+
+    @property
+    def optimizers(self) -> Sequence[Any]:
+        return self._live_optimizers()
+
+    @optimizers.setter
+    def optimizers(self, _: Sequence[Any]) -> None:
+        """They are found, not given."""
+
+    def settle(self) -> None:
+        self._settle()

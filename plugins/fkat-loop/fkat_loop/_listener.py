@@ -1,0 +1,46 @@
+"""The events of a training loop."""
+
+from typing import Any
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+class Listener:
+    """Ignores them all.
+
+    The first event of a pair gets the call's arguments. Unless it returns None, the second follows, with what
+    the first returned and the call's result or exception. Updates differ: both events always come, and the
+    second gets the optimizer.
+    """
+
+    def _began(self, args: Args, kwargs: Kwargs) -> Any:
+        return None
+
+    def _ended(self, token: Any, outcome: Any) -> None:
+        pass
+
+    optimizer_began = pass_began = fetch_began = handover_began = backward_began = _began
+    update_began = scaled_update_began = save_began = mode_changing = _began
+    optimizer_made = pass_ready = fetch_ended = handover_ended = backward_ended = _ended
+    update_ended = scaled_update_ended = save_ended = mode_changed = _ended
+
+    def compiled_update_ended(self) -> None:
+        """Some time since the last event, an optimizer has stepped inside compiled code."""
+
+    def failed(self, error: Exception) -> None:
+        """One of this listener's methods has raised, and it will hear no more."""
+        import fkat_core
+
+        if isinstance(error, fkat_core.SettingsError):
+            raise SystemExit(f"fkat: {error}")
+        fkat_core.bridge_failed("loop", error)
+
+
+def loss_of(args: Args, kwargs: Kwargs) -> Any:
+    """The tensor of a `backward` call, or None for `autograd.grad`, which is part of a forward pass."""
+    return args[0][0] if kwargs.get("accumulate_grad") and args[0] else None
+
+
+def has_closure(args: Args, kwargs: Kwargs) -> bool:
+    return callable(args[1] if len(args) > 1 else kwargs.get("closure"))

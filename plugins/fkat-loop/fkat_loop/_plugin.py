@@ -1,0 +1,42 @@
+"""The part that serves an explicit `Run`. Under `fkat run`, the bridge needs no plugin."""
+
+import sys
+from typing import Any
+
+from fkat_core import Bridge, Run, hookimpl
+
+
+class Loop:
+    """Finds the steps of a plain PyTorch loop, and the phases, model and loss inside `run.steps`."""
+
+    def __init__(self) -> None:
+        self._assistant: Any = None
+
+    @hookimpl(tryfirst=True)  # other plugins look for the model in this hook
+    def on_stage_start(self, run: Run) -> None:
+        if run.bridge.name != Bridge.name or "torch" not in sys.modules:
+            return
+        if self._assistant and self._assistant.serves(run):
+            return
+        from fkat_loop._assistant import Assistant
+        from fkat_loop._probes import probes
+
+        is_first, self._assistant = self._assistant is None, Assistant(run)
+        if probes.lasting:
+            probes.listener.assistant = self._assistant  # type: ignore[attr-defined]
+        else:
+            probes.listener = self._assistant
+            if is_first:
+                probes.install()
+
+    @hookimpl
+    def on_finish(self) -> None:
+        if self._assistant:
+            from fkat_loop._listener import Listener
+            from fkat_loop._probes import probes
+
+            self._assistant = None
+            if probes.lasting:
+                probes.listener.assistant = Listener()  # type: ignore[attr-defined]
+            else:
+                probes.remove()

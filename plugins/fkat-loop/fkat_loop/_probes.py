@@ -1,0 +1,146 @@
+"""The places in torch that tell a listener what a loop is doing, unseen by torch.compile and by tracebacks."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import dataloader
+
+from fkat_loop._listener import Listener
+
+_set_eval_frame = eval_frame.set_eval_frame
+
+_CHECKPOINT_WRITERS = (
+    ("torch", "save"),
+    ("torch.serialization", "save"),
+    ("torch.distributed.checkpoint", "save"),
+    ("torch.distributed.checkpoint", "async_save"),
+    ("safetensors.torch", "save_file"),
+    ("accelerate.accelerator", "Accelerator.save_state"),
+    ("accelerate.accelerator", "Accelerator.save_model"),
+)
+
+
+def _never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo takes up every frame that runs after a graph break. `torch.compiler.disable` would add a break."""
+    if hasattr(eval_frame, "set_code_exec_strategy"):
+        action = eval_frame._FrameAction
+        eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT))
+    else:
+        eval_frame.skip_code(function.__code__)  # type: ignore[attr-defined]
+    return function
+
+
+class Probes:
+    def __init__(self) -> None:
+        self.listener = Listener()
+        self.lasting = False
+        """They stay for the life of the process."""
+        self.compiled_update = False
+        """Set by compiled code, which can store a constant but cannot call us."""
+        self._undo = contextlib.ExitStack()
+        self._wrappers: dict[object, Callable[..., Any]] = {}
+
+    def install(self, lasting: bool = False) -> None:
+        self.lasting = lasting
+        # Not `backward` itself, which Dynamo and tensor subclasses know by its identity.
+        self._surround(torch.autograd, "_engine_run_backward", "backward_began", "backward_ended")
+        self._undo.callback(register_optimizer_step_pre_hook(_before_update).remove)
+        self._undo.callback(register_optimizer_step_post_hook(_after_update).remove)
+        self.cover_checkpoints()
+        if lasting:
+            self._surround(dataloader.DataLoader, "__iter__", "pass_began", "pass_ready")
+            self._surround(dataloader._BaseDataLoaderIter, "__next__", "fetch_began", "fetch_ended")
+            self._surround(torch.optim.Optimizer, "__init__", "optimizer_began", "optimizer_made")
+            self._surround(torch.amp.GradScaler, "step", "scaled_update_began", "scaled_update_ended")
+            self._surround(torch.nn.Module, "train", "mode_changing", "mode_changed")
+
+    def cover_checkpoints(self) -> None:
+        for module, path in _CHECKPOINT_WRITERS:
+            *classes, name = path.split(".")
+            owner = functools.reduce(lambda found, part: getattr(found, part, None), classes, sys.modules.get(module))
+            if hasattr(owner, name):
+                self._surround(owner, name, "save_began", "save_ended")
+
+    def cover_handovers(self) -> None:
+        """A loader is being read on another thread, so the wait for input is the wait for that thread."""
+        import queue
+        from concurrent.futures import Future
+
+        self._surround(queue.Queue, "get", "handover_began", "handover_ended")
+        self._surround(Future, "result", "handover_began", "handover_ended")
+
+    def remove(self) -> None:
+        self._undo.close()
+        self._wrappers.clear()
+        self.listener = Listener()
+
+    def _surround(self, owner: Any, name: str, before: str, after: str) -> None:
+        original = getattr(owner, name)
+        if original in self._wrappers.values():
+            return
+        # One wrapper for all of a function's names, or it could no longer be pickled.
+        wrapper = self._wrappers.setdefault(original, _wrap(original, before, after))
+        setattr(owner, name, wrapper)
+        self._undo.callback(lambda: getattr(owner, name) is wrapper and setattr(owner, name, original))
+
+
+def _wrap(original: Callable[..., Any], before: str, after: str) -> Callable[..., Any]:
+    @functools.wraps(original)
+    @_never_compiled
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(*args, **kwargs)
+        token = None if is_compiling() else _tell(before, args, kwargs)
+        try:
+            result = original(*args, **kwargs)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # leave this frame out
+            if token is not None:
+                _tell(after, token, error)
+            raise
+        if token is not None:
+            _tell(after, token, result)
+        return result
+
+    return wrapper
+
+
+@_never_compiled
+def _before_update(optimizer: Any, args: Any, kwargs: Any) -> None:
+    if not is_compiling():
+        _tell("update_began", args, kwargs)
+
+
+@_never_compiled
+def _after_update(optimizer: Any, args: Any, kwargs: Any) -> None:
+    if is_dynamo_compiling():
+        probes.compiled_update = True
+    elif not is_compiling():
+        _tell("update_ended", optimizer, None)
+
+
+@_never_compiled
+def _tell(event: str, first: object, second: object) -> Any:
+    compiler = _set_eval_frame(None)
+    listener = probes.listener
+    try:
+        if probes.compiled_update:
+            probes.compiled_update = False
+            listener.compiled_update_ended()
+        return getattr(listener, event)(first, second)
+    except Exception as error:
+        listener.failed(error)
+        probes.listener = Listener()
+        return None
+    finally:
+        _set_eval_frame(compiler)
+
+
+probes = Probes()

@@ -1,0 +1,372 @@
+import json
+import textwrap
+
+import pytest
+
+from fkat_core import RunFolder
+
+# What `fkat run` does on import, which has already happened in a forked job.
+ATTACH = "from fkat_loop._attach import attach; attach()\n"
+PARTS = """
+import time, torch
+from harness.tiny import fingerprint, loader, network
+model = network()
+opt = torch.optim.SGD(model.parameters(), lr=0.01)
+def loss_of(batch): return torch.nn.functional.mse_loss(model(batch[0]), batch[1])
+def train(batch): loss_of(batch).backward(); opt.step(); opt.zero_grad()
+ONE = (torch.ones(4, 16), torch.ones(4, 1))
+"""
+# Each script has a clock that only it moves, so phases can be compared exactly.
+CLOCK = """
+import fkat_core
+now = [0.0]
+def spend(seconds): now[0] += seconds
+made = fkat_core.Run.__init__
+def with_clock(run, **settings): made(run, **settings); run._clock = lambda: now[0]
+fkat_core.Run.__init__ = with_clock
+def slow(batches, seconds=1):
+    from harness.tiny import loader
+    from torch.utils.data import default_collate
+    return loader(batches, collate_fn=lambda rows: (spend(seconds), default_collate(rows))[1])
+"""
+COSTS = """
+model.register_forward_hook(lambda *_: spend(2))
+model[0].weight.register_hook(lambda _: spend(4))
+opt.register_step_pre_hook(lambda *_: spend(8))
+"""
+SPY = """
+import json
+from fkat_core import hookimpl
+
+@hookimpl
+def on_batch(run, batch, loss):
+    seen = [run.stage, batch is not None, loss is not None, type(run.bridge.model).__name__, len(run.bridge.optimizers)]
+    print(json.dumps(seen))
+"""
+
+
+@pytest.fixture
+def play(jobs):
+    """Runs a loop, and returns its steps by stage."""
+
+    def play(loop, parts=CLOCK + PARTS + COSTS, attach=ATTACH, expect=0, **env):
+        play.job = jobs.run(attach + parts + textwrap.dedent(loop), expect=expect, **{"FKAT_PLUGINS": "loop", **env})
+        assert jobs.summary()["plugin_errors"] == []
+        return {stage: steps_of(jobs, stage) for stage in ("train", "validation")}
+
+    return play
+
+
+def steps_of(jobs, stage="train", rank=0):
+    return [step for table in RunFolder(jobs.run_folder).ranks[rank].steps(stage) for step in table]
+
+
+def spent(step):
+    return {phase: seconds for phase, seconds in step.phases.items() if seconds}
+
+
+PLAIN = {"input": 1, "forward": 2, "backward": 4, "optimizer": 8}
+
+
+def test_a_plain_loop_is_split_into_phases(play):
+    steps = play("""
+        data = slow(3)
+        for epoch in range(2):
+            for index, batch in enumerate(data):
+                train(batch)
+                if (epoch, index) == (1, 0):
+                    class State:
+                        def __reduce__(self): spend(16); return int, ()
+                    torch.save(State(), "state.pt")
+            spend(100)
+    """)["train"]
+    assert [spent(step) for step in steps] == [PLAIN] * 4 + [PLAIN | {"checkpoint": 16}, PLAIN]
+    assert [step.number for step in steps if step.first_of_epoch] == [1, 4]
+
+
+def test_plugins_get_the_batch_the_loss_and_the_model(jobs, play):
+    jobs.write(SPY, "spy.py")
+    play("for batch in loader(2): train(batch)", FKAT_PLUGINS="spy", FKAT_LOCAL_PLUGINS="spy=spy.py")
+    assert [json.loads(line) for line in play.job.stdout.splitlines()] == [["train", True, True, "Sequential", 1]] * 2
+
+
+LOOPS = {
+    "accumulation": (
+        """
+        for index, batch in enumerate(slow(10), 1):
+            loss_of(batch).backward()
+            if index % 3 == 0 or index == 10: opt.step()
+        """,
+        [3, 3, 3, 1],
+        {"input": 3, "forward": 6, "backward": 12, "optimizer": 8},
+    ),
+    "accumulation without a loader": (
+        """
+        for _ in range(3):
+            for _ in range(2): loss_of(ONE).backward()
+            opt.step()
+        """,
+        [2, 2, 2],
+        {"forward": 4, "backward": 8, "optimizer": 8},
+    ),
+    "two optimizers": (
+        """
+        critic = network(); other = torch.optim.SGD(critic.parameters(), lr=0.1)
+        for batch in slow(3):
+            train(batch)
+            critic(batch[0]).sum().backward(); other.step()
+        """,
+        [1, 1, 1],
+        PLAIN,
+    ),
+    "an optimizer that seldom steps, and a break": (
+        """
+        critic = network(); other = torch.optim.SGD(critic.parameters(), lr=0.1)
+        for index, batch in enumerate(slow(9)):
+            train(batch)
+            if index == 2: critic(batch[0]).sum().backward(); other.step()
+            if index == 4: break
+        """,
+        [1] * 5,
+        PLAIN,
+    ),
+    "two optimizers without a loader": (
+        """
+        critic = network(); other = torch.optim.SGD(critic.parameters(), lr=0.1)
+        for _ in range(3):
+            train(ONE)
+            critic(ONE[0]).sum().backward(); other.step()
+        """,
+        [1, 1, 1],
+        {"forward": 2, "backward": 4, "optimizer": 8},
+    ),
+    "a wrapped optimizer": (
+        """
+        class Lookahead(torch.optim.Optimizer):
+            def step(self): opt.step()
+        outer = Lookahead(model.parameters(), {})
+        for batch in slow(3): loss_of(batch).backward(); outer.step()
+        """,
+        [1, 1, 1],
+        PLAIN,
+    ),
+    "a closure": (
+        """
+        opt = torch.optim.LBFGS(model.parameters(), max_iter=3)
+        for batch in slow(3):
+            def closure(): opt.zero_grad(); (loss := loss_of(batch)).backward(); return loss
+            opt.step(closure)
+        """,
+        [1, 1, 1],
+        None,
+    ),
+    "a scaler that skips": (
+        """
+        scaler = torch.amp.GradScaler("cpu")
+        for index, batch in enumerate(slow(4)):
+            scaler.scale(loss_of(batch) * (float("inf") if index in (0, 3) else 1)).backward()
+            scaler.step(opt); scaler.update(); opt.zero_grad()
+        """,
+        [1] * 4,
+        PLAIN,
+    ),
+    "zipped loaders": ("for batch, _ in zip(slow(4), slow(3)): train(batch)", [1] * 3, PLAIN | {"input": 2}),
+    "statistics first": (
+        """
+        data = slow(5)
+        for batch in data: spend(50)
+        for batch in data: train(batch)
+        """,
+        [1] * 5,
+        PLAIN,
+    ),
+    "reentrant checkpointing and a gradient penalty": (
+        """
+        from torch.utils.checkpoint import checkpoint
+        for x, _ in slow(3):
+            torch.autograd.grad(x.requires_grad_().sum(), x)
+            checkpoint(model[0], x, use_reentrant=True).sum().backward(); opt.step()
+        """,
+        [1] * 3,
+        {"input": 1, "backward": 4, "optimizer": 8},
+    ),
+    "accelerate": (
+        """
+        from accelerate import Accelerator
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+        model, opt, data = accelerator.prepare(model, opt, slow(6))
+        for _ in range(2):
+            for batch in data:
+                with accelerator.accumulate(model):
+                    accelerator.backward(loss_of(batch)); opt.step(); opt.zero_grad()
+        """,
+        [2] * 6,
+        {"input": 2, "forward": 4, "backward": 8, "optimizer": 8},
+    ),
+    "fabric": (
+        """
+        import lightning
+        fabric = lightning.Fabric(accelerator="cpu")
+        model, opt = fabric.setup(model, opt)
+        for batch in fabric.setup_dataloaders(slow(3)): fabric.backward(loss_of(batch)); opt.step()
+        """,
+        [1] * 3,
+        PLAIN,
+    ),
+    "a loader on a thread": (
+        """
+        import queue, threading
+        class Slow(queue.Queue):
+            def _get(self): spend(1); return super()._get()
+        ready = Slow()
+        feeder = threading.Thread(target=lambda: [ready.put(item) for item in [*loader(4), None]])
+        feeder.start(); feeder.join()
+        while (batch := ready.get()) is not None: train(batch)
+        """,
+        [1] * 4,
+        PLAIN,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_steps_are_found(play, name):
+    loop, batches, second_step = LOOPS[name]
+    steps = play(loop)
+    assert [step.batches for step in steps["train"]] == batches
+    assert not steps["validation"]
+    if second_step:
+        assert spent(steps["train"][1]) == second_step
+
+
+VALIDATIONS = {
+    "no_grad": ("with torch.no_grad():\n    for b in held_out: loss_of(b)", 3),
+    "eval": ("model.eval()\nfor b in held_out: loss_of(b)\nmodel.train()", 3),
+    "no sign but the missing backward": ("for b in held_out:\n    with torch.no_grad(): loss_of(b)", 3),
+    "left by break": ("with torch.inference_mode():\n    for b in held_out: loss_of(b); break", 1),
+    "the training loader": ("with torch.no_grad():\n    for b in data: loss_of(b)", 4),
+    "no loader": ("model.eval()\nfor _ in range(9): loss_of(ONE)\nmodel.train()", 1),
+}
+
+
+@pytest.mark.parametrize("name", VALIDATIONS)
+def test_validation_is_a_stage_and_slows_no_step(play, name):
+    validation, batches = VALIDATIONS[name]
+    loop = "data, held_out = slow(4), slow(3, 30)\nfor index, batch in enumerate(data):\n    train(batch)\n"
+    steps = play(loop + "    if index % 2:\n" + textwrap.indent(validation, " " * 8))
+    assert [spent(step) for step in steps["train"]] == [PLAIN] * 4
+    assert len(steps["validation"]) == 2 * batches
+
+
+COMPILED = """
+from torch._dynamo.utils import counters
+graphs = []
+def backend(graph, inputs): graphs.append(graph); return graph.forward
+whole = torch.compile(model, backend=backend, fullgraph=True)
+update = torch.compile(opt.step, backend=backend)
+step = torch.compile(train, backend=backend)
+for batch in loader(4): whole(batch[0]).sum().backward(); opt.step()
+for batch in loader(4): loss_of(batch).backward(); update()
+for batch in loader(4): step(batch)
+for _ in range(4): step(ONE)
+print(len(graphs), sum(counters["graph_break"].values()), fingerprint(model))
+"""
+
+
+def test_compilation_and_weights_are_as_without_us(jobs, play):
+    steps = play(COMPILED, parts=PARTS)
+    assert play.job.stdout == jobs.run(PARTS + COMPILED).stdout
+    assert [step.batches for step in steps["train"]] == [1] * 16
+
+
+@pytest.mark.parametrize(
+    ("fault", "step", "phase"),
+    [
+        ("1 / 0", 0, None),
+        ("for i, b in enumerate(loader(5), 1): 1 / (i - 3); train(b)", 3, "forward"),
+        ("for i in range(1, 5): 1 / (i - 3); train(ONE)", 3, "forward"),
+        ("for b in loader(5, collate_fn=lambda _: 1 / 0): train(b)", 1, "input"),
+        ("model[0].bias.register_hook(lambda _: 1 / 0)\nfor b in loader(5): train(b)", 1, "backward"),
+    ],
+)
+def test_a_crash_has_its_step_and_an_unchanged_traceback(jobs, play, fault, step, phase):
+    play(fault, expect=1)
+    crash = jobs.summary()["crash"]
+    assert (crash["cause"], crash["step"], crash["phase"]) == ("exception", step, phase)
+    assert "ZeroDivisionError" in play.job.stderr
+    assert "fkat_loop" not in play.job.stderr
+
+
+def test_lightning_takes_over_and_no_step_counts_twice(jobs, play):
+    steps = play("""
+        from harness.tiny import Model, trainer
+        next(iter(loader()))
+        trainer().fit(Model(), loader(5), loader(2))
+        for batch in loader(2): model(batch[0])
+    """)
+    assert (len(steps["train"]), len(steps["validation"])) == (5, 2)
+
+
+@pytest.mark.parametrize("attach", ["", ATTACH], ids=["python", "fkat run"])
+def test_an_explicit_run_gets_phases_the_model_and_the_loss(jobs, play, attach):
+    jobs.write(SPY, "spy.py")
+    loop = """
+        before = torch.save, torch.autograd._engine_run_backward
+        with fkat_core.Run() as run:
+            for batch in run.steps(slow(3)): train(batch)
+        assert before == (torch.save, torch.autograd._engine_run_backward)
+    """
+    steps = play(loop, attach=attach, FKAT_PLUGINS="loop,spy", FKAT_LOCAL_PLUGINS="spy=spy.py")
+    assert [spent(step) for step in steps["train"]] == [PLAIN] * 3
+    assert json.loads(play.job.stdout.splitlines()[0]) == ["train", True, True, "Sequential", 1]
+
+
+def test_phases_marked_by_hand_stand(play):
+    loop = """
+        with fkat_core.Run() as run:
+            for batch in run.steps(slow(2)):
+                with run.phase("backward"): train(batch)
+    """
+    assert [spent(step) for step in play(loop, attach="")["train"]] == [{"input": 1, "backward": 14}] * 2
+
+
+def test_an_error_of_ours_costs_one_warning(jobs):
+    loop = "for batch in loader(3): train(batch); fkat_core.Driver.begin_batch = None\nprint('done')"
+    job = jobs.run(ATTACH + CLOCK + PARTS + loop, FKAT_PLUGINS="none")
+    assert (job.stdout, job.stderr.count("TypeError")) == ("done\n", 1)
+    assert [error["plugin"] for error in jobs.summary()["plugin_errors"]] == ["loop"]
+
+
+def test_a_bad_setting_stops_the_job_before_its_first_step(jobs):
+    job = jobs.run(ATTACH + PARTS + "print('training')", expect=1, FKAT_PLUGINS="lop")
+    assert job.stdout == ""
+    assert 'Did you mean "loop"' in job.stderr
+
+
+def test_ranks_that_are_known_only_after_init_process_group(jobs):
+    loop = """
+        import os, sys
+        torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=int(sys.argv[1]), world_size=2)
+        model = torch.nn.parallel.DistributedDataParallel(model)
+        for batch in loader(4): train(batch)
+    """
+    script = ATTACH + PARTS + textwrap.dedent(loop)
+    for job in [jobs.start(script, rank, FKAT_PLUGINS="none") for rank in range(2)]:
+        job.wait()
+    assert (jobs.summary()["world_size"], jobs.summary()["steps"]) == (2, 4)
+    assert [len(steps_of(jobs, rank=rank)) for rank in range(2)] == [4, 4]
+
+
+def test_fkat_run_on_an_unchanged_script_with_a_spawned_worker(jobs):
+    script = jobs.write("""
+        import torch
+        model = torch.nn.Linear(1, 1)
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        if __name__ == "__main__":
+            for x in torch.utils.data.DataLoader(torch.ones(5, 1), num_workers=1, multiprocessing_context="spawn"):
+                model(x).sum().backward()
+                opt.step()
+    """)
+    jobs.fkat("run", script, FKAT_PLUGINS="none")
+    assert (jobs.summary()["status"], jobs.summary()["steps"]) == ("finished", 5)
+    assert len(list(jobs.run_folder.glob("ranks/*/[!.]*"))) == 1
