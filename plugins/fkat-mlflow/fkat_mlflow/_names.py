@@ -1,0 +1,34 @@
+"""Fits names and texts into MLflow's limits."""
+
+import posixpath
+import re
+import zlib
+
+MAX_KEY = 250
+MAX_TAG = 5000  # newer servers take 8,000
+
+
+def key(name: str) -> str:
+    """The name itself if MLflow takes it. If not, the nearest one, with a checksum that keeps it distinct."""
+    allowed = re.sub(r"[^\w/. :-]", "_", name)
+    nearest = "/".join(re.sub(r"^\.\.|^\.$", "_", part) for part in allowed.split("/") if part)
+    if nearest == name and len(name) <= MAX_KEY:
+        return name
+    return f"{nearest[: MAX_KEY - 9]}-{_checksum(name)}"
+
+
+def artifact_path(name: str) -> str:
+    """The server reads some characters of a path as parts of a URL."""
+    folder, file = posixpath.split(re.sub(r"[#%?\x00-\x1f\ud800-\udfff]", "_", name))
+    return name if posixpath.join(folder, file) == name else posixpath.join(folder, f"{_checksum(name)}-{file}")
+
+
+def shortened(text: str, whole: str) -> str:
+    """Both ends are kept, as a traceback has its point at the bottom."""
+    gap = f"\n[... the whole text is in the artifact {whole} ...]\n"
+    half = (MAX_TAG - len(gap)) // 2
+    return text[:half] + gap + text[-half:]
+
+
+def _checksum(name: str) -> str:
+    return f"{zlib.crc32(name.encode(errors='backslashreplace')):08x}"

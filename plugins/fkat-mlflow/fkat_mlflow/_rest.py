@@ -1,0 +1,141 @@
+"""Speaks to a tracking server through MLflow's REST API.
+
+MLflow's own client takes seconds and over 100 MB to import, retries for minutes, and draws from the job's
+`random` stream while it does.
+"""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from fkat_mlflow import _uri
+from fkat_mlflow._library import LibraryClient
+
+_TIMEOUT = 5, 60  # to connect, and between two bytes
+_ONLY_THE_LIBRARY_KNOWS = ("MLFLOW_TRACKING_AUTH", "MLFLOW_TRACKING_AWS_SIGV4", "MLFLOW_WORKSPACE")
+
+
+class Refused(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def can_reach(uri: str) -> bool:
+    """Whether this is a server, and asks for no more than a password, a token or a certificate."""
+    from importlib.metadata import entry_points
+
+    return uri.startswith(("http://", "https://")) and not (
+        any(map(os.environ.get, _ONLY_THE_LIBRARY_KNOWS))
+        or os.path.exists(os.path.expanduser("~/.mlflow/credentials"))
+        or entry_points(group="mlflow.request_header_provider")
+    )
+
+
+class RestClient:
+    """Has the methods of `_worker.Client`, which describes them."""
+
+    def __init__(self, uri: str) -> None:
+        import requests
+
+        self._address = _uri.public(uri)
+        self._library = LibraryClient(uri)
+        self._artifact_roots: dict[str, str] = {}
+        self._session = session = requests.Session()
+        setting = os.environ.get
+        user, password = setting("MLFLOW_TRACKING_USERNAME"), setting("MLFLOW_TRACKING_PASSWORD")
+        if login := _uri.credentials(uri) or (user and password and (user, password)):
+            session.auth = login[0].encode(), login[1].encode()  # type: ignore[assignment]
+        elif token := setting("MLFLOW_TRACKING_TOKEN"):
+            session.headers["Authorization"] = f"Bearer {token.strip()}"
+        session.cert = setting("MLFLOW_TRACKING_CLIENT_CERT_PATH")
+        is_insecure = setting("MLFLOW_TRACKING_INSECURE_TLS", "").lower() in ("true", "1")
+        self._verify = not is_insecure and (setting("MLFLOW_TRACKING_SERVER_CERT_PATH") or True)
+
+    def find_run(self, experiment: str, tag: str, value: str, create: bool) -> str | None:
+        try:
+            found = self._call("GET", "experiments/get-by-name", params={"experiment_name": experiment})["experiment"]
+        except Refused as refusal:
+            if refusal.status != 404:
+                raise
+            if not create:
+                return None
+            found = self._call("POST", "experiments/create", json={"name": experiment})
+        search = {
+            "experiment_ids": [found["experiment_id"]],
+            "filter": f"tags.`{tag}` = '{value}'",
+            "order_by": ["attributes.start_time ASC"],
+            "max_results": 1,
+        }
+        runs = self._call("POST", "runs/search", json=search).get("runs")
+        if not runs and create:
+            new = {"experiment_id": found["experiment_id"], "run_name": value, "start_time": int(time.time() * 1000)}
+            runs = [self._call("POST", "runs/create", json={**new, "tags": _pairs({tag: value})})["run"]]
+        return str(runs[0]["info"]["run_id"]) if runs else None
+
+    def describe(self, run_id: str) -> dict[str, Any]:
+        run = self._call("GET", "runs/get", params={"run_id": run_id})["run"]
+        self._artifact_roots[run_id] = run["info"]["artifact_uri"]
+        tags = {tag["key"]: tag.get("value", "") for tag in run.get("data", {}).get("tags", [])}
+        return {"status": run["info"]["status"], "tags": tags}
+
+    def log_metrics(self, run_id: str, points: Sequence[Mapping[str, Any]]) -> None:
+        spelt = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+        metrics = [{**point, "value": spelt.get(str(point["value"]), point["value"])} for point in points]
+        self._call("POST", "runs/log-batch", json={"run_id": run_id, "metrics": metrics})
+
+    def set_tags(self, run_id: str, tags: Mapping[str, str]) -> None:
+        self._call("POST", "runs/log-batch", json={"run_id": run_id, "tags": _pairs(tags)})
+
+    def set_status(self, run_id: str, status: str) -> None:
+        end = {} if status == "RUNNING" else {"end_time": int(time.time() * 1000)}
+        self._call("POST", "runs/update", json={"run_id": run_id, "status": status, **end})
+
+    def upload(self, run_id: str, source: str, name: str) -> None:
+        if run_id not in self._artifact_roots:
+            self.describe(run_id)
+        scheme, _, root = self._artifact_roots[run_id].partition(":")
+        if scheme == "mlflow-artifacts" and not root.startswith("//"):
+            try:
+                with Path(source).open("rb") as file:
+                    self._request("PUT", f"mlflow-artifacts/artifacts{root}/{quote(name)}", data=file)
+            except Refused as refusal:
+                if refusal.status in (401, 413) or refusal.status >= 500:
+                    raise
+            else:
+                return
+        self._library.upload(run_id, source, name)  # it knows S3 and the other stores, and presigned uploads
+
+    def close(self) -> None:
+        self._session.close()
+        self._library.close()
+
+    def _call(self, method: str, endpoint: str, **content: Any) -> Any:
+        response = self._request(method, f"mlflow/{endpoint}", **content)
+        try:
+            return response.json()
+        except ValueError:
+            raise ConnectionError(f"{self._address} does not answer as an MLflow server does") from None
+
+    def _request(self, method: str, endpoint: str, **content: Any) -> Any:
+        import requests
+
+        url = f"{self._address}/api/2.0/{endpoint}"
+        try:
+            response = self._session.request(method, url, timeout=_TIMEOUT, verify=self._verify, **content)
+        except requests.RequestException as error:
+            cause: BaseException = error
+            while cause.__context__:
+                cause = cause.__context__
+            raise ConnectionError(f"no answer from {self._address}: {cause}") from None
+        if not response.ok:
+            reason = " ".join(response.text.split())[:300]
+            raise Refused(response.status_code, f"{self._address} answered {response.status_code}: {reason}")
+        return response
+
+
+def _pairs(tags: Mapping[str, str]) -> list[dict[str, str]]:
+    return [{"key": key, "value": value} for key, value in tags.items()]

@@ -1,0 +1,1 @@
+"""Writes metrics and traces for TensorBoard."""

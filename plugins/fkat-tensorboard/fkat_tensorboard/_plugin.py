@@ -1,0 +1,130 @@
+"""Finds the job's TensorBoard run, and turns the record into its scalars, texts and files."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import attrs
+
+from fkat_core import Artifact, Crash, Finding, Metrics, Run, StandAside, hookimpl, option, redact
+from fkat_tensorboard import _records
+from fkat_tensorboard._folders import LocalFolder, RemoteFolder
+
+_JOINED = "tensorboard"  # shared by rank 0: each logger's folder, and since when it is in use
+_LOGGERS = {"TensorBoardLogger", "TensorBoardCallback"}
+_TRACES = (".pt.trace.json", ".pt.trace.json.gz")
+_WAIT_AT_EXIT = 5.0
+
+
+def _absolute(path: object) -> str:
+    """Resolved at once, as the script may change its directory, and `fkat sync` may be run from another."""
+    text = str(path).removeprefix("file://")
+    return text if "://" in text else os.path.abspath(os.path.expanduser(text))
+
+
+Location = Annotated[str, _absolute]
+
+
+class TensorBoardSink:
+    """Adds every rank's metrics, tags, findings and traces to the Trainer's TensorBoard run."""
+
+    @attrs.frozen
+    class Options:
+        log_dir: Location | None = option(None, "A folder or URL, for a job that has no TensorBoard logger of its own")
+        artifacts: Literal["all", "traces", "off"] = option("all", "Which artifacts are put beside the events")
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._folders: dict[str, LocalFolder | RemoteFolder] = {}
+        self._buffer: list[Metrics] = []
+        self._joined: list[dict[str, Any]] = []
+        self._gives_up_at: float | None = None
+
+    @hookimpl
+    def on_start(self, run: Run) -> None:
+        given = self._options.log_dir
+        self._own = f"{given.rstrip('/')}/{run.id}" if given else ""
+        self._has_logger = bool(_logger(run) or (run.reopened and run.shared(_JOINED)))
+        if not (self._has_logger or self._own):
+            raise StandAside
+        self.on_stage_start(run)
+
+    @hookimpl
+    def on_stage_start(self, run: Run) -> None:
+        """A script's next Trainer may bring another logger. Only on rank 0 does a logger know its folder."""
+        logger = _logger(run)
+        self._has_logger |= logger is not None
+        if run.rank == 0 and (folder := getattr(getattr(logger, "tb_writer", logger), "log_dir", None)):
+            folder = _absolute(folder)
+            self._joined = self._joined or run.shared(_JOINED) or []
+            if not self._joined or self._joined[-1]["folder"] != folder:
+                self._joined = [*self._joined, {"folder": folder, "since": time.time()}]
+                run.share(_JOINED, [entry for entry in self._joined if redact(entry["folder"]) == entry["folder"]])
+
+    @hookimpl
+    def publish_metrics(self, metrics: Metrics) -> None:
+        self._buffer.append(metrics)
+
+    @hookimpl
+    def flush_sink(self, run: Run) -> None:
+        batch, self._buffer = self._buffer, []
+        if run.rank and self._has_logger:
+            run.shared(_JOINED)  # which leaves it in this rank's record, for the watcher
+        records = defaultdict(list)
+        for metrics in batch:
+            if folder := self._folder(run, metrics.time):
+                records[folder].append(_records.scalars(metrics.by_rank, metrics.step, metrics.time))
+        for folder, parts in records.items():
+            folder.append(b"".join(parts))
+
+    @hookimpl
+    def publish_tags(self, run: Run, tags: Mapping[str, str]) -> None:
+        self._write_texts(run, {f"tags/{name}": value for name, value in tags.items()}, run.step)
+
+    @hookimpl
+    def publish_finding(self, run: Run, finding: Finding) -> None:
+        lines = [finding.message, finding.location, *finding.evidence, finding.advice]
+        name = f"findings/{finding.kind}" + (f"/rank{finding.rank}" if finding.rank else "")
+        self._write_texts(run, {name: "\n".join(filter(None, lines))}, finding.step or run.step)
+
+    @hookimpl
+    def on_crash(self, run: Run, crash: Crash) -> None:
+        report = f"{crash.cause} at step {crash.step}: {crash.message}\n{crash.stack}"
+        self._write_texts(run, {f"crash/rank{crash.rank}": report}, crash.step)
+
+    @hookimpl
+    def publish_artifact(self, run: Run, artifact: Artifact) -> None:
+        wanted = self._options.artifacts
+        is_wanted = wanted == "all" or (wanted == "traces" and artifact.key.endswith(_TRACES))
+        if is_wanted and (folder := self._folder(run, artifact.path.stat().st_mtime)):
+            folder.put(f"artifacts/{artifact.key}", artifact.path)
+
+    def _write_texts(self, run: Run, texts: Mapping[str, str], step: int) -> None:
+        if folder := self._folder(run, time.time()):
+            folder.append(b"".join(_records.text(f"fkat/{name}", text, step) for name, text in texts.items()))
+
+    def _folder(self, run: Run, when: float) -> LocalFolder | RemoteFolder | None:
+        """The one that was in use at that time."""
+        path = self._own
+        if self._has_logger and (joined := self._joined or run.shared(_JOINED)):
+            path = next((entry for entry in reversed(joined) if entry["since"] <= when), joined[0])["folder"]
+        elif self._has_logger:
+            self._wait_for_rank_0(run)
+        if path and path not in self._folders:
+            self._folders[path] = (RemoteFolder if "://" in path else LocalFolder)(path, run.rank)
+        return self._folders.get(path)
+
+    def _wait_for_rank_0(self, run: Run) -> None:
+        """It may have died, or be running without fkat, and that must not hold up the exit."""
+        if run.closing:
+            self._gives_up_at = self._gives_up_at or time.monotonic() + _WAIT_AT_EXIT * bool(run.rank)
+        if self._gives_up_at is None or time.monotonic() < self._gives_up_at:
+            raise StandAside
+        if run.rank and not self._own:
+            run.warn("rank 0 never named its logger's folder, so this rank's record is in the run folder only.")
+
+
+def _logger(run: Run) -> Any:
+    return next((one for one in run.bridge.loggers if _LOGGERS & {cls.__name__ for cls in type(one).__mro__}), None)

@@ -1,0 +1,1 @@
+"""Sends metrics, tags and artifacts to Weights & Biases."""

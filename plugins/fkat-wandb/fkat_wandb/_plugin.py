@@ -1,0 +1,147 @@
+"""Turns the record into entries for W&B, and has one process deliver those of all ranks."""
+
+import contextlib
+import fcntl
+import re
+import time
+from collections.abc import Iterator, Mapping
+
+import attrs
+
+from fkat_core import Artifact, Crash, Finding, Metrics, Run, RunFolder, StandAside, hookimpl, option
+from fkat_wandb._destination import Destination
+from fkat_wandb._spool import Entry, Spool
+
+_MAX_TEXT = 10_000
+_WAIT_FOR_RANKS = 10.0
+
+
+class WandbSink:
+    """Adds every rank's metrics, tags, findings and artifacts to the job's Weights & Biases run."""
+
+    @attrs.frozen
+    class Options:
+        project: str | None = option(None, "PROJECT or ENTITY/PROJECT, for a job that has no W&B run of its own")
+        own_rows: bool | None = option(
+            None, "Log rows of our own, which is safe unless the script passes step= to wandb.log"
+        )
+
+        def __attrs_post_init__(self) -> None:
+            if self.project and not re.fullmatch(r"([^/]+/)?[^/\\#?%:]{1,128}", self.project):
+                raise ValueError("a project is PROJECT or ENTITY/PROJECT, with none of \\ # ? % :")
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._buffer: list[Entry] = []
+
+    @hookimpl
+    def on_start(self, run: Run) -> None:
+        self._spool = Spool(run)
+        lock = self._spool.folder / "worker.lock"
+        self._destination = Destination(run, self._options.project, self._options.own_rows, lock)
+        if not self._destination.is_possible:
+            raise StandAside
+        self._destination.look_for_jobs_run()
+
+    @hookimpl
+    def on_stage_start(self) -> None:
+        self._destination.look_for_jobs_run()
+
+    @hookimpl
+    def publish_metrics(self, metrics: Metrics) -> None:
+        self._buffer.append({"time": metrics.time, "step": metrics.step, "values": metrics.by_rank})
+
+    @hookimpl
+    def publish_tags(self, tags: Mapping[str, str]) -> None:
+        self._buffer.append({"time": time.time(), "tags": {name: _fitted(text) for name, text in tags.items()}})
+
+    @hookimpl
+    def publish_artifact(self, artifact: Artifact) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._buffer.append({"time": artifact.path.stat().st_mtime, "name": f"artifacts/{artifact.key}"})
+
+    @hookimpl
+    def publish_finding(self, finding: Finding) -> None:
+        name = f"findings/{finding.kind}" + (f"/rank{finding.rank}" if finding.rank else "")
+        lines = [finding.message, finding.location, *finding.evidence, finding.advice]
+        self._buffer.append({"time": time.time(), "summary": {name: _fitted("\n".join(filter(None, lines)))}})
+
+    @hookimpl
+    def on_crash(self, run: Run, crash: Crash) -> None:
+        if crash.cause != "hang" or run.status == "failed":  # a hang may pass
+            report = _fitted(f"{crash.cause} at step {crash.step}: {crash.message}\n{crash.stack}".strip())
+            self._buffer.append({"time": crash.time, "summary": {f"crash/rank{crash.rank}": report}})
+
+    @hookimpl
+    def flush_sink(self, run: Run) -> None:
+        batch, self._buffer = self._buffer, []
+        if not run.closing:
+            self._destination.look_for_jobs_run()
+        if self._destination.is_undecided:
+            raise StandAside
+        if not self._destination.is_known:
+            return
+        self._spool.append(batch)
+        if batch or run.reopened:
+            return  # a failure after this point would bring the batch again, so the next call delivers
+        if run.rank == 0:
+            self._deliver(run)
+        elif not run.closing:
+            self._spool.post()
+
+    @hookimpl
+    def read_tags(self) -> Mapping[str, str] | None:
+        if self._destination.is_undecided or not self._destination.is_known:
+            return None
+        return self._destination.writer_at(time.time()).read_tags()
+
+    @hookimpl
+    def on_finish(self, run: Run) -> None:
+        if not (self._destination.is_known and self._spool.folder.exists()):
+            return
+        self._spool.close()
+        if run.rank == 0 and not run.reopened:
+            give_up_at = time.monotonic() + _WAIT_FOR_RANKS * (run.status != "failed")
+            peers = [process for process in RunFolder(run.folder).ranks.values() if process.rank]
+            while not all(map(self._spool.is_closed, peers)) and time.monotonic() < give_up_at:
+                time.sleep(0.1)
+        elif not self._may_take_over(run):
+            return
+        with self._turn():
+            try:
+                self._deliver(run)
+            finally:
+                self._destination.close()
+                if not self._destination.is_open_in_job:
+                    self._spool.release()
+
+    def _may_take_over(self, run: Run) -> bool:
+        """W&B loses rows when two processes write to a run, so only once rank 0 is known to be done with it."""
+        first = RunFolder(run.folder).ranks.get(0)
+        if not first or first.alive:
+            return False
+        return self._spool.is_released(first) or (run.reopened and not first.is_running)
+
+    def _deliver(self, run: Run) -> None:
+        with self._spool.reading() as entries:
+            for entry in entries:
+                if "name" in entry:
+                    if not (path := run.folder / entry["name"]).is_file():
+                        run.warn("artifacts from nodes that do not share rank 0's run folder are not sent.")
+                        continue
+                    entry["file"] = str(path)
+                self._destination.writer_at(entry["time"]).write(entry)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """After a death, several ranks' watchers want to deliver at once."""
+        with (self._spool.folder / "reader.lock").open("w") as file:
+            with contextlib.suppress(OSError):  # not every filesystem has locks
+                fcntl.lockf(file, fcntl.LOCK_EX)
+            yield
+
+
+def _fitted(text: str) -> str:
+    """Both ends are kept, as a traceback has its point at the bottom."""
+    text = text.encode(errors="backslashreplace").decode()
+    return text if len(text) <= _MAX_TEXT else f"{text[: _MAX_TEXT // 2]}\n[...]\n{text[-_MAX_TEXT // 2 :]}"

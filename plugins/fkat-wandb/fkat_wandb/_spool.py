@@ -1,0 +1,125 @@
+"""Brings every rank's record to the one process that may write to the W&B run.
+
+Each process appends entries to a file of its own, and the writer notes how far it has read each. Where it
+cannot see a rank's file, it gets the file's tail through torch.distributed's store.
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fkat_core import Process, Run
+
+Entry = dict[str, Any]
+
+_POSTED = "wandb"
+_TAIL = 128_000
+
+
+class Spool:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.folder = run.folder / ".wandb"
+        self._own = self._path(run.process_folder, ".jsonl")
+        self._ledger = self.folder / "read.json"
+        self._posted = 0
+        self._read: dict[str, int] = {}
+
+    # Every rank
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        self.folder.mkdir(exist_ok=True)
+        with self._own.open("ab", buffering=0) as file:
+            size = file.tell()
+            data = "".join(json.dumps(entry) + "\n" for entry in entries).encode()
+            if file.write(data) < len(data):
+                file.truncate(size)
+                raise OSError(f"no room in {self.folder}")
+
+    @property
+    def sees_rank_0(self) -> bool:
+        return any(self.folder.glob("0-*.jsonl"))
+
+    def post(self) -> None:
+        size = self._own.stat().st_size
+        if size > self._posted and not self.sees_rank_0:
+            with self._own.open("rb") as file:
+                if size > _TAIL:
+                    file.seek(size - _TAIL)
+                    file.readline()
+                self._run.post(_POSTED, {"name": self._own.name, "start": file.tell(), "text": file.read().decode()})
+            self._posted = size
+
+    def close(self) -> None:
+        self._path(self._run.process_folder, ".closed").touch()
+
+    # The writer
+
+    def is_closed(self, process: Process) -> bool:
+        return self._path(process.folder, ".closed").exists()
+
+    def release(self) -> None:
+        """Say that this process no longer has the W&B run open."""
+        self._path(self._run.process_folder, ".released").touch()
+
+    def is_released(self, process: Process) -> bool:
+        return self._path(process.folder, ".released").exists()
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Iterator[Entry]]:
+        """The entries that are waiting. One counts as delivered when the next is asked for."""
+        with contextlib.suppress(OSError, ValueError):
+            self._read = json.loads(self._ledger.read_bytes())
+        before = dict(self._read)
+        try:
+            yield self._waiting()
+        finally:
+            if self._read != before:
+                scratch = self._ledger.with_suffix(f".{os.getpid()}")
+                scratch.write_text(json.dumps(self._read))
+                scratch.replace(self._ledger)
+
+    def _path(self, process_folder: Path, suffix: str) -> Path:
+        return self.folder / f"{process_folder.parent.name}-{process_folder.name}{suffix}"
+
+    def _waiting(self) -> Iterator[Entry]:
+        paths = sorted(self.folder.glob("*.jsonl"))
+        for path in paths:
+            if path.stat().st_size > self._read.get(path.name, 0):
+                yield from self._from_file(path)
+        run = self._run
+        if not run.closing and len(seen := {_rank(path.name) for path in paths}) < run.world_size:
+            for rank, tail in run.collect(_POSTED).items():
+                if rank not in seen:
+                    yield from self._from_tail(tail)
+
+    def _from_file(self, path: Path) -> Iterator[Entry]:
+        with path.open("rb") as file:
+            file.seek(self._read.get(path.name, 0))
+            while (line := file.readline()).endswith(b"\n"):
+                yield from _parsed(line)
+                self._read[path.name] = file.tell()
+
+    def _from_tail(self, tail: Mapping[str, Any]) -> Iterator[Entry]:
+        name, offset = tail["name"], tail["start"]
+        if offset > self._read.get(name, 0):
+            self._run.warn("a rank on another node logs faster than it can be relayed, so W&B lacks some points.")
+        for line in tail["text"].encode().splitlines(keepends=True):
+            offset += len(line)
+            if offset > self._read.get(name, 0):
+                yield from _parsed(line)
+                self._read[name] = offset
+
+
+def _parsed(line: bytes) -> list[Entry]:
+    try:
+        return [json.loads(line)]
+    except ValueError:
+        return []  # cut short by a kill
+
+
+def _rank(name: str) -> int:
+    return int(name.partition("-")[0])

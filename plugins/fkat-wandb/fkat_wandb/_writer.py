@@ -1,0 +1,83 @@
+"""Writes entries to an open `wandb.Run`, in whichever process has it."""
+
+import glob
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+STEP = "fkat/step"
+_MAX_TAG = 64
+
+
+class Writer:
+    def __init__(self, run: Any, own_rows: bool) -> None:
+        self._run = run
+        self._own_rows = own_rows
+        self._defined: set[str] = set()
+        self._listed: set[str] = set()
+        self._api: Any = None
+
+    def write(self, entry: dict[str, Any]) -> None:
+        if "values" in entry:
+            self._log(entry["values"], entry["step"], entry["time"])
+        if "file" in entry:
+            self._save(Path(entry["file"]), entry["name"])
+        if "summary" in entry:
+            self._run.summary.update(entry["summary"])
+        if "tags" in entry:
+            self._set_tags(entry["tags"])
+
+    def read_tags(self) -> dict[str, str]:
+        tags = dict(map(_parse_tag, self._tag_list()))
+        self._listed = set(tags)
+        return tags
+
+    def _log(self, values: dict[str, float], step: int, time: float) -> None:
+        """W&B drops a row whose own step goes back, as ours does after a resume. So ours is a field."""
+        if not self._defined:
+            self._run.define_metric(STEP, hidden=True)
+        for name in values.keys() - self._defined:
+            if "*" not in name:  # which would be a pattern
+                self._run.define_metric(name, step_metric=STEP, step_sync=False)
+            self._defined.add(name)
+        if self._own_rows:
+            self._run.log({**values, STEP: step, "_timestamp": time})
+        else:
+            self._run.log({**values, STEP: step}, commit=False)
+
+    def _save(self, source: Path, name: str) -> None:
+        """`save` alone would leave a symbolic link, which dies with the run folder."""
+        target = Path(self._run.dir, name)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = target.with_name(f".{os.urandom(8).hex()}.part")
+        try:
+            try:
+                os.link(source, scratch)
+            except OSError:
+                shutil.copyfile(source, scratch)
+            scratch.replace(target)
+        finally:
+            scratch.unlink(missing_ok=True)
+        self._run.save(os.path.join(self._run.dir, glob.escape(name)), base_path=self._run.dir, policy="now")
+
+    def _set_tags(self, tags: dict[str, str]) -> None:
+        self._run.summary.update({f"tags/{name}": value for name, value in tags.items()})
+        # One that someone put on the list is answered there, or `shutdown` would stop the requeued job too.
+        if answers := {name: f"{name}={tags[name]}"[:_MAX_TAG] for name in self._listed & tags.keys()}:
+            self._run.tags = list(dict.fromkeys(answers.get(_parse_tag(tag)[0], tag) for tag in self._tag_list()))
+
+    def _tag_list(self) -> list[str]:
+        if self._run.offline:
+            return list(self._run.tags)
+        import wandb
+
+        self._api = self._api or wandb.Api(timeout=20)
+        self._api.flush()
+        return list(self._api.run(f"{self._run.entity}/{self._run.project}/{self._run.id}").tags)
+
+
+def _parse_tag(tag: str) -> tuple[str, str]:
+    name, *value = re.split(r"\s*[=:]\s*", tag.strip(), maxsplit=1)
+    return name, value[0] if value else "true"
