@@ -1,0 +1,1 @@
+"""Finds the rank that the others wait for."""

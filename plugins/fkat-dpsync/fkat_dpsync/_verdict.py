@@ -1,0 +1,83 @@
+"""From each rank's steps to a few figures, and from all ranks' figures to the rank that holds up the rest."""
+
+from collections.abc import Mapping, Sequence
+from statistics import median, quantiles
+from typing import TypedDict
+
+import attrs
+
+from fkat_core import Finding, Phase, format_seconds
+
+MIN_STEPS = 5
+
+_BEFORE_SYNC: tuple[Phase, ...] = ("input", "forward", "backward")
+_WORK: tuple[Phase, ...] = (*_BEFORE_SYNC, "optimizer", "other")
+_ADVICE = {
+    "input": "Look at its shard of the data, its storage and its DataLoader workers.",
+    "forward": "Look for work that only it does in the forward pass, for longer samples, or for a throttled device.",
+    "backward": "Look for gradient hooks that only it runs, for longer samples, or for a throttled device.",
+    "optimizer": "Look for an uneven split of the optimizer's state, or for a throttled device.",
+    "other": "Look for logging or other work that only it does between steps.",
+}
+
+
+class Figures(TypedDict):
+    """A rank's recent steps, in seconds. All are medians, except for the quartiles of its own work."""
+
+    steps: int
+    phases: dict[Phase, float]
+    work: list[float]
+    sync: float
+
+
+def figures_of(steps: Sequence[Mapping[Phase, float]]) -> Figures | None:
+    if len(steps) < MIN_STEPS:
+        return None
+    return Figures(
+        steps=len(steps),
+        phases={phase: median(step.get(phase, 0.0) for step in steps) for phase in (*_WORK, "wait")},
+        work=quantiles([sum(step.get(phase, 0.0) for phase in _WORK) for step in steps], method="inclusive"),
+        sync=median(sum(step.get(phase, 0.0) for phase in _BEFORE_SYNC) for step in steps),
+    )
+
+
+@attrs.frozen
+class Straggler:
+    rank: int
+    phase: Phase
+    delay: float
+    share: float
+    evidence: tuple[str, ...]
+
+    def finding(self, cost: float) -> Finding:
+        return Finding(
+            kind="straggler",
+            key="straggler",
+            rank=self.rank,
+            phase=self.phase,
+            cost=cost,
+            message=f"Rank {self.rank} holds up every step by {format_seconds(self.delay)}"
+            f" ({self.share:.0%} of the step).",
+            advice=_ADVICE[self.phase],
+            evidence=self.evidence,
+        )
+
+
+def straggler_in(group: Mapping[int, Figures], min_delay: float, min_share: float) -> Straggler | None:
+    """The slowest rank, if it is slower on most steps, by enough to matter, and the others do wait."""
+    if len(group) < 2:
+        return None
+    rank = max(group, key=lambda rank: group[rank]["work"][1])
+    slow, peers = group[rank], [figures for other, figures in group.items() if other != rank]
+    delay = slow["work"][1] - median(peer["work"][1] for peer in peers)
+    step = slow["work"][1] + slow["phases"]["wait"]
+    usual = {phase: median(peer["phases"][phase] for peer in peers) for phase in slow["phases"]}
+    is_steady = slow["work"][0] > median(peer["work"][2] for peer in peers)
+    if not (is_steady and delay > max(min_delay, min_share * step) and usual["wait"] >= delay / 2):
+        return None
+    phase = max(_WORK, key=lambda phase: slow["phases"][phase] - usual[phase])
+    evidence = (
+        f"{phase} takes {format_seconds(slow['phases'][phase])} there and {format_seconds(usual[phase])} elsewhere",
+        f"the others wait {format_seconds(usual['wait'])} a step (medians of {slow['steps']} steps)",
+    )
+    return Straggler(rank, phase, delay, delay / step, evidence)
