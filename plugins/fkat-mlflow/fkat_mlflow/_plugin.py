@@ -1,6 +1,5 @@
 """Turns the record into an MLflow run's metrics, tags, artifacts and status."""
 
-import os
 import tempfile
 import time
 from collections import defaultdict
@@ -121,7 +120,7 @@ class MlflowSink:
             with tempfile.NamedTemporaryFile() as file:
                 file.write(text.encode())
                 file.flush()
-                target.client.upload(target.run_id, os.path.abspath(file.name), whole)
+                target.client.upload(target.run_id, file.name, whole)
             text = _names.shortened(text, whole)
         if (key, text) != (name, value):
             self._originals = {tag: original for tag, original in self._originals.items() if tag[0] != key}
@@ -131,11 +130,13 @@ class MlflowSink:
 
 def _final_status(run: Run, is_ours: bool) -> str | None:
     """What this process has to say about how the MLflow run ended, if anything."""
-    if run.reopened:
-        newest = RunFolder(run.folder).ranks.get(run.rank)
-        if not newest or newest.folder != run.process_folder:
-            return None  # a requeue has taken over
+    if run.status != "failed" and not (is_ours and run.rank == 0):
+        return None
+    ranks = RunFolder(run.folder).ranks
+    if run.rank not in ranks or ranks[run.rank].folder != run.process_folder:
+        return None  # a requeue has taken over
     if run.status == "failed":
         # The job ends its own run, unless it never gets the chance.
         return "FAILED" if is_ours or run.reopened or (run.crash and run.crash.stuck) else None
-    return "FINISHED" if is_ours and run.rank == 0 else None
+    has_crashed = any(peer.crash and peer.crash.time > ranks[0].started for peer in ranks.values())
+    return "FAILED" if has_crashed else "FINISHED"

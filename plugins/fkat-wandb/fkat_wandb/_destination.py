@@ -8,7 +8,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from fkat_core import Run, RunFolder, StandAside
+from fkat_core import Process, Run, RunFolder, StandAside
 from fkat_wandb._detached import DetachedWriter
 from fkat_wandb._writer import Writer
 
@@ -40,7 +40,8 @@ class Destination:
         """The script may be about to start a run."""
         run = self._run
         is_early = time.monotonic() < self._began + _WAIT_AT_START and not run.closing
-        return self._may_join and is_early and not self._joined and not (self._own and run.step)
+        is_settled = self._joined or (self._own and run.step) or (run.rank and run.shared(_RUNS))
+        return self._may_join and is_early and not is_settled
 
     @property
     def is_open_in_job(self) -> bool:
@@ -89,8 +90,7 @@ class Destination:
             if run_id in self._joined:
                 writer.finish(getattr(self._joined[run_id][0], "_exit_code", None) or 0)
             else:
-                crashed = any(process.crash for process in RunFolder(self._run.folder).ranks.values())
-                writer.finish(int(crashed or self._run.status == "failed"))
+                writer.finish(int(_has_failed(self._run)))
 
     def _announce(self, arguments: dict[str, Any]) -> None:
         runs = self._run.shared(_RUNS) or []
@@ -107,6 +107,13 @@ def _own_run(run: Run, project: str) -> dict[str, Any]:
     folder = os.path.abspath(os.environ.get("WANDB_DIR") or ".")
     mode = os.environ.get("WANDB_MODE") or None
     return {"id": run_id, "name": run.id, "project": name, "entity": entity or None, "dir": folder, "mode": mode}
+
+
+def _has_failed(run: Run) -> bool:
+    """On any rank that is seen from here, in this attempt."""
+    began = Process(run.process_folder).started
+    crashes = [process.crash for process in RunFolder(run.folder).ranks.values()]
+    return run.status == "failed" or any(crash and crash.time > began for crash in crashes)
 
 
 def _logger(run: Run) -> Any:

@@ -101,19 +101,24 @@ class WandbSink:
             return
         self._spool.close()
         if run.rank == 0 and not run.reopened:
-            give_up_at = time.monotonic() + _WAIT_FOR_RANKS * (run.status != "failed")
-            peers = [process for process in RunFolder(run.folder).ranks.values() if process.rank]
-            while not all(map(self._spool.is_closed, peers)) and time.monotonic() < give_up_at:
-                time.sleep(0.1)
+            self._wait_for_other_ranks(run)
         elif not self._may_take_over(run):
             return
         with self._turn():
             try:
                 self._deliver(run)
+                self._spool.remove_delivered()
             finally:
                 self._destination.close()
                 if not self._destination.is_open_in_job:
                     self._spool.release()
+
+    def _wait_for_other_ranks(self, run: Run) -> None:
+        give_up_at = time.monotonic() + _WAIT_FOR_RANKS * (run.status != "failed")
+        for process in RunFolder(run.folder).ranks.values():
+            takes_part = any("wandb" in event["sinks"] for event in process.events("plugins"))
+            while takes_part and not self._spool.is_closed(process) and time.monotonic() < give_up_at:
+                time.sleep(0.1)
 
     def _may_take_over(self, run: Run) -> bool:
         """W&B loses rows when two processes write to a run, so only once rank 0 is known to be done with it."""

@@ -78,9 +78,20 @@ class Spool:
             yield self._waiting()
         finally:
             if self._read != before:
-                scratch = self._ledger.with_suffix(f".{os.getpid()}")
-                scratch.write_text(json.dumps(self._read))
-                scratch.replace(self._ledger)
+                self._save_ledger()
+
+    def remove_delivered(self) -> None:
+        for name, offset in list(self._read.items()):
+            path = self.folder / name
+            if path.with_suffix(".closed").exists() and path.exists() and path.stat().st_size == offset:
+                path.unlink()
+                del self._read[name]
+        self._save_ledger()
+
+    def _save_ledger(self) -> None:
+        scratch = self._ledger.with_suffix(f".{os.getpid()}")
+        scratch.write_text(json.dumps(self._read))
+        scratch.replace(self._ledger)
 
     def _path(self, process_folder: Path, suffix: str) -> Path:
         return self.folder / f"{process_folder.parent.name}-{process_folder.name}{suffix}"

@@ -31,7 +31,8 @@ _NOTHING_ABOUT_THIS_PROCESS = {
 def _open(arguments: dict[str, Any]) -> Any:
     import wandb
 
-    return wandb.init(**arguments, resume="allow", settings=wandb.Settings(**_NOTHING_ABOUT_THIS_PROCESS))
+    settings = wandb.Settings(init_timeout=20, **_NOTHING_ABOUT_THIS_PROCESS)
+    return wandb.init(**arguments, resume="allow", settings=settings)
 
 
 def _end_after(parent: int) -> None:

@@ -1,0 +1,307 @@
+import base64
+import contextlib
+import http.server
+import math
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import requests
+from hypothesis import given, strategies
+
+from fkat_core import Crash, Finding, Metrics, RunFolder, SettingsError, hookimpl, report_crash
+from fkat_core.testing import Delivered, FakeRun, check_sink
+from fkat_mlflow import _names
+from harness.jobs import free_port, wait_until
+
+
+class Server:
+    def __init__(self, folder):
+        self.folder, self.port = folder, free_port()
+        self.uri, self.database = f"http://127.0.0.1:{self.port}", f"sqlite:///{folder}/mlflow.db"
+
+    def start(self):
+        command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(self.port)]
+        with (self.folder / "log").open("a") as log:
+            self.process = subprocess.Popen(
+                [*command, "--workers", "1", "--backend-store-uri", self.database],
+                cwd=self.folder,
+                env={**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        wait_until(self._answers)
+
+    def kill(self):
+        family = psutil.Process(self.process.pid).children(recursive=True)
+        for process in [self.process, *family]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+
+    def _answers(self):
+        assert self.process.poll() is None, (self.folder / "log").read_text()
+        with contextlib.suppress(requests.ConnectionError):
+            return requests.get(f"{self.uri}/health").ok
+        time.sleep(0.2)
+        return False
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("mlflow"))
+    server.start()
+    yield server
+    server.kill()
+
+
+class Tracker:
+    """An experiment of this test's own, read through MLflow's client."""
+
+    def __init__(self, server, experiment):
+        import mlflow
+
+        self.client = mlflow.MlflowClient(server.uri)
+        self.uri, self.experiment = server.uri, experiment
+        self.options = {"tracking_uri": server.uri, "experiment": experiment}
+        self.env = {f"FKAT_MLFLOW_{name.upper()}": value for name, value in self.options.items()}
+        self.env["FKAT_PLUGINS"] = "mlflow"
+
+    def runs(self):
+        found = self.client.get_experiment_by_name(self.experiment)
+        return self.client.search_runs([found.experiment_id]) if found else []
+
+    @property
+    def run(self):
+        (only,) = self.runs()
+        return only
+
+    def series(self, name):
+        return sorted((point.step, point.value) for point in self.client.get_metric_history(self.run.info.run_id, name))
+
+    def artifact(self, key):
+        Path("downloads").mkdir(exist_ok=True)
+        return Path(self.client.download_artifacts(self.run.info.run_id, key, "downloads")).read_bytes()
+
+    def delivered(self, _):
+        points = self.client.get_metric_history(self.run.info.run_id, "check/loss")
+        assert all(isinstance(point.timestamp, int) for point in points)
+        return Delivered(
+            [Metrics({point.key: point.value}, point.step, 0, point.timestamp / 1000) for point in points],
+            {file.path: self.artifact(file.path) for file in self.client.list_artifacts(self.run.info.run_id, "check")},
+            self.run.data.tags,
+        )
+
+
+@pytest.fixture
+def tracker(server, tmp_path):
+    return Tracker(server, tmp_path.name)
+
+
+def test_conformance(tracker, tmp_path):
+    check_sink("mlflow", tracker.options, tracker.delivered, tmp_path)
+    assert (tracker.run.info.status, tracker.run.info.run_name) == ("FINISHED", "conformance")
+
+
+def test_a_database_is_reached_through_mlflows_client_in_another_process(tracker, server, jobs):
+    script = """
+        import random, sys, fkat_core
+        state = random.getstate()
+        with fkat_core.Run() as run:
+            run.log_metrics({"loss": 0.5, "odd": float("nan")}, step=3)
+            run.set_tags({"note": "hello"})
+            run.log_artifact("a/b#1.txt", b"content")
+        print("mlflow" in sys.modules, random.getstate() == state)
+    """
+    job = jobs.run(script, fresh=True, **{**tracker.env, "FKAT_MLFLOW_TRACKING_URI": server.database})
+    assert job.stdout == "False True\n"
+    assert jobs.summary()["plugin_errors"] == []
+    assert tracker.series("loss") == [(3, 0.5)]
+    assert (tracker.run.info.status, tracker.run.data.tags["note"]) == ("FINISHED", "hello")
+    assert [path.read_bytes() for path in Path("mlruns").rglob("*b_1.txt")] == [b"content"]
+    assert jobs.survivors() == []
+
+
+def test_mlflows_limits_on_sizes_and_names_lose_nothing(tracker, tmp_path):
+    traceback = "".join(f'  File "train.py", line {line}\n' for line in range(750)) + "ValueError: the point"
+    with FakeRun(tmp_path, {"mlflow": None}, mlflow=tracker.options) as run:
+        run.log_metrics({f"m{index}": index for index in range(2500)})
+        run.log_metrics({"acc@1": -1, "acc#1": -2, "/a//b/": -3, "..": -4, "inf": math.inf, "nan": math.nan})
+        run.set_tags({"error": traceback, "odd!": "x", **{f"t{index}": index for index in range(150)}})
+        run.log_artifact("a/100% #1?.txt", b"odd")
+        run.add_finding(Finding("straggler", "Rank 1 is slow.", rank=1, location="train.py:4"))
+    assert run.summary()["plugin_errors"] == []
+    metrics, tags = tracker.run.data.metrics, tracker.run.data.tags
+    assert len(metrics) == 2506
+    assert sorted(value for name, value in metrics.items() if name.startswith("acc_1")) == [-2, -1]
+    assert math.isnan(metrics["nan"])
+    assert tags["t149"] == "149"
+    assert tags["error"].endswith("ValueError: the point")
+    assert "tags/error.txt" in tags["error"]
+    assert tracker.artifact("tags/error.txt").decode() == traceback
+    assert tracker.artifact(_names.artifact_path("a/100% #1?.txt")) == b"odd"
+    assert tags["fkat.finding.straggler.rank1"] == "Rank 1 is slow.\ntrain.py:4"
+
+
+@given(strategies.text("a/.@é \n", min_size=1, max_size=8) | strategies.text(min_size=245, max_size=260))
+def test_any_name_becomes_one_that_mlflow_takes(name):
+    from mlflow.utils.validation import _validate_metric
+
+    _validate_metric(_names.key(name), 1.0, 0, 0)
+    assert _names.key(name) != _names.key(name + "#")
+
+
+def test_every_point_arrives_once_across_a_killed_server(tracker, server, tmp_path, capsys):
+    state = random.getstate()
+    with FakeRun(tmp_path, {"mlflow": None}, mlflow=tracker.options) as run:
+        for step, _ in enumerate(run.steps(range(3000)), start=1):
+            run.log_metrics({"loss": step})
+            if step == 1500:
+                wait_until(lambda: tracker.runs() and tracker.series("loss"))
+                server.kill()
+        try:  # training has gone on to its end while the server is down
+            wait_until(lambda: run.summary()["plugin_errors"])
+        finally:
+            server.start()
+    assert random.getstate() == state
+    assert tracker.series("loss") == [(step, step) for step in range(1, 3001)]
+    assert capsys.readouterr().err.count(f"mlflow: cannot deliver (ConnectionError: no answer from {server.uri}") == 1
+
+
+def test_a_tag_set_on_the_web_page_opens_a_window(tracker, tmp_path):
+    fired = []
+
+    class Profiler:
+        default_schedule = "tag look"
+
+        @hookimpl
+        def on_start(self, run):
+            run.watch_tags(0.1)
+
+        @hookimpl
+        def on_schedule_fire(self, window):
+            fired.append(window)
+
+    with FakeRun(tmp_path, {"mlflow": None, "profiler": Profiler}, mlflow=tracker.options) as run:
+        run.set_tags({"long": "x" * 9000})
+        run.simulate(2)
+        wait_until(lambda: tracker.runs() and "long" in tracker.run.data.tags)
+        assert not fired
+        tracker.client.set_tag(tracker.run.info.run_id, "look", "true")
+        wait_until(lambda: run.simulate(1) or fired)
+        assert run.tags == {"long": "x" * 9000, "look": "true"}
+
+
+def test_every_rank_joins_the_trainers_logger_and_a_killed_run_stops_running(tracker, jobs):
+    script = """
+        import os, sys, time
+        import fkat_core
+        from harness import tiny
+        from lightning.pytorch.loggers import MLFlowLogger
+
+        class Model(tiny.Model):
+            def at(self, step):
+                run = fkat_core.current_run()
+                run.log_metrics({"ours": step + 100 * run.rank})
+                if step == 3:
+                    run.log_artifact(f"notes/rank{run.rank}.txt", b"hello")
+                    print("ready")
+                    time.sleep(600)
+
+        tiny.trainer(logger=MLFlowLogger(sys.argv[1], tracking_uri=sys.argv[2])).fit(Model(), tiny.loader())
+    """
+    with_password = tracker.uri.replace("//", "//user:hunter2@")
+    ranks = jobs.start_ranks(2, script, tracker.experiment, with_password, FKAT_PLUGINS="mlflow")
+    wait_until(lambda: all("ready" in job.stdout or job.returncode for job in ranks))
+    wait_until(lambda: len(tracker.series("ours/rank1")) == 3)
+    for job in ranks:
+        job.signal(signal.SIGKILL)
+        job.wait(-signal.SIGKILL)
+    assert tracker.run.info.status == "RUNNING"
+    for rank, process in RunFolder(jobs.run_folder).ranks.items():
+        report_crash(process.folder, Crash("signal", rank, 3, "killed by SIGKILL", signal="SIGKILL"))
+    assert tracker.run.info.status == "FAILED"
+    assert tracker.run.data.tags["fkat.crash.rank1"] == "signal at step 3: killed by SIGKILL"
+    assert tracker.series("ours") == [(1, 1), (2, 2), (3, 3)]
+    assert tracker.series("ours/rank1") == [(1, 101), (2, 102), (3, 103)]
+    assert tracker.artifact("notes/rank1.txt") == b"hello"
+    assert not [path for path in jobs.run_folder.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+
+
+def test_the_scripts_active_run_is_joined_and_left_running(tracker, tmp_path, monkeypatch):
+    import mlflow
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", tracker.uri)
+    experiment = tracker.client.create_experiment(tracker.experiment)
+    with FakeRun(tmp_path, {"mlflow": None}, mlflow=tracker.options) as run:
+        run.log_metrics({"early": 1}, step=0)
+        active = mlflow.start_run(experiment_id=experiment)
+        run.simulate(2)
+    with active:
+        assert (tracker.run.info.run_id, tracker.run.info.status) == (active.info.run_id, "RUNNING")
+        assert tracker.series("early") == [(0, 1)]
+
+
+def test_ranks_with_no_shared_folder_reach_one_run_and_a_failure_stands(tracker, jobs):
+    script = """
+        import os, time, fkat_core
+        with fkat_core.Run(dir=f"node{os.environ['RANK']}") as run:
+            run.log_metrics({"loss": run.rank}, step=1)
+            if run.rank:
+                raise ValueError("only rank 1")
+            while not os.path.exists("go"):
+                time.sleep(0.05)
+    """
+    first, second = jobs.start_ranks(2, script, fresh=True, **tracker.env)
+    second.wait(1)
+    Path("go").touch()
+    first.wait()
+    assert tracker.run.data.metrics == {"loss": 0, "loss/rank1": 1}
+    assert tracker.run.info.status == "FAILED"
+
+    jobs.run("import fkat_core\nwith fkat_core.Run(dir='node2'): pass", fresh=True, **tracker.env)
+    assert tracker.run.info.status == "FINISHED", "a requeue that succeeds"
+
+
+def test_a_refusal_costs_one_warning_and_sync_delivers_later(tracker, tmp_path, jobs, capsys):
+    logins = set()
+
+    class Refusing(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            logins.add(base64.b64decode(self.headers["Authorization"].split()[1]))
+            self.send_error(403)
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as refusing:
+        threading.Thread(target=refusing.serve_forever, daemon=True).start()
+        uri = f"http://me:hun/ter%402@127.0.0.1:{refusing.server_port}"
+        with FakeRun(tmp_path, {"mlflow": None}, mlflow={"tracking_uri": uri}) as run:
+            run.log_metrics({"loss": 1}, step=1)
+        refusing.shutdown()
+    said = capsys.readouterr().err
+    assert logins == {b"me:hun/ter@2"}
+    assert said.count("fkat: mlflow:") == 1
+    assert "answered 403" in said
+    assert "hun/ter" not in said + "".join(path.read_text() for path in run.folder.rglob("*.json*"))
+    jobs.fkat("sync", run.folder, **tracker.env)
+    assert (tracker.series("loss"), tracker.run.info.status) == ([(1, 1)], "FINISHED")
+
+
+def test_an_address_without_a_scheme_is_refused_at_once(tmp_path):
+    with pytest.raises(SettingsError, match="begins with http://"):
+        FakeRun(tmp_path, {"mlflow": None}, mlflow={"tracking_uri": "localhost:5000"}).__enter__()
+
+
+def test_it_is_idle_without_a_destination(jobs):
+    script = "import fkat_core\nwith fkat_core.Run(plugins='mlflow') as run: print(run.plugins)"
+    assert jobs.run(script, fresh=True).stdout == "[]\n"
