@@ -1,0 +1,1 @@
+"""Names the line that makes a job slow or leak."""

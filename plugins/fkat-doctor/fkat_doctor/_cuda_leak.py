@@ -1,0 +1,81 @@
+"""memory_leak on the GPU, from the allocator's statistics and its history. Neither waits for the device."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from fkat_core import Finding, Frame, Run, format_bytes, user_frame
+from fkat_doctor._growth import Reading, Series
+from fkat_doctor._leak import MB, is_ripe, leak_finding
+from fkat_doctor._profile import cuda_in_use, listing, place
+
+_LEAK = 16 * MB
+_HISTORY_STEPS = 6
+_ADVICE = "Something keeps tensors, or the graph behind them. Keep loss.item() or tensor.detach().cpu() instead."
+
+
+class CudaLeak:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._series = Series()
+        self._room = 0.0, ""
+        self._wants_history = False
+        self._recording_since: int | None = None
+        self._standing: dict[Frame, float] | None = None
+        self._lines: dict[Frame, float] | None = None
+
+    def read(self, step: int) -> None:
+        """On the training thread, between steps, where the current device is the rank's."""
+        if not (cuda := cuda_in_use()) or not (allocated := cuda.memory_allocated()):
+            return
+        self._series.add(Reading(step, time.time(), allocated))
+        total = cuda.get_device_properties(cuda.current_device()).total_memory
+        self._room = float(total - allocated), f"the device's {format_bytes(total)}"
+        if self._wants_history and self._lines is None:
+            self._follow_history(cuda, step)
+
+    def check(self, final: bool) -> Finding | None:
+        if not (growth := self._series.growth(_LEAK, 0.4, 10)):
+            return None
+        self._wants_history = True
+        if not (final or is_ripe(growth, self._room[0])):
+            return None
+        lines = self._lines or {}
+        line = max(lines, key=lines.__getitem__, default=None)
+        evidence = listing(lines, "the growth")
+        return leak_finding("CUDA memory", growth, self._room, self._run.rank, _ADVICE, evidence, place(line))
+
+    def close(self) -> None:
+        if self._recording_since is not None and (cuda := cuda_in_use()):
+            self._recording_since = None
+            cuda.memory._record_memory_history(enabled=None)
+
+    def _follow_history(self, cuda: Any, step: int) -> None:
+        """Two snapshots some steps apart. What each step merely replaces is in both."""
+        if self._recording_since is None:
+            import torch
+
+            if not getattr(torch._C, "_cuda_isHistoryEnabled", lambda: True)():  # if it is, it is someone else's
+                cuda.memory._record_memory_history(enabled="state", context="state", stacks="python")
+                self._recording_since = step
+        elif self._standing is None and step >= self._recording_since + 2:
+            self._standing, self._recording_since = live_bytes_by_line(cuda.memory._snapshot()), step
+        elif self._standing is not None and step >= self._recording_since + _HISTORY_STEPS:
+            live = live_bytes_by_line(cuda.memory._snapshot())
+            added = {line: size - self._standing.get(line, 0) for line, size in live.items()}
+            self._lines = {line: size for line, size in added.items() if size > 0}
+            self.close()
+
+
+def live_bytes_by_line(snapshot: dict[str, Any]) -> dict[Frame, float]:
+    lines: dict[Frame, float] = {}
+    for block in _live_blocks(snapshot):
+        stack = [Frame(frame["filename"], frame["line"], frame["name"]) for frame in reversed(block.get("frames", ()))]
+        if line := user_frame(stack):
+            lines[line] = lines.get(line, 0) + block["size"]
+    return lines
+
+
+def _live_blocks(snapshot: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for segment in snapshot["segments"]:
+        yield from (block for block in segment["blocks"] if block["state"] == "active_allocated")

@@ -1,0 +1,107 @@
+"""Samples the training thread's stack: sparsely always, and densely while there is something to find."""
+
+import math
+import threading
+import time
+from types import FrameType
+
+from fkat_core import Activity, Run
+from fkat_doctor import _in_worker
+from fkat_doctor._budget import Budget
+from fkat_doctor._contention import Contention
+from fkat_doctor._profile import Sample, Samples, cuda_in_use
+from fkat_doctor._spots import Spot, SpotReader, current_frames
+from fkat_doctor._switching import switch_interval
+from fkat_doctor._workers import Workers
+
+_SPARSE, _WATCHFUL, _DENSE = 0.06, 0.012, 0.005
+_CAPTURE_SECONDS = 1.5
+_FIRST_REST = 5.0
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+class Sampler:
+    def __init__(self, run: Run, budget: Budget, workers: Workers) -> None:
+        self.samples = Samples()
+        self.contention = Contention()
+        self.overdue_after = 0.1
+        """The seconds after which a step is watched more closely."""
+        self._run = run
+        self._budget = budget
+        self._workers = workers
+        self._reader = SpotReader()
+        self._captures: dict[str, tuple[float, float]] = {}  # by topic: when it ends, and the rest after it
+        self._baseline = 300 if run.world_size > 1 else 60  # samples still to be taken at a higher rate
+        self._model_has_trained = False
+        self._before = self._contention_due = time.time()
+        self._jitter = 0.0
+        self._timer = run.every(_SPARSE, self._tick)
+
+    def capture(self, topic: str) -> None:
+        """Look closely for a moment. While a topic keeps coming up, the rests between its captures double."""
+        now = time.time()
+        end, rest = self._captures.get(topic, (-math.inf, _FIRST_REST / 2))
+        if now > end + rest and self._budget.allows:
+            self._captures = self._captures | {topic: (now + _CAPTURE_SECONDS, min(2 * rest, 600.0))}
+            self._timer.trigger()
+
+    def close(self) -> None:
+        self._timer.cancel()
+        switch_interval.shorten(False)
+
+    def _tick(self) -> None:
+        began, now, activity = time.thread_time(), time.time(), self._run.activity()
+        seconds, self._before = now - self._before, now
+        if activity.stage:
+            spot = self._spot(activity)
+            sample = Sample(now, seconds, spot, activity.step, activity.phase, activity.profiled)
+            self.samples.add(sample._replace(precise=True) if switch_interval.is_short else sample)
+        if now >= self._contention_due:
+            self._contention_due = now + _SPARSE / 2
+            self.contention.read(activity.thread)
+        interval = self._choose_interval(activity, now)
+        self._jitter = (self._jitter + _GOLDEN) % 1  # so as not to fall in step with the loop
+        self._timer.interval = interval * (0.7 + 0.6 * self._jitter)
+        if interval < _SPARSE:
+            self._budget.spend(time.thread_time() - began)
+
+    def _choose_interval(self, activity: Activity, now: float) -> float:
+        training = activity.stage == "train"
+        topics = [topic for topic, (end, _) in self._captures.items() if now < end] if training else []
+        late = activity.seconds - self.overdue_after if training else 0.0
+        input_is_late = 0 < late < 60 and activity.phase == "input"
+        if "worker memory" in topics:
+            self._workers.set_gate(_in_worker.MEMORY)
+        else:
+            self._workers.set_gate(_in_worker.TIME if topics or input_is_late else None)
+        switch_interval.shorten(bool(topics))
+        if topics:
+            return _DENSE
+        if 0 < late < 1 and self._budget.allows:  # a longer pause gets enough samples as it is
+            return _WATCHFUL
+        if self._baseline and training and not activity.profiled and activity.step > 1:
+            self._baseline -= 1
+            return _WATCHFUL
+        return _SPARSE
+
+    def _spot(self, activity: Activity) -> Spot:
+        frames = current_frames()
+        del frames[threading.get_ident()]  # our own would make a cycle, which keeps the job's tensors alive
+        spot = self._reader.read(frames.get(activity.thread))
+        if spot.doing == "backward" and cuda_in_use():
+            spot = self._on_autograd_thread(frames) or spot
+        # The flag is read from the instance's table, so that none of the model's code runs.
+        training = getattr(self._run.bridge.model, "__dict__", {}).get("training")
+        self._model_has_trained |= training is True and activity.phase == "backward"
+        left_training = self._model_has_trained and training is False and activity.phase != "backward"
+        if activity.phase == "checkpoint" and spot.doing != "peers":
+            return spot._replace(doing="checkpoint")
+        if (activity.stage != "train" or left_training) and spot.doing != "checkpoint":
+            return spot._replace(doing="evaluation")
+        return spot
+
+    def _on_autograd_thread(self, frames: dict[int, FrameType]) -> Spot | None:
+        """A GPU's backward pass runs on a thread of torch's, which has a stack only while it is in Python code."""
+        known = {thread.ident for thread in threading.enumerate() if not thread.name.startswith("Dummy")}
+        spots = (self._reader.read(frame) for thread, frame in frames.items() if thread not in known)
+        return next((spot for spot in spots if spot.frame), None)

@@ -1,0 +1,151 @@
+"""slowdown: steps that have become slower and stay so.
+
+A busy machine slows everything alike, while a fault in the code grows one phase and one line. So growth that
+is spread out has to be large, and on a quiet machine, to count.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fkat_core import Finding, Frame, Phase, format_seconds
+from fkat_doctor._case import Case
+from fkat_doctor._onset import find_onset, stands_above
+from fkat_doctor._profile import Sample, by_line, hottest, listing, place, seconds_of, sharpest, typical_of
+from fkat_doctor._steps import OWN_PHASES, Bucket, mean, quantile
+
+_FEWEST_BEFORE, _FEWEST_AFTER = 4, 6
+_LEAST_GROWTH = 0.002
+_LEAST_RATIO = 1.3
+_LEAST_SPREAD_RATIO = 3.0
+
+
+class _Period(NamedTuple):
+    start: float
+    end: float
+    phases: dict[Phase, float]
+    queued: float
+    samples: list[Sample]
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.phases.values())
+
+    def lines(self, samples: list[Sample]) -> dict[Frame, float]:
+        """Seconds a step, for some of the samples."""
+        return by_line(samples, self.seconds / (seconds_of(self.samples) or 1))
+
+
+class Slowdown:
+    def __init__(self, case: Case) -> None:
+        self.phase: Phase | None = None
+        """The phase that seems to have grown."""
+        self._case = case
+
+    def check(self, final: bool) -> Finding | None:
+        self.phase, buckets = None, self._case.steps.buckets
+        if len(buckets) < _FEWEST_BEFORE + _FEWEST_AFTER:
+            return None
+        early = quantile((bucket.seconds for bucket in buckets[: max(_FEWEST_BEFORE, len(buckets) // 8)]), 0.3)
+        lately = mean([bucket.seconds for bucket in buckets[-_FEWEST_AFTER:]])
+        if lately < max(early * _LEAST_RATIO, early + _LEAST_GROWTH):
+            return None
+        values = [bucket.seconds for bucket in buckets]
+        onset, gradual = find_onset(values)
+        rising = len(values) - onset
+        before_ends = max(onset, _FEWEST_BEFORE, len(values) // 10) if gradual else onset
+        after_starts = len(values) - max(rising // 3, _FEWEST_AFTER) if gradual else onset
+        if before_ends < _FEWEST_BEFORE or rising < _FEWEST_AFTER or after_starts < before_ends:
+            return None
+        if not stands_above(values[after_starts:], values[:before_ends]):
+            return None
+        before, after = self._period(buckets[:before_ends]), self._period(buckets[after_starts:])
+        growth = after.seconds - before.seconds
+        if growth < max(_LEAST_GROWTH, before.seconds * (_LEAST_RATIO - 1)):
+            return None
+        self.phase = phase = max(OWN_PHASES, key=lambda name: after.phases[name] - before.phases[name])
+        self._case.sampler.capture("slowdown")
+        cost = sum(min(bucket.seconds - before.seconds, 2 * growth) * bucket.steps for bucket in buckets[onset:])
+        if cost < (0.2 if final else 2.0) or not (lines := self._grown_lines(before, after, phase)):
+            return None
+        first, how = buckets[onset].first, "have grown steadily" if gradual else "jumped"
+        line = hottest(lines)[0]
+        sample = typical_of(after.samples, line)
+        cause = {"gc": ", in garbage collection", "compile": ", in recompilation"}.get(
+            sample.spot.doing if sample else ""
+        )
+        return Finding(
+            "slowdown",
+            f"From step {first}, steps {how} from {format_seconds(before.seconds)} to {format_seconds(after.seconds)}. "
+            f"The {phase} phase grew by {format_seconds(after.phases[phase] - before.phases[phase])}{cause or ''}.",
+            self._case.run.rank,
+            first,
+            phase=phase,
+            advice="Look for something that this line works through and that grows with every step, such as a list."
+            if gradual
+            else f"Look for what changes for this line at step {first}: a schedule, a branch, or other data.",
+            evidence=[
+                *(
+                    f"{name}: {format_seconds(before.phases[name])}, then {format_seconds(after.phases[name])}"
+                    for name in OWN_PHASES
+                    if after.phases[name] - before.phases[name] > growth / 10
+                ),
+                *listing(lines, "the growth"),
+            ],
+            cost=cost,
+            key="slowdown",
+            **place(line),
+        )
+
+    def _period(self, buckets: Sequence[Bucket]) -> _Period:
+        start, end = buckets[0].start, buckets[-1].end
+        ordered = sorted(buckets, key=lambda bucket: bucket.seconds)
+        kept = len(ordered) - max(len(ordered) // 10, 1)
+        phases = {
+            phase: mean([bucket.phases[index] / bucket.steps for bucket in ordered[:kept]])
+            for index, phase in enumerate(OWN_PHASES)
+        }
+        pauses = [bucket for bucket in ordered[kept:] if bucket.seconds > 2 * ordered[kept - 1].seconds]
+        samples = [
+            sample
+            for sample in self._case.sampler.samples.between(start, end)
+            if sample.phase in phases
+            and not sample.profiled
+            and sample.spot.doing not in ("evaluation", "checkpoint", "worker start")
+            and not any(pause.start < sample.time <= pause.end for pause in pauses)
+        ]
+        return _Period(start, end, phases, self._case.sampler.contention.between(start, end).share, sharpest(samples))
+
+    def _grown_lines(self, before: _Period, after: _Period, phase: Phase) -> dict[Frame, float]:
+        """Seconds added to a step, by line. Empty unless this rank's code is the cause."""
+        case, growth = self._case, after.seconds - before.seconds
+        own = [sample for sample in after.samples if not case.is_waiting(sample)]
+        if len(own) < 6:
+            return {}
+        # The other phases show how much slower the machine has become.
+        rest_before, rest_after = (period.seconds - period.phases[phase] for period in (before, after))
+        has_rest = rest_before > 0.1 * before.seconds
+        drift = max(rest_after / rest_before if has_rest else (1 - before.queued) / (1 - after.queued) * 1.3, 1.0)
+        unexplained = after.phases[phase] - drift * before.phases[phase]
+        suspects = [sample for sample in own if sample.phase == phase]
+        earlier = before.lines([sample for sample in before.samples if sample.phase == phase])
+        lines = {line: cost - drift * earlier.get(line, 0.0) for line, cost in after.lines(suspects).items()}
+        line, at_line = hottest(lines)
+        if not (sample := typical_of(suspects, line)):
+            return {}
+        earned = after.seconds * (1 - after.queued) / (before.seconds * (1 - before.queued))
+        got_busier = after.queued > before.queued + 0.1
+        if sample.spot.doing == "workers":
+            profile = case.workers.between(after.start, after.end)
+            is_slow = profile.busy > 0.5 and unexplained * (1 - profile.queued) > max(0.005, growth / 4)
+            return profile.lines if is_slow else {}
+        # Inside a library, and above all in its thread pools, a busy machine does not slow everything alike.
+        doubtful = not sample.spot.direct and sample.spot.doing not in ("gc", "compile")
+        least = max(growth / 2, _LEAST_GROWTH, (after.seconds - unexplained) * (1.0 if doubtful else 0.25))
+        if unexplained > least and at_line > unexplained / 2 and earned > (2 if doubtful else 1.2):
+            return {} if doubtful and got_busier and earned < 2 * _LEAST_SPREAD_RATIO else lines
+        own_share = seconds_of(own) / seconds_of(after.samples)
+        lost = case.sampler.contention.between(after.start, after.end)
+        is_quiet = not got_busier and lost.to_fkat < 0.1 * lost.within
+        if is_quiet and earned * own_share > _LEAST_SPREAD_RATIO and growth > 0.005:
+            return {line: cost - earlier.get(line, 0.0) for line, cost in after.lines(suspects).items()}
+        return {}

@@ -1,0 +1,134 @@
+"""What one stack says: the user's line, and what it was doing there."""
+
+import functools
+import gc
+import operator
+import os
+import re
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Literal, NamedTuple
+
+from fkat_core import Frame, user_frame
+
+Doing = Literal[
+    "work",
+    "framework",  # a trainer's or a DataLoader's own code, with none of the user's below it
+    "backward",  # likewise the autograd engine, which is also where DDP waits
+    "peers",
+    "workers",
+    "worker start",
+    "checkpoint",
+    "evaluation",
+    "compile",
+    "gc",
+]
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_EVALUATES = re.compile(r"_?(run_|do_)?(eval(uate|uation)?|val(idate|idation)?|test)(_model|_loop|_epoch|_loss)?")
+_SAVES = re.compile(r"_?(save|write)_(checkpoint|ckpt|pretrained)")
+_COLLECTIVES = re.compile(r"/torch/(distributed/|nn/parallel/)")
+_TRAINERS = re.compile(r"/(utils/data/dataloader|trainer/trainer|transformers/trainer)\.py$")
+
+# An activity that holds however deep below it the stack goes: the end of a file's path, and its functions.
+_MARKERS: dict[str, tuple[Doing, tuple[str, ...]]] = {
+    "torch/serialization.py": ("checkpoint", ("save",)),
+    "safetensors/torch.py": ("checkpoint", ("save_file", "save_model")),
+    "checkpoint/state_dict_saver.py": ("checkpoint", ("save", "async_save")),
+    "accelerate/accelerator.py": ("checkpoint", ("save_state", "save_model")),
+    "_dynamo/convert_frame.py": ("compile", ("_compile",)),
+    "_inductor/compile_fx.py": ("compile", ("compile_fx_inner",)),
+    "data/dataloader.py": ("worker start", ("__iter__", "_reset", "_shutdown_workers")),
+    "fkat_doctor/_garbage.py": ("gc", ("_on_collection",)),
+}
+
+
+class Spot(NamedTuple):
+    frame: Frame | None
+    doing: Doing
+    direct: bool
+    """No library but Python's own lies below the line."""
+
+
+def current_frames() -> dict[int, FrameType]:
+    if sys.version_info < (3, 12) and gc.isenabled():
+        # A collection inside this call can deadlock Python 3.11. No other thread runs between the three.
+        frames: dict[int, FrameType]
+        _, frames, _ = map(operator.call, (gc.disable, sys._current_frames, gc.enable))  # type: ignore[arg-type]
+        return frames
+    return sys._current_frames()
+
+
+class SpotReader:
+    """A loop passes through the same few stacks again and again, so each is worked out once."""
+
+    def __init__(self, top: str | None = None) -> None:
+        self._top = top
+        self._known: dict[int, Spot] = {}
+
+    def read(self, innermost: FrameType | None) -> Spot:
+        """Frames from the function named `top` outwards are left out."""
+        stack, key, frame = [], [], innermost
+        while frame is not None and (code := frame.f_code).co_name != self._top:
+            stack.append(frame)
+            key.append((code.co_filename, code.co_firstlineno, frame.f_lasti))
+            frame = frame.f_back
+        if (spot := self._known.get(digest := hash(tuple(key)))) is None:
+            if len(self._known) >= 4096:
+                self._known.clear()
+            lines = [_frame_at(frame, offset) for frame, (_, _, offset) in zip(stack, key, strict=True)]
+            spot = self._known[digest] = spot_of(lines[::-1])
+        return spot
+
+
+def _frame_at(frame: FrameType, offset: int) -> Frame:
+    """A loop's jump back, where threads often change, may have no line. It gets the one before."""
+    code = frame.f_code
+    found = code.co_firstlineno
+    for start, _, line in code.co_lines():
+        if start > offset:
+            break
+        found = line or found
+    return Frame(code.co_filename, found, code.co_name)
+
+
+def spot_of(stack: Sequence[Frame]) -> Spot:
+    own = user_frame(stack)
+    below = stack[max((index + 1 for index, frame in enumerate(stack) if frame == own), default=0) :]
+    direct = own is not None and not any(_is_library(frame.file) for frame in below)
+    return Spot(own, _doing(stack, below), direct)
+
+
+def _doing(stack: Sequence[Frame], below: Sequence[Frame]) -> Doing:
+    marked = next(filter(None, (_marker(frame.file, frame.function) for frame in stack)), None)
+    innermost = next((frame for frame in reversed(below) if _is_library(frame.file)), None)
+    if innermost and _COLLECTIVES.search(innermost.file) and marked in (None, "checkpoint"):
+        return "peers"
+    if marked:
+        return marked
+    functions = {frame.function for frame in below}
+    if "_try_get_data" in functions:
+        return "workers"
+    if functions & {"_engine_run_backward", "backward"}:
+        return "backward"
+    return "framework" if any(_TRAINERS.search(frame.file) for frame in below) else "work"
+
+
+@functools.lru_cache(maxsize=4096)
+def _marker(file: str, function: str) -> Doing | None:
+    doing, functions = _MARKERS.get("/".join(file.split(os.sep)[-2:]), (None, ()))
+    if function in functions:
+        return doing
+    if _SAVES.fullmatch(function):
+        return "checkpoint"
+    return "evaluation" if _EVALUATES.fullmatch(function) and not _is_library(file) else None
+
+
+def _is_library(file: str) -> bool:
+    return "-packages" in file or not (file.startswith((_STANDARD_LIBRARY, "<")) or _is_users(file))
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users(file: str) -> bool:
+    return user_frame([Frame(file, 0, "")]) is not None

@@ -1,0 +1,134 @@
+"""The times of ordinary training steps: the newest one by one, and the whole run in a bounded number of buckets.
+
+Steps are handled by column, so that a tiny step costs a fraction of a microsecond.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from itertools import compress
+from typing import NamedTuple
+
+from fkat_core import Phase, Step, StepTable
+from fkat_doctor._profile import Sample, Samples
+
+WARM_UP = 3
+OWN_PHASES: tuple[Phase, ...] = ("input", "forward", "backward", "optimizer", "other")
+
+_COLUMNS = ("number", "time", "seconds", "batches", "wait", *OWN_PHASES)
+_RECENT = 400
+_BUCKETS = 256
+
+
+def quantile(values: Iterable[float], share: float = 0.5) -> float:
+    """The lower of two, where it falls between them. Zero for no values."""
+    ordered = sorted(values)
+    return ordered[int((len(ordered) - 1) * share)] if ordered else 0.0
+
+
+def mean(values: Sequence[float]) -> float:
+    return sum(values) / len(values) if values else 0.0
+
+
+class Bucket(NamedTuple):
+    first: int
+    start: float
+    end: float
+    steps: int
+    phases: tuple[float, ...]
+    """Total seconds, in the order of OWN_PHASES."""
+
+    @property
+    def seconds(self) -> float:
+        """Of one step."""
+        return sum(self.phases) / self.steps
+
+    def joined(self, later: "Bucket") -> "Bucket":
+        phases = tuple(map(sum, zip(self.phases, later.phases, strict=True)))
+        return Bucket(self.first, self.start, later.end, self.steps + later.steps, phases)
+
+
+class Stretch(NamedTuple):
+    """The newest steps, without the few slowest, so that a pause does not pass for a habit."""
+
+    steps: int
+    start: float
+    end: float
+    means: dict[str, float]
+    """Of each phase, and of `batches`."""
+    samples: list[Sample]
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.means[phase] for phase in (*OWN_PHASES, "wait"))
+
+
+class Steps:
+    def __init__(self, completed: int) -> None:
+        self.count = 0
+        self.recent: dict[str, list[float]] = {name: [] for name in _COLUMNS}
+        self.buckets: list[Bucket] = []
+        self._warm_after = completed + WARM_UP
+        self._bucket_size = 1
+        self._began_an_epoch = False
+
+    def add(self, table: StepTable, long: float) -> list[Step]:
+        """Returns the steps that took `long` or longer, an epoch's first among them."""
+        columns = {name: table.column(name) for name in _COLUMNS}
+        flags = zip(columns["number"], table.column("stage"), table.column("profiled"), strict=True)
+        judged = [number > self._warm_after and not (stage or profiled) for number, stage, profiled in flags]
+        ordinary, firsts = judged.copy(), table.column("first_of_epoch")
+        for index, stage in enumerate(table.column("stage") if self._began_an_epoch or any(firsts) else ()):
+            if not stage:  # where every step is an epoch, it is as ordinary as they get
+                ordinary[index] &= not firsts[index] or self._began_an_epoch
+                self._began_an_epoch = firsts[index]
+        kept = {name: list(compress(column, ordinary)) for name, column in columns.items()}
+        self._fill_buckets(kept)
+        self.count += len(kept["number"])
+        for name, values in self.recent.items():
+            values += kept[name][-_RECENT:]
+            del values[:-_RECENT]
+        if max(columns["seconds"], default=0) < long:
+            return []
+        return [table[index] for index, seconds in enumerate(columns["seconds"]) if seconds >= long and judged[index]]
+
+    def around(self, time: float, before: int, after: int) -> tuple[range, range]:
+        """The places in `recent` of the steps on either side of the one that ended at this time."""
+        times = self.recent["time"]
+        place = bisect_left(times, time)
+        later = place + (place < len(times) and times[place] == time)
+        return range(max(place - before, 0), place), range(later, min(later + after, len(times)))
+
+    def own_seconds(self, place: int) -> float:
+        return sum(self.recent[phase][place] for phase in OWN_PHASES)
+
+    def stretch(self, samples: Samples) -> Stretch | None:
+        times, seconds = self.recent["time"], self.recent["seconds"]
+        if len(times) < 8:
+            return None
+        limit = sorted(seconds)[-3 - len(times) // 50]
+        kept = [value <= limit for value in seconds]
+        means = {name: mean(list(compress(self.recent[name], kept))) for name in ("batches", "wait", *OWN_PHASES)}
+        start = times[0] - seconds[0]
+        inside = [
+            sample
+            for sample in samples.between(start, times[-1])
+            if kept[place := min(bisect_left(times, sample.time), len(times) - 1)]
+            and sample.time > times[place] - seconds[place]
+            and sample.seconds < limit + 0.1
+            and sample.phase not in ("fkat", "checkpoint")
+        ]
+        return Stretch(sum(kept), start, times[-1], means, inside)
+
+    def _fill_buckets(self, columns: dict[str, list[float]]) -> None:
+        done, buckets, times = 0, self.buckets, columns["time"]
+        while done < len(times):
+            room = self._bucket_size - buckets[-1].steps if buckets else 0
+            if room <= 0 and len(buckets) >= _BUCKETS:
+                buckets[:] = map(Bucket.joined, buckets[::2], buckets[1::2])
+                self._bucket_size *= 2
+            end = min(done + (room if room > 0 else self._bucket_size), len(times))
+            phases = tuple(sum(columns[phase][done:end]) for phase in OWN_PHASES)
+            start = times[done] - columns["seconds"][done]
+            bucket = Bucket(int(columns["number"][done]), start, times[end - 1], end - done, phases)
+            buckets.append(buckets.pop().joined(bucket) if room > 0 else bucket)
+            done = end
