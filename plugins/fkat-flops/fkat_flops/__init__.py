@@ -1,0 +1,1 @@
+"""FLOPs, MFU, and samples and tokens a second."""

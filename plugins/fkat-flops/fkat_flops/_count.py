@@ -1,0 +1,37 @@
+"""What the operators of some batches add up to."""
+
+from collections import Counter
+from typing import Any, Self
+
+import attrs
+
+
+@attrs.define
+class Count:
+    flops: Counter[str] = attrs.field(factory=Counter)
+    """By operator."""
+    calls: Counter[str] = attrs.field(factory=Counter)
+    unknown: Counter[str] = attrs.field(factory=Counter)
+    """Calls that look like matrix products and have no formula."""
+    by_hardware: Counter[tuple[str, str]] = attrs.field(factory=Counter)
+    """FLOPs by device name and precision."""
+
+    def __add__(self, other: Self) -> "Count":
+        return Count(
+            self.flops + other.flops,
+            self.calls + other.calls,
+            self.unknown + other.unknown,
+            self.by_hardware + other.by_hardware,
+        )
+
+    def table(self) -> dict[str, Any]:
+        others = (self.calls - self.unknown).most_common()
+        return {
+            "counted": {name: {"flops": flops, "calls": self.calls[name]} for name, flops in self.flops.most_common()},
+            "uncounted_matmul_like": dict(self.unknown.most_common()),
+            "uncounted": {name: calls for name, calls in others if name not in self.flops},
+            "hardware": [
+                {"device": device, "precision": precision, "flops": flops}
+                for (device, precision), flops in self.by_hardware.most_common()
+            ],
+        }

@@ -1,0 +1,101 @@
+"""The FLOPs of one operator call: two for each multiply-add of a matrix product, a convolution or attention."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.utils.flop_counter import flop_registry
+
+_MATMUL_LIKE = re.compile(
+    r"mm(?![a-z])|matmul|(?<![a-z])(bi|tri)?linear(?![a-z]*\dd)|conv(?!ert)|attention|attn|einsum|dot(?![a-z])"
+    r"|(?<![a-z])(mv|inner|gru)(?![a-z])|lstm|rnn|transformer|matrix_power|cdist"
+)
+
+
+def is_matmul_like(name: str) -> bool:
+    return bool(_MATMUL_LIKE.search(name))
+
+
+def flops_of(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int | None:
+    """None if there is no formula. Ours come first, then torch's, to which users may have added."""
+    packet = getattr(operator, "overloadpacket", operator)
+    name = packet.__name__
+    if operator.namespace in ("aten", "higher_order") and (formula := _FORMULAS.get(name.rstrip("_"))):
+        return int(formula(result, *args))
+    if packet not in flop_registry:
+        return None
+    flops = int(flop_registry[packet](*args, **kwargs, out_val=result))
+    # torch counts five products here, as the kernel makes the scores again. The model has four.
+    return flops * 4 // 5 if name in _VARIABLE_LENGTH_BACKWARD else flops
+
+
+def _product(_: Any, left: Tensor, right: Tensor, *rest: Any) -> int:
+    return 2 * left.numel() * (right.shape[-1] if right.dim() > 1 else 1)
+
+
+def _added_product(result: Any, _: Tensor, left: Tensor, right: Tensor, *rest: Any) -> int:
+    return _product(result, left, right)
+
+
+def _grouped_product(result: Any, left: Tensor, right: Tensor, *rest: Any) -> int:
+    """The groups split one dimension among them, so together they are one product."""
+    return _product(result, left, right) if left.dim() <= right.dim() else 2 * left.shape[1] * right.numel()
+
+
+def _convolution_backward(_: Any, gradient: Tensor, given: Tensor, weight: Tensor, *rest: Any) -> int:
+    """Each gradient costs as much as forward. torch's formula forgets the groups in the weight's."""
+    transposed, wanted = rest[4], rest[7]
+    forward = 2 * (given if transposed else gradient).numel() * math.prod(weight.shape[1:])
+    return forward * sum(wanted[:2])
+
+
+def _attention(_: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> int:
+    return 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+
+
+def _attention_backward(result: Any, _: Tensor, *rest: Any) -> int:
+    return 2 * _attention(result, *rest)
+
+
+def _multi_head_attention(_: Any, query: Tensor, key: Tensor, value: Tensor, width: int, *rest: Any) -> int:
+    pairs = zip(_lengths(query), _lengths(key), strict=True)
+    return sum(4 * (queries + keys) * width**2 + 4 * queries * keys * width for queries, keys in pairs)
+
+
+def _encoder_layer(result: Any, source: Tensor, width: int, *rest: Any) -> int:
+    feed_forward = rest[12].numel() + rest[14].numel()
+    return _multi_head_attention(result, source, source, source, width) + 2 * sum(_lengths(source)) * feed_forward
+
+
+def _lengths(sequences: Tensor) -> list[int]:
+    if sequences.is_nested:
+        return [sizes[0] for sizes in sequences._nested_tensor_size().tolist()]  # kept on the host
+    return [sequences.shape[1]] * sequences.shape[0]
+
+
+def _recurrent(_: Any, given: Tensor, *weights: Any) -> int:
+    """oneDNN passes a layer's two matrices, and cuDNN a list of every layer's matrices and biases."""
+    matrices = weights[:2] if isinstance(weights[0], Tensor) else [w for w in weights[0] if w.dim() == 2]
+    return 2 * math.prod(given.shape[:-1]) * sum(matrix.numel() for matrix in matrices)
+
+
+_SDPA = ("flash_attention", "efficient_attention", "cudnn_attention", "fused_attention_overrideable")
+_VARIABLE_LENGTH_BACKWARD = ("_flash_attention_backward", "_efficient_attention_backward", "_varlen_attn_backward")
+_FORMULAS: dict[str, Callable[..., int]] = {
+    **dict.fromkeys(("mv", "dot", "vdot", "_int_mm"), _product),
+    **dict.fromkeys(("addmm", "addmv", "addbmm", "baddbmm", "_addmm_activation"), _added_product),
+    **dict.fromkeys(("_grouped_mm", "_scaled_grouped_mm"), _grouped_product),
+    **{f"_scaled_dot_product_{kernel}": _attention for kernel in _SDPA},
+    **{f"_scaled_dot_product_{kernel}_backward": _attention_backward for kernel in _SDPA},
+    "_scaled_dot_product_flash_attention_for_cpu": _attention,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
+    "flex_attention": _attention,
+    "flex_attention_backward": lambda *args: 2 * _attention(*args),
+    "_native_multi_head_attention": _multi_head_attention,
+    "_transformer_encoder_layer_fwd": _encoder_layer,
+    "convolution_backward": _convolution_backward,
+    **dict.fromkeys(("mkldnn_rnn_layer", "_cudnn_rnn"), _recurrent),
+    **dict.fromkeys(("mkldnn_rnn_layer_backward", "_cudnn_rnn_backward"), lambda *args: 2 * _recurrent(*args)),
+}

@@ -1,0 +1,43 @@
+"""What devices can do at best, without structured sparsity."""
+
+import re
+from collections.abc import Mapping
+
+# TFLOP/s in fp32, tf32, fp16 and bf16. The first pattern that matches the device's name applies.
+_DENSE_TFLOPS: dict[str, tuple[float | None, ...]] = {
+    r"MIG|H200 NVL": (None, None, None, None),  # a slice of a device, and a slower variant of one
+    r"V100 PCIE": (14, None, 112, None),
+    r"V100": (15.7, None, 125, None),
+    r"T4": (8.1, None, 65, None),
+    r"A10": (31.2, 62.5, 125, 125),
+    r"A100": (19.5, 156, 312, 312),
+    r"L4": (30.3, 60, 121, 121),
+    r"L40S": (91.6, 183, 362, 362),
+    r"H100 PCIE": (51.2, 378, 756, 756),
+    r"H100 NVL": (60, 417.5, 835.5, 835.5),
+    r"H100|H200": (67, 495, 989, 989),
+    r"B200": (80, 1125, 2250, 2250),
+    r"MI300X": (163.4, 653.7, 1300, 1300),
+}
+_COLUMNS = ("fp32", "tf32", "fp16", "bf16")
+
+
+def dense_peak(device: str, precision: str) -> float | None:
+    """In FLOP/s, or None if it is not known."""
+    words = re.sub(r"[^A-Z0-9]+", " ", device.upper())
+    for pattern, row in _DENSE_TFLOPS.items():
+        if re.search(rf"\b({pattern})\b", words):
+            peaks = dict(zip(_COLUMNS, row, strict=True))
+            # A device without tf32 ignores the permission to use it.
+            tflops = peaks.get(precision) or (peaks["fp32"] if precision == "tf32" else None)
+            return tflops and tflops * 1e12
+    return None
+
+
+def blended_peak(flops_by_hardware: Mapping[tuple[str, str], int]) -> float | None:
+    """The rate at which this work would run with each part at its own peak. None if over 1% has no peak."""
+    known = [(flops, peak) for hardware, flops in flops_by_hardware.items() if (peak := dense_peak(*hardware))]
+    covered = sum(flops for flops, _ in known)
+    if not covered or covered < 0.99 * sum(flops_by_hardware.values()):
+        return None
+    return covered / sum(flops / peak for flops, peak in known)

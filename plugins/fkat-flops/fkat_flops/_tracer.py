@@ -1,0 +1,191 @@
+"""A dispatch mode that runs each operator as it is, and counts it.
+
+torch's own FlopCounterMode decomposes operators, which changes the gradients of SiLU and Mish.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._C._dynamo import eval_frame
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fkat_flops._count import Count
+from fkat_flops._operators import flops_of, is_matmul_like
+
+# Under any dispatch mode, autograd takes another formula for these, which rounds differently.
+_SHY_IN_BACKWARD = frozenset(["aten.prod", "aten.cumprod", "aten._linalg_det", "aten._linalg_slogdet"])
+_PRECISIONS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}
+
+
+class Tracer(TorchDispatchMode):
+    """It starts and stops in different stack frames, so it cannot rely on `with` blocks nesting around it."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._count = Count()
+        self._is_counting = False
+        self._began_in_inference_mode = torch.is_inference_mode_enabled()
+        self._shy_result: torch.Tensor | None = None
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or a compiled function that is called under this mode stays eager for good
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's way imports Dynamo, which takes seconds. See the end of this file.
+
+    def start(self) -> None:
+        # At the bottom of the stack, since the job's own modes pop whatever is on top when they end.
+        _set_modes([self, *_modes()])
+        self._is_counting = True
+
+    def take(self) -> Count:
+        """What has been counted since the last call."""
+        count, self._count = self._count, Count()
+        return count
+
+    def stop(self) -> bool:
+        """Stop counting. False if the mode has to stay for now, in which case call this again later.
+
+        On leaving `inference_mode`, torch restores the dispatch keys that it found on entering. Had the
+        mode gone in between, every operator would then fail for lack of it.
+        """
+        self._is_counting, self._shy_result = False, None
+        if torch.is_inference_mode_enabled() and not self._began_in_inference_mode:
+            return False
+        self._leave_stack()
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self._is_counting or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return func(*args, **kwargs)
+        is_plain_operator = isinstance(func, torch._ops.OpOverload)
+        if is_plain_operator and any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # DTensor and its kin come back with this rank's own tensors
+        if self._shy_result is not None:
+            self._hide_from_backward()
+        if is_plain_operator and _hides_products(func) and _are_dense(args):
+            torch._C._push_on_torch_dispatch_stack(self)
+            try:
+                return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            finally:
+                torch._C._pop_torch_dispatch_stack(None)
+        result = func(*args, **kwargs)
+        self._record(func, args, kwargs, result)
+        return result
+
+    def _record(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        count, (name, matmul_like) = self._count, _describe(operator)
+        count.calls[name] += 1
+        if name in _SHY_IN_BACKWARD and args[0].requires_grad:
+            self._shy_result = result[name.endswith("slogdet")] if isinstance(result, tuple) else result
+        try:
+            flops = flops_of(operator, args, kwargs, result)
+            if flops and not any(isinstance(arg, torch.Tensor) and arg.layout != torch.strided for arg in args):
+                count.by_hardware[_hardware(name, args)] += flops
+                count.flops[name] += flops
+                return
+        except Exception:  # a formula that does not fit this call must not fail the job
+            flops = None
+        if matmul_like and flops != 0:
+            count.unknown[name] += 1
+
+    def _hide_from_backward(self) -> None:
+        """By the next operator the result has its node. Autograd restores the mode stack after each node."""
+        result, self._shy_result = self._shy_result, None
+        if result is not None and result.grad_fn is not None:
+            result.grad_fn.register_prehook(lambda _: self._leave_stack())
+
+    def _leave_stack(self) -> None:
+        _set_modes([mode for mode in _modes() if mode is not self])
+
+
+@contextlib.contextmanager
+def compiled_code_runs_eagerly() -> Iterator[None]:
+    """Fused kernels and CUDA graphs bypass the dispatcher, so they could not be counted."""
+    if "torch._dynamo" not in sys.modules:
+        yield
+        return
+    change = torch._dynamo.decorators.set_stance("force_eager")
+    restore = functools.partial(vars(change.stance).update, vars(change.prev))
+    _undo_in_child.append(restore)
+    try:
+        yield
+    finally:
+        # Our stance turns into the earlier one, which is right even if the job has since set or saved one.
+        _undo_in_child.pop()()
+
+
+def hardware_of_weights(model: Any) -> dict[tuple[str, str], int]:
+    """Where the work is done if none was traced. Weights in fp32 say nothing, as autocast may be on."""
+    weights = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
+    if weights is None or weights.dtype == torch.float32:
+        return {}
+    return {_hardware("", [weights]): 1}
+
+
+def _modes() -> list[Any]:
+    return [torch._C._get_dispatch_stack_at(index) for index in range(torch._C._len_torch_dispatch_stack())]
+
+
+def _set_modes(modes: list[Any]) -> None:
+    for _ in range(torch._C._len_torch_dispatch_stack()):
+        torch._C._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        torch._C._push_on_torch_dispatch_stack(mode)
+
+
+@functools.cache
+def _describe(operator: Any) -> tuple[str, bool]:
+    name = getattr(operator, "overloadpacket", operator).__name__
+    return f"{operator.namespace}.{name}", is_matmul_like(name) or operator.namespace == "higher_order"
+
+
+@functools.cache
+def _hides_products(operator: Any) -> bool:
+    """In inference mode `linear`, `conv2d` and the like arrive whole. Their one kernel calls what we count."""
+    if not torch._C._dispatch_has_kernel(operator.name()):
+        return False
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    own_kernels = (DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.CompositeExplicitAutograd)
+    is_composite = has_kernel(DispatchKey.CompositeImplicitAutograd) and not any(map(has_kernel, own_kernels))
+    return is_composite and (_describe(operator)[1] or operator.namespace != "aten")
+
+
+def _are_dense(args: Sequence[Any]) -> bool:
+    return not any(isinstance(arg, torch.Tensor) and (arg.is_nested or arg.layout != torch.strided) for arg in args)
+
+
+def _hardware(name: str, args: Sequence[Any]) -> tuple[str, str]:
+    operand = [arg for arg in args[:2] if isinstance(arg, torch.Tensor)][-1]  # the first may be a bias
+    precision = _PRECISIONS.get(operand.dtype) or str(operand.dtype).removeprefix("torch.")
+    if not operand.is_cuda:
+        return operand.device.type, precision
+    backend: Any = torch.backends.cudnn.conv if "conv" in name else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    uses_tf32 = precision == "fp32" and backend.fp32_precision == "tf32"
+    return torch.cuda.get_device_name(operand.device), "tf32" if uses_tf32 else precision
+
+
+def _forget_in_child() -> None:
+    """A DataLoader worker that is forked during a window would go on counting for its whole life."""
+    for mode in _modes():
+        if isinstance(mode, Tracer):
+            mode.stop()
+    for undo in _undo_in_child:
+        undo()
+
+
+_undo_in_child: list[Any] = []
+os.register_at_fork(after_in_child=_forget_in_child)
+_SKIP = eval_frame._FrameAction.SKIP
+eval_frame.set_code_exec_strategy(Tracer.__torch_dispatch__.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP))
