@@ -13,11 +13,12 @@ from fkat_core._events import PHASES, Artifact, Crash, Finding, Metrics, Phase, 
 from fkat_core._messages import SettingsError, StandAside, printable, redact
 from fkat_core._options import Bytes, Seconds, option
 from fkat_core._ranks import Place
-from fkat_core._run import Run, current_run, opted_in, script_id, script_run
-from fkat_core._stacks import Frame, format_stack, frames_of, parse_dump, user_frame
+from fkat_core._run import Run, bridge_failed, current_run, opted_in, script_id, script_run
+from fkat_core._stacks import Frame, format_stack, frames_of, parse_dump, parse_stack, user_frame
 from fkat_core._store.reader import Process, RunFolder, RunFolderError
 from fkat_core._store.steps import StepTable
 from fkat_core._summary import summarize
+from fkat_core._summary_text import summary_text
 from fkat_core._timers import Timer
 from fkat_core._units import format_bytes, format_seconds
 from fkat_core._window import Window
@@ -52,6 +53,7 @@ __all__ = [
     "Stop",
     "Timer",
     "Window",
+    "bridge_failed",
     "crash_from_exit_status",
     "current_run",
     "find_run",
@@ -64,6 +66,7 @@ __all__ = [
     "opted_in",
     "option",
     "parse_dump",
+    "parse_stack",
     "printable",
     "redact",
     "report_crash",
@@ -71,5 +74,6 @@ __all__ = [
     "script_id",
     "script_run",
     "summarize",
+    "summary_text",
     "user_frame",
 ]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fkat_core._events import Stop
+from fkat_core._events import Phase, Stop
 
 
 class Bridge:
@@ -18,6 +18,16 @@ class Bridge:
     single_process = False
     """It runs on this rank alone, even if the run has others."""
 
+    _optimizers: Sequence[Any] = ()
+
+    # For a plugin that finds the phases inside `run.steps`.
+    opening_phase: Phase = "other"
+    """The phase in which the loop's body begins."""
+    loss: Any = None
+    """The current batch's, which is passed to `on_batch`."""
+    marked_by_hand = False
+    """The script marks its own phases with `run.phase`."""
+
     def __init__(self, model: Any = None) -> None:
         self.model = model
         """The `torch.nn.Module`, if it is known."""
@@ -26,7 +36,11 @@ class Bridge:
 
     @property
     def optimizers(self) -> Sequence[Any]:
-        return ()
+        return self._optimizers
+
+    @optimizers.setter
+    def optimizers(self, optimizers: Sequence[Any]) -> None:
+        self._optimizers = optimizers
 
     @property
     def loggers(self) -> Sequence[Any]:
@@ -47,6 +61,9 @@ class Bridge:
         Called on every rank, after the same step.
         """
         raise NotImplementedError
+
+    def settle(self) -> None:
+        """Complete a step whose end is only known in hindsight. Called before the bridge is detached."""
 
     def halt(self, stop: Stop) -> None:
         """End the job here. Called on every rank after `on_stop`, and may raise SystemExit."""

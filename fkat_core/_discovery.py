@@ -47,12 +47,12 @@ def entry_points(group: str) -> list[importlib.metadata.EntryPoint]:
 @functools.lru_cache(maxsize=1)
 def _scan(_search_path: tuple[str, ...]) -> list[importlib.metadata.EntryPoint]:
     # importlib.metadata.entry_points() parses every distribution's table, which takes 3 times as long.
-    found: dict[tuple[str, str], importlib.metadata.EntryPoint] = {}
+    found: dict[tuple[str, str, str], importlib.metadata.EntryPoint] = {}
     for distribution in importlib.metadata.distributions():
         try:
             if "[fkat" in (distribution.read_text("entry_points.txt") or ""):
                 for entry in distribution.entry_points:
-                    found.setdefault((entry.group, entry.name), entry)
+                    found.setdefault((entry.group, entry.name, entry.value * (entry.group == ON_IMPORT)), entry)
         except (OSError, ValueError, TypeError):
             continue  # a stranger's broken metadata is not our job's problem
     return [found[key] for key in sorted(found)]

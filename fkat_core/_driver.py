@@ -107,6 +107,8 @@ class Driver:
         self._lifecycle.bridge_changed(bridge)
 
     def detach(self) -> None:
+        if self.bridge:
+            self.bridge.settle()
         while self._open_stages:
             self.end_stage()
         if self.bridge:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import TypeVar
 
+from fkat_core._bridge import Bridge
 from fkat_core._events import Stage
 from fkat_core._session import Session
 
@@ -22,6 +23,7 @@ class PlainLoop:
 
     def steps(self, iterable: Iterable[T], stage: Stage, accumulate: int) -> Iterator[T]:
         session, driver = self._session, self._driver
+        bridge = driver.bridge or Bridge()
         self.settle()
         if session.stop:
             return
@@ -38,7 +40,7 @@ class PlainLoop:
         begin_batch, batch_arrived, end_batch = driver.begin_batch, driver.batch_arrived, driver.end_batch
         begin_batch(expected > 0)
         for done, batch in enumerate(batches, start=1):
-            batch_arrived("other")
+            batch_arrived(bridge.opening_phase)
             is_last = session.stop is not None  # the loop's body gets one step in which to see should_stop
             try:
                 yield batch
@@ -48,7 +50,8 @@ class PlainLoop:
                 raise
             if self._left_at:  # an inner loop was left by `break`
                 self.settle()
-            end_batch(done % accumulate == 0 or done == expected, batch)
+            end_batch(done % accumulate == 0 or done == expected, batch, bridge.loss)
+            bridge.loss = None
             if is_last:
                 break
             begin_batch(done < expected)

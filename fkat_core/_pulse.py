@@ -7,11 +7,13 @@ import tempfile
 
 FIELDS = ("step", "stage", "phase", "since", "steps_done", "heartbeat", "want_stacks", "grace")
 STEP, STAGE, PHASE, SINCE, STEPS_DONE, HEARTBEAT, WANT_STACKS, GRACE = range(len(FIELDS))
-_SIZE = 8 * len(FIELDS)
+STACK_BYTES = 8000
+_NUMBERS = 8 * len(FIELDS)
+_SIZE = _NUMBERS + STACK_BYTES
 
 
 class Pulse:
-    """Doubles in the order of FIELDS, then one byte for each signal that the run has caught.
+    """Doubles in the order of FIELDS, a recent stack, then one byte for each signal that the run has caught.
 
     It lives in memory and not in the run folder, whose disk may fill up or vanish.
     """
@@ -25,8 +27,11 @@ class Pulse:
         os.write(self.descriptor, bytes(_SIZE))
         fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_APPEND | os.O_NONBLOCK)
         self._memory = mmap.mmap(self.descriptor, _SIZE)
-        self.values: memoryview[float] = memoryview(self._memory).cast("d")
+        self.values: memoryview[float] = memoryview(self._memory)[:_NUMBERS].cast("d")
         self.values[STAGE] = -1
+
+    def keep_stack(self, text: str) -> None:
+        self._memory[_NUMBERS:] = text.encode(errors="replace")[-STACK_BYTES:].ljust(STACK_BYTES, b"\n")
 
     def signals(self, skip: int = 0) -> bytes:
         return os.pread(self.descriptor, 1 << 20, _SIZE + skip)

@@ -27,7 +27,7 @@ class Record:
         self.kept: set[str] = set()  # the shared values that are in our own journal
         self.posted: dict[str, object] = {}
         self._writer = writer
-        self._rank = rank
+        self.rank = rank
         self._findings: set[tuple[object, ...]] = set()
         self._sent: deque[tuple[str, str]] = deque(maxlen=1000)
         self._lock = threading.Lock()
@@ -97,7 +97,7 @@ class Record:
 
     def list_artifact(self, key: str, plugin: str, stage: Stage, step: int) -> Artifact:
         path = self._writer.run_folder / layout.ARTIFACTS / key
-        artifact = self.artifacts[key] = Artifact(path, key, plugin, stage, step, self._rank)
+        artifact = self.artifacts[key] = Artifact(path, key, plugin, stage, step, self.rank)
         self._writer.event("artifact", key=key, plugin=plugin, stage=stage, step=step)
         return artifact
 

@@ -7,23 +7,25 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn, Self, TypeVar
 
-from fkat_core import _config, _opening, _pulse, _ranks, _termination
+from fkat_core import _blame, _config, _opening, _pulse, _ranks, _termination
 from fkat_core._bridge import Bridge
 from fkat_core._driver import Activity, Driver, StepFeed
 from fkat_core._events import PHASES, STAGES, Artifact, Crash, Finding, Phase, Stage, Status, Stop
-from fkat_core._guard import calling, disable
+from fkat_core._guard import calling, disable, raised_by_signal_handler
 from fkat_core._loading import import_selected
-from fkat_core._messages import say, unknown
+from fkat_core._messages import describe, say, unknown
 from fkat_core._plain import PlainLoop
 from fkat_core._ranks import Place
 from fkat_core._session import Session
 from fkat_core._store import layout
-from fkat_core._store.reader import Process
+from fkat_core._store.reader import Process, RunFolder
+from fkat_core._summary import current_crashes
 from fkat_core._timers import Timer
 
 T = TypeVar("T")
@@ -53,7 +55,7 @@ class Run:
         self._start(_ranks.locate(), _ranks.fresh_run_id(), Bridge(self._model))
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
         if not self._is_ours():
             return
         self._loop.settle(error, ending=True)
@@ -83,6 +85,8 @@ class Run:
         if phase not in PHASES:
             raise ValueError(unknown("phase", phase, PHASES))
         driver = self.driver
+        if driver.bridge and phase in ("forward", "backward", "optimizer"):
+            driver.bridge.marked_by_hand, driver.bridge.opening_phase = True, "other"
         before = driver.phase
         driver.mark(phase)
         yield
@@ -149,6 +153,13 @@ class Run:
     @property
     def crash(self) -> Crash | None:
         return self._session.crash
+
+    def culprit(self) -> Crash | None:
+        """The crash that caused this rank's, as far as this node's folder tells. None if it only lost a peer."""
+        # Every rank asks this at once, which a large job's filesystem should be spared.
+        known = current_crashes(RunFolder(self.folder)) if 1 < self.world_size <= 128 else []
+        first = known[0] if known else self.crash
+        return None if first is None or _blame.lost_a_peer(first) else first
 
     @property
     def closing(self) -> bool:
@@ -378,6 +389,16 @@ def opted_in() -> bool:
     return _ranks.LAUNCH_ID in os.environ or bool(os.environ.get("FKAT_PLUGINS", "").strip())
 
 
+def bridge_failed(name: str, error: Exception) -> None:
+    """For a bridge whose own code has raised, and that now stands down: one warning, and never an exception."""
+    if raised_by_signal_handler(error):
+        raise error
+    if run := current_run():
+        disable(run._session.writer, name, error, "in the bridge")
+    else:
+        say(f"{name}: disabled after an error in the bridge: {describe(error)}")
+
+
 @functools.cache
 def script_id() -> str:
     """The id that this script proposes for its run. A bridge carries it into processes that it spawns."""
@@ -423,11 +444,19 @@ def _finish_at_exit() -> None:
         trainer = next((t for t in threading.enumerate() if t.ident == run.activity().thread), None)
         if trainer and trainer is not threading.current_thread() and not trainer.daemon:
             trainer.join()
-        error = getattr(sys, "last_value", None)
+        error = getattr(sys, "last_value", None) or _exit_of_child_process()
         if error is not None and error is not run._stale_error and not hasattr(sys, "ps1") and run._is_ours():
             run.driver.fail(error)
         with contextlib.suppress(KeyboardInterrupt):  # a second Ctrl-C gives up on reports and sinks
             run.finish()
+
+
+def _exit_of_child_process() -> SystemExit | None:
+    """multiprocessing catches what its child raises, and shuts threading down with only the exit code at hand."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "_bootstrap" and (code := frame.f_locals.get("exitcode")):
+            return SystemExit(code)
+    return None
 
 
 def _disown_after_fork() -> None:

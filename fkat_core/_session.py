@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from signal import SIGKILL
 from typing import Any, NoReturn
 
 import attrs
@@ -69,7 +70,7 @@ class Session:
         self.record = Record(writer, place.rank)
         self.plugins = Plugins(loaded, writer)
         self.pulse = Pulse()
-        self.reporter = Reporter(writer, place.rank, self.record.list_artifact)
+        self.reporter = Reporter(writer, place.rank, self._list_artifact)
         self.control = Control(place, run_number, lambda message: self.steering.heard(message), writer.warn)
         self.scheduler = Scheduler(self.plugins.active(), place, writer, self.reporter, self._fire, clock())
         self.driver = Driver(self, writer, self.scheduler, self.control, self.pulse, clock)
@@ -84,7 +85,7 @@ class Session:
     def start(self) -> None:
         self.dumps = StackDumps(self.writer.folder / layout.STACKS_FILE)
         self._vitals = _vitals.Vitals(self.driver, self.writer, self.record, self.pulse, self.signals, self.dumps)
-        self._chore("vitals", _vitals.INTERVAL, self._vitals.tick)
+        self._ticking = self._chore("vitals", _vitals.INTERVAL, self._vitals.tick)
         self._polling = self._chore("control", _steering.POLL_INTERVAL, self._poll)
         self.control.wake = self._polling.trigger
         self.control.poll()
@@ -124,12 +125,17 @@ class Session:
         self.publisher.start()
 
     def start_watcher(self, command: list[str]) -> None:
+        pidfd = None
+        with contextlib.suppress(AttributeError, OSError):
+            pidfd = os.pidfd_open(self.pid)  # here, as we may be dead before the watcher is up
         brief = {
+            "pidfd": pidfd,
             "pid": self.pid,
             "rank": self.place.rank,
             "folder": str(self.writer.folder),
             "pulse": self.pulse.descriptor,
             "pulse_fields": _pulse.FIELDS,
+            "pulse_stack_bytes": _pulse.STACK_BYTES,
             "stages": STAGES,
             "phases": PHASES,
             "stacks": str(self.writer.folder / layout.STACKS_FILE),
@@ -142,11 +148,14 @@ class Session:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,  # or whoever reads the job's output would wait for the watcher too
             stderr=subprocess.DEVNULL,
-            pass_fds=[self.pulse.descriptor],
+            pass_fds=[self.pulse.descriptor, *filter(None, [pidfd])],
             env=child_environment(),
             start_new_session=True,  # launchers signal the rank's whole process group
         )
+        if pidfd:
+            os.close(pidfd)
         self.dumps.dump_when_fatal()
+        self._vitals.keep_last_stack()
         self.writer.event("watcher", pid=self.watcher.pid, mark=_processes.birth_mark(self.watcher.pid))
 
     def bridge_changed(self, bridge: Bridge | None) -> None:
@@ -158,6 +167,7 @@ class Session:
         if self.crash and not self.closing:
             self.crash, self.status = None, "running"
             self.writer.event("recovered")
+            self.plugins.hook.on_recover(run=self._run)
         if self._was_stopped and not self.stop and stage == "train":
             self._was_stopped = False
             self.writer.event("resumed")
@@ -238,7 +248,7 @@ class Session:
             self.driver._abandon()
         self.status = "failed" if self.crash else "stopped" if self._was_stopped else "finished"
         self.closing = True
-        self.writer.event("closing")
+        self.writer.event("closing", status=self.status)
         for timer in self.timers:
             timer.cancel()
         self._vitals.log_step_times()
@@ -268,14 +278,14 @@ class Session:
     def _drain(self, hurried: bool) -> None:
         patience = self.settings.core.report_deadline
         self.reporter.close(min(patience, _HURRIED_REPORTS) if hurried else patience)
-        for timer in self._own_timers:
-            timer.cancel()
-        self.control.leave()
+        self._ticking.cancel()
         self.reporter.salvage(self.driver._activity().step)
         self.dumps.remove_if_empty()
         self.writer.state()
         self.writer.event("end", status=self.status)
         self.close_publisher()
+        self._polling.cancel()  # only now, as sinks share their runs' ids between ranks
+        self.control.leave()
         if not self.crash:
             self._wait_for_child_ranks(patience + self.settings.core.exit_deadline)
 
@@ -283,7 +293,8 @@ class Session:
         for timer in self._own_timers:
             timer.cancel()
         if self.watcher:
-            self.watcher.kill()
+            with contextlib.suppress(OSError):
+                os.killpg(self.watcher.pid, SIGKILL)
             self.watcher.wait()
         if not aborting:
             self.signals.disarm()
@@ -319,6 +330,11 @@ class Session:
 
         context: AbstractContextManager[object] | None = plugin.guard("on_schedule_fire", open_window)
         return context
+
+    def _list_artifact(self, key: str, plugin: str, stage: Stage, step: int) -> None:
+        artifact = self.record.list_artifact(key, plugin, stage, step)
+        if not self.reopened:
+            self.plugins.hook.on_artifact(run=self._run, artifact=artifact)
 
     def _whereabouts(self) -> dict[str, Any]:
         now = self.driver._activity()

@@ -29,6 +29,7 @@ def summarize(run: RunFolder | str | os.PathLike[str]) -> dict[str, Any]:
     metrics: dict[str, float] = {}
     for process in sorted(run.processes, key=lambda process: -process.rank):
         metrics.update(process.latest_metrics())
+    tags = {name: value for process in run.processes for name, value in process.tags.items()}
     summary = {
         "format": run.format,
         "id": run.path.name,
@@ -41,7 +42,7 @@ def summarize(run: RunFolder | str | os.PathLike[str]) -> dict[str, Any]:
         **_time(lead),
         "ranks": _ranks(run),
         "metrics": {name: layout.json_number(value) for name, value in sorted(metrics.items())},
-        "tags": {name: value for process in run.processes for name, value in process.tags.items()},
+        "tags": {name: value for name, value in tags.items() if value},
         "artifacts": _artifacts(run),
         "crash": _crash(crashes) if crashes else _termination(stop),
         "earlier_crashes": [
@@ -146,6 +147,8 @@ def _time(processes: list[Process]) -> dict[str, Any]:
         end = process.last_event("end")
         ended = time.time() if process.alive else end["time"] if end else process.last_seen
         wall += max(ended - process.started, 0)
+        if end and (closing := process.last_event("closing")):
+            parts["fkat"] += max(ended - closing["time"], 0)  # waiting for reports
         parts["startup"] += max((first[0]["time"] if first else ended) - process.started, 0)
         for stage in (*batches, layout.BETWEEN):
             for table in process.steps(stage):

@@ -73,6 +73,11 @@ def on_schedule_fire(run: Run, window: Window) -> AbstractContextManager[object]
 
 
 @hookspec
+def on_artifact(run: Run, artifact: Artifact) -> None:
+    """One of a window's files is ready. Called on the reports' thread, possibly after `on_finish`."""
+
+
+@hookspec
 def on_stage_end(run: Run, stage: Stage) -> None:
     """The stage is over, and the training framework has its results. Not called after a crash."""
 
@@ -89,6 +94,11 @@ def on_crash(run: Run, crash: Crash) -> None:
     After a death that ran no Python, and in a hang, the call comes from the process that saw it, to a new
     instance of the plugin, with `run.reopened` set. Sinks get it on their own thread.
     """
+
+
+@hookspec
+def on_recover(run: Run) -> None:
+    """The crash is withdrawn: a stuck rank has moved on, or the script caught the error and trains again."""
 
 
 @hookspec

@@ -17,7 +17,6 @@ import attrs
 from fkat_core import _blame, _config, _discovery, _opening, _ranks
 from fkat_core._aftermath import report_crash
 from fkat_core._cli.relay import run_and_relay
-from fkat_core._cli.summary_text import render
 from fkat_core._config import Settings
 from fkat_core._loading import import_selected
 from fkat_core._messages import SettingsError, describe, say
@@ -25,6 +24,7 @@ from fkat_core._store import layout
 from fkat_core._store.reader import Process, RunFolder
 from fkat_core._store.writer import Writer
 from fkat_core._summary import settled, summarize
+from fkat_core._summary_text import summary_text
 
 _NO_STEP = """no training step was seen. {why}
   To mark the steps yourself:
@@ -137,7 +137,7 @@ def _conclude(folders: list[Path], status: int) -> None:
             _explain(run, ours, status)
         if any(process.local_rank == 0 for process in ours):
             summary = summarize(path)
-            sys.stderr.write("\n" + render(summary))
+            sys.stderr.write("\n" + summary_text(summary))
             if not any(summary["batches"].values()) and not status:
                 say(_NO_STEP.format(why=_why_no_step()))
 

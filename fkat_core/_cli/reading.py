@@ -6,11 +6,11 @@ from collections import defaultdict
 from typing import Any
 
 from fkat_core import _aftermath
-from fkat_core._cli.summary_text import render
 from fkat_core._config import find_run
 from fkat_core._messages import printable, say
 from fkat_core._store.reader import RunFolder
 from fkat_core._summary import settled, summarize
+from fkat_core._summary_text import summary_text
 from fkat_core._units import parse_seconds
 
 
@@ -35,7 +35,7 @@ def _summary(parsed: argparse.Namespace) -> int:
     if parsed.json:
         print(json.dumps(summary, indent=2))
     else:
-        print(render(summary), end="")
+        print(summary_text(summary), end="")
     return 0
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from fkat_core import _mailbox
 from fkat_core._cli.reading import add_run_argument
-from fkat_core._cli.summary_text import name_ranks
 from fkat_core._config import find_run
 from fkat_core._discovery import plugin_name
 from fkat_core._messages import printable, say
@@ -18,6 +17,7 @@ from fkat_core._stacks import format_stack, parse_dump
 from fkat_core._store import layout
 from fkat_core._store.reader import Process, RunFolder, RunFolderError
 from fkat_core._summary import current_crashes, status
+from fkat_core._summary_text import name_ranks
 
 _PATIENCE = 10.0
 _STACKS_PATIENCE = 3.0

@@ -159,13 +159,15 @@ class Process:
     @property
     def crash(self) -> Crash | None:
         """Its first crash that it did not recover from. What follows a crash is only a consequence."""
-        crash = None
+        crashes: list[dict[str, Any]] = []
         for event in self.events("crash", "recovered"):
-            if event["event"] == "recovered":
-                crash = None
-            elif crash is None:
-                crash = from_event(Crash, event)
-        return crash
+            if event["event"] == "crash":
+                crashes.append(event)
+            else:
+                crashes = [crash for crash in crashes if event.get("cause", crash["cause"]) != crash["cause"]]
+        if any(event.get("status") in ("finished", "stopped") for event in self.events("closing")):
+            crashes = [crash for crash in crashes if crash["cause"] != "hang"]
+        return from_event(Crash, crashes[0]) if crashes else None
 
     @property
     def stop(self) -> dict[str, Any] | None:

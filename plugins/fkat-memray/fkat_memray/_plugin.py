@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,8 +42,12 @@ class Memray:
     def on_schedule_fire(self, window: Window) -> Iterator[None]:
         if sys.getprofile() is not None:
             raise StandAside("another profiler holds Python's profile hook, so this window is skipped.")
-        with self._tracker(window):
+        tracker = self._tracker(window)
+        _start(tracker)
+        try:
             yield
+        finally:
+            tracker.__exit__(None, None, None)
         options = self._options
         window.report_with(_reports.largest_allocations, steps=window.steps, max_size=options.max_report_size)
         if options.flamegraph:
@@ -66,3 +71,22 @@ class Memray:
         # memray would compress on the training thread.
         destination = memray.FileDestination(window.folder / _reports.CAPTURE, compress_on_exit=False)
         return memray.Tracker(destination=destination, **arguments)
+
+
+def _start(tracker: Any) -> None:
+    """memray cuts from the starting thread's stacks as many frames as it had then, which would be the user's."""
+    errors: list[Exception] = []
+
+    def enter() -> None:
+        try:
+            tracker.__enter__()
+        except Exception as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=enter, name="fkat-memray")
+    thread.start()
+    thread.join()
+    if errors and "more than one Tracker" in str(errors[0]):
+        raise StandAside("the job's own memray tracker is running, so this window is skipped.")
+    if errors:
+        raise errors[0]

@@ -26,7 +26,8 @@ _VERBS = {
 }
 
 
-def render(summary: dict[str, Any]) -> str:
+def summary_text(summary: dict[str, Any]) -> str:
+    """What `fkat summary` prints, from the result of `summarize`."""
     sections = [
         _headline(summary),
         _crash(summary["crash"]),

@@ -1,0 +1,1 @@
+"""Explains every crash and hang, from a watcher process."""

@@ -1,0 +1,86 @@
+"""Starts the watcher, and turns a crash into tags and an artifact."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any, Literal
+
+import attrs
+
+from fkat_core import Cgroup, Crash, Process, Run, Seconds, hookimpl, option
+
+_STEPS_KEPT = 20
+
+
+class CrashWatch:
+    """A small process watches each rank, and says how it died or where it is stuck, even after SIGKILL."""
+
+    @attrs.frozen
+    class Options:
+        hang_timeout: Literal["auto", "off"] | Seconds = option(
+            "auto", "How long without progress is a hang: a duration, off, or auto to adapt to the job"
+        )
+        abort_on_hang: bool = option(False, "Kill a rank that hangs, once the hang is reported")
+        error_tag: str = option("error", "The tag that gets the error's message")
+        info_tag: str = option("crash_info", "The tag that gets the details, as JSON")
+        root: Path = option(Path("/"), "Where proc and sys are mounted, for the count of out-of-memory kills")
+
+        def __attrs_post_init__(self) -> None:
+            if self.abort_on_hang and self.hang_timeout in ("off", 0):
+                raise ValueError("abort_on_hang needs a hang_timeout")
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
+    @hookimpl(tryfirst=True)
+    def on_start(self, run: Run) -> None:
+        options = self._options
+        if sys.platform != "linux":
+            run.warn("away from Linux, exit codes, out-of-memory kills and the stack under a held GIL are unknown.")
+        counter = Cgroup(options.root).oom_kill_counter()
+        orders = {"timeout": options.hang_timeout, "abort": options.abort_on_hang, "oom": counter and str(counter)}
+        # With neither site-packages nor our own imports, it starts in a moment and stays small.
+        run.start_watcher(
+            [sys.executable, "-I", "-S", str(Path(__file__).with_name("_watcher.py")), json.dumps(orders)]
+        )
+
+    @hookimpl
+    def on_crash(self, run: Run, crash: Crash) -> None:
+        process = Process(run.process_folder)
+        stem = f"crashes/rank{run.rank}-step{crash.step}-{time.time_ns() // 1_000_000}"
+        report = attrs.asdict(crash) | {"pid": process.pid, "host": process.host, "last_steps": _last_steps(process)}
+        run.log_artifact(f"{stem}.json", json.dumps(report, indent=1).encode())
+        # Every rank names the culprit and not itself, so that the last one to write does no harm.
+        if culprit := run.culprit():
+            details = attrs.asdict(culprit) | {"stack": culprit.stack[-5000:], "message": culprit.message[:2000]}
+            if culprit.rank == run.rank:
+                details |= {"pid": process.pid, "host": process.host}
+            run.set_tags({self._options.error_tag: culprit.message[:2000], self._options.info_tag: json.dumps(details)})
+        if crash.cause == "oom" and (state := _cuda_allocator_state()):
+            run.log_artifact(f"{stem}.cuda.json", json.dumps(state, default=str).encode())
+
+    @hookimpl
+    def on_recover(self, run: Run) -> None:
+        run.set_tags(dict.fromkeys([self._options.error_tag, self._options.info_tag], ""))
+
+    @hookimpl
+    def on_finish(self, run: Run) -> None:
+        # The run may end before the watcher has noticed that a hang is over.
+        if run.status != "failed" and Process(run.process_folder).events("crash"):
+            self.on_recover(run)
+
+
+def _last_steps(process: Process) -> list[dict[str, Any]]:
+    steps: list[dict[str, Any]] = []
+    for table in process.steps():
+        steps = [*steps, *(attrs.asdict(table[index]) for index in range(len(table))[-_STEPS_KEPT:])][-_STEPS_KEPT:]
+    return steps
+
+
+def _cuda_allocator_state() -> dict[str, Any] | None:
+    """It asks the allocator alone, so it works when the device has no memory left."""
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is None or not cuda.is_initialized():
+        return None
+    return {"summary": cuda.memory_summary(), "stats": dict(cuda.memory_stats()), "segments": cuda.memory_snapshot()}

@@ -1,0 +1,205 @@
+"""Follows one rank from outside, through its pulse and its process id.
+
+It runs as a script on the standard library alone. Whatever it sees, it hands to the coroner, a separate
+process that loads fkat and the sinks.
+"""
+
+import collections
+import contextlib
+import fcntl
+import json
+import mmap
+import os
+import select
+import signal
+import struct
+import sys
+import time
+from typing import Any
+
+TICK = 0.1
+SHORTEST_TIMEOUT = 60.0
+SLOW_WORK_TIMEOUT = 540.0  # just under NCCL's ten minutes, after which the evidence would be gone
+COMPILING_TIMEOUT = 1800.0
+_SETTLING_STEPS = 2
+_COMPILING = ("torch/_dynamo/convert_frame", "torch/_inductor/compile_fx", "torch/utils/cpp_extension")
+_SAVING = ("torch/serialization", "torch/distributed/checkpoint", "safetensors/")
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
+
+
+class Patience:
+    """Decides how long a silence may last."""
+
+    def __init__(self, setting: str | float) -> None:
+        self._setting = setting
+        self._longest = self._longest_usual = 0.0
+        self._steps_seen: dict[float, float] = {}
+        self._steps_done = 0.0
+
+    def observe(self, pulse: dict[str, float], silence: float) -> None:
+        """A silence has ended. `pulse` is as it was during it."""
+        if pulse["stage"] >= 0:
+            self._longest = max(self._longest, silence)
+            if not self._is_settling(pulse):
+                self._longest_usual = max(self._longest_usual, silence)
+
+    def count(self, pulse: dict[str, float]) -> None:
+        stage = pulse["stage"]
+        if stage >= 0:
+            self._steps_seen[stage] = self._steps_seen.get(stage, 0) + pulse["steps_done"] - self._steps_done
+        self._steps_done = pulse["steps_done"]
+
+    def limit(self, pulse: dict[str, float], phase: str, stack: str) -> float:
+        is_over = pulse["stage"] < 0 and bool(self._steps_seen or self._steps_done)
+        if self._setting in ("off", 0) or is_over:
+            return float("inf")  # what a script does after training is its own business
+        if not isinstance(self._setting, str):
+            return self._setting * (1 if self._steps_done else 10)
+        limit = max(SHORTEST_TIMEOUT, 10 * self._longest_usual, 2 * self._longest)
+        if any(name in stack for name in _COMPILING) or pulse["stage"] < 0:
+            return max(limit, COMPILING_TIMEOUT)
+        if self._is_settling(pulse) or phase == "checkpoint" or any(name in stack for name in _SAVING):
+            return max(limit, SLOW_WORK_TIMEOUT)
+        return limit
+
+    def _is_settling(self, pulse: dict[str, float]) -> bool:
+        return self._steps_seen.get(pulse["stage"], 0) < _SETTLING_STEPS
+
+
+class Watcher:
+    def __init__(self, orders: dict[str, Any], brief: dict[str, Any]) -> None:
+        self._orders, self._brief = orders, brief
+        self._pid: int = brief["pid"]
+        self._numbers = struct.Struct(f"{len(brief['pulse_fields'])}d")
+        self._size = self._numbers.size + brief["pulse_stack_bytes"]
+        self._memory = mmap.mmap(brief["pulse"], self._size)
+        self._patience = Patience(orders["timeout"])
+        self._oom_kills = collections.deque([self._count_oom_kills()], maxlen=10)  # one a second
+        self._coroner: int | None = None
+        self._pidfd: int | None = brief["pidfd"]
+
+    def watch(self) -> None:
+        before = self._pulse()
+        quiet_since = looked_at = counted_at = time.monotonic()
+        hung_at: dict[str, float] | None = None
+        signalled_at = None
+        while not self._wait_for_death(TICK):
+            pulse, now = self._pulse(), time.monotonic()
+            if pulse["since"] != before["since"] or now - looked_at > 30:  # or we were suspended with the job
+                if hung_at is None:
+                    self._patience.observe(before, now - quiet_since)
+                quiet_since = now
+            self._patience.count(pulse)
+            if now - counted_at > 1:
+                counted_at = now
+                self._oom_kills.append(self._count_oom_kills())
+            if hung_at and (pulse["steps_done"] > hung_at["steps_done"] or pulse["stage"] >= 0 > hung_at["stage"]):
+                self._patience.observe(hung_at, hung_at["silence"])
+                hung_at = None
+                self._report("recovery")
+            elif not hung_at and now - quiet_since > self._limit(pulse, now - quiet_since):
+                hung_at = pulse | {"silence": now - quiet_since}
+                self._report_hang(now - quiet_since)
+            # The rank ends itself when it is stuck after a stop signal, unless its GIL is held.
+            if pulse["grace"] and os.fstat(self._brief["pulse"]).st_size > self._size:
+                signalled_at = signalled_at or now
+                if now - max(signalled_at, pulse["heartbeat"], quiet_since) > pulse["grace"] + 1:
+                    self._dump_stacks(now - quiet_since)
+                    self._report("overdue", seconds=now - signalled_at)
+                    self._kill()
+            before, looked_at = pulse, time.monotonic()
+        died_at, status = time.time(), self._exit_status()
+        counts = self._oom_kills[0], self._count_oom_kills()
+        is_oom = counts[0] is not None and counts[1] is not None and counts[1] > counts[0]
+        self._report("death", time=died_at, status=status, oom=is_oom and self._orders["oom"])
+        self._wait_for_coroner()
+
+    def _limit(self, pulse: dict[str, float], silence: float) -> float:
+        stack = self._last_stack() if silence > SHORTEST_TIMEOUT else ""
+        return self._patience.limit(pulse, self._brief["phases"][int(pulse["phase"])], stack)
+
+    def _report_hang(self, silence: float) -> None:
+        responds = self._dump_stacks(silence)
+        self._report("hang", seconds=silence, responds=responds)
+        if self._orders["abort"]:
+            silent_since = self._pulse()["since"]
+            # The other ranks' watchers need a moment to record their stacks before the job falls apart.
+            if not self._wait_for_death(3) and self._pulse()["since"] == silent_since:
+                self._kill()
+
+    def _kill(self) -> None:
+        self._wait_for_coroner(2)
+        if not self._wait_for_death(0):
+            os.kill(self._pid, signal.SIGKILL)
+            self._wait_for_death(5)
+
+    def _dump_stacks(self, silence: float) -> bool:
+        """Returns whether Python still runs there. A signal is safe only if not, as no stack can change then."""
+        offset = 8 * self._brief["pulse_fields"].index("want_stacks")
+        struct.pack_into("d", self._memory, offset, silence)
+        for _ in range(15):
+            if self._wait_for_death(TICK) or not self._pulse()["want_stacks"]:
+                return True
+        if self._brief["dump_signal"]:
+            with contextlib.suppress(OSError):
+                # To a thread of fkat's, so that the signal interrupts none of the job's system calls.
+                os.kill(self._brief["dump_thread"], self._brief["dump_signal"])
+            time.sleep(0.2)
+        return False
+
+    def _pulse(self) -> dict[str, float]:
+        return dict(zip(self._brief["pulse_fields"], self._numbers.unpack_from(self._memory), strict=True))
+
+    def _last_stack(self) -> str:
+        return self._memory[self._numbers.size :].decode(errors="replace").strip("\0\n")
+
+    def _wait_for_death(self, seconds: float) -> bool:
+        if os.getppid() != self._pid:
+            return True
+        if self._pidfd is None:
+            time.sleep(seconds)
+            return os.getppid() != self._pid
+        return bool(select.select([self._pidfd], [], [], seconds)[0])
+
+    def _exit_status(self) -> int | None:
+        """Only a parent can wait for it. A zombie shows it in /proc and, since Linux 6.15, a pidfd keeps it."""
+        for _ in range(50):
+            with contextlib.suppress(OSError, IndexError), open(f"/proc/{self._pid}/stat", "rb") as file:
+                fields = file.read().rpartition(b")")[2].split()
+                # Some kernels show others a zombie's status as 0, which the pidfd may yet correct.
+                if fields[0] == b"Z" and (status := int(fields[49])):
+                    return os.waitstatus_to_exitcode(status)
+            if self._pidfd is not None:
+                info = bytearray(struct.pack("Q56x", _PIDFD_INFO_EXIT))
+                with contextlib.suppress(OSError):
+                    fcntl.ioctl(self._pidfd, _PIDFD_GET_INFO, info)
+                    mask, status = struct.unpack("Q52xi", info)
+                    if mask & _PIDFD_INFO_EXIT:
+                        return os.waitstatus_to_exitcode(status)
+            time.sleep(0.01)
+        return None
+
+    def _count_oom_kills(self) -> int | None:
+        with contextlib.suppress(OSError, TypeError, ValueError), open(self._orders["oom"]) as file:
+            return next((int(line.split()[1]) for line in file if line.startswith("oom_kill ")), None)
+        return None
+
+    def _report(self, kind: str, **details: object) -> None:
+        seen = {"kind": kind, "time": time.time(), "pulse": self._pulse(), "last_stack": self._last_stack(), **details}
+        self._wait_for_coroner()
+        command = [sys.executable, "-P", "-m", "fkat_crash._coroner", json.dumps(self._brief), json.dumps(seen)]
+        self._coroner = os.posix_spawn(sys.executable, command, os.environ)
+
+    def _wait_for_coroner(self, patience: float = 600) -> None:
+        deadline = time.monotonic() + patience
+        while self._coroner and time.monotonic() < deadline:
+            if os.waitpid(self._coroner, os.WNOHANG)[0]:
+                self._coroner = None
+            time.sleep(0.01)
+
+
+if __name__ == "__main__":
+    # Schedulers signal every process of a job, and we have to outlast the trainer.
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
+        signal.signal(getattr(signal, name), signal.SIG_IGN)
+    Watcher(json.loads(sys.argv[1]), json.loads(sys.argv[2])).watch()

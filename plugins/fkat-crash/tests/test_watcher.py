@@ -1,0 +1,147 @@
+import json
+import signal
+import sys
+import types
+
+import psutil
+import pytest
+
+import fkat_core
+from fkat_crash._watcher import COMPILING_TIMEOUT, SHORTEST_TIMEOUT, SLOW_WORK_TIMEOUT, Patience
+from harness.jobs import wait_until
+
+LOOP = """
+    import os, pathlib, signal, time, fkat_core
+    with fkat_core.Run() as run:
+        for step in run.steps(range(1, 10)):
+            run.log_metrics({{"loss": step}})
+            if step == 5:
+                {fault}
+"""
+KILL = "os.kill(os.getpid(), signal.SIGKILL)"
+WAIT_FOR_FILE = "[time.sleep(0.05) for _ in iter(pathlib.Path('go').exists, True)]"
+
+
+def start(jobs, fault, plugins="crash", **env):
+    return jobs.start(LOOP.format(fault=fault), fresh=True, FKAT_PLUGINS=plugins, **env)
+
+
+def ended(jobs):
+    wait_until(lambda: not jobs.survivors())
+    return jobs.summary()
+
+
+@pytest.mark.parametrize(("kills", "cause", "message"), [(4, "oom", "oom_kill rose"), (3, "signal", "cause unknown")])
+def test_a_kill_is_called_oom_only_on_evidence(jobs, kills, cause, message):
+    events = jobs.folder / "sys/fs/cgroup/memory.events"
+    events.parent.mkdir(parents=True)
+    events.write_text("oom 7\noom_kill 3\n")
+    job = start(jobs, WAIT_FOR_FILE, FKAT_CRASH_ROOT=jobs.folder)
+    jobs.wait_for(lambda summary: summary["steps"] == 4)
+    (watcher,) = psutil.Process(job.pid).children()
+    wait_until(lambda: any("fkat-pulse" in mapped.path for mapped in watcher.memory_maps()))
+    assert watcher.memory_info().rss < 20_000_000
+    events.write_text(f"oom 8\noom_kill {kills}\n")
+    job.signal(signal.SIGKILL)
+    crash = ended(jobs)["crash"]
+    assert (crash["cause"], crash["step"], crash["signal"]) == (cause, 5, "SIGKILL")
+    assert message in crash["message"]
+
+
+def test_sigterm_to_the_group_ends_the_job_as_it_would_without_us(jobs):
+    start(jobs, "os.killpg(0, signal.SIGTERM)").wait(-signal.SIGTERM)
+    crash = ended(jobs)["crash"]
+    assert (crash["cause"], crash["step"]) == ("terminated", 5)
+
+
+def test_an_abrupt_exit_with_code_0_is_no_crash(jobs):
+    start(jobs, "os._exit(0)").wait(0)
+    assert (ended(jobs)["status"], jobs.summary()["crash"]) == ("finished", None)
+
+
+def test_after_sigkill_plugins_and_sinks_run_from_the_watcher(jobs):
+    jobs.write(
+        """
+        import pathlib
+        from fkat_core import hookimpl
+        @hookimpl
+        def on_crash(run, crash):
+            pathlib.Path("told").write_text(f"{crash.signal} {crash.step} {run.reopened}")
+        """,
+        "local.py",
+    )
+    env = {"FKAT_LOCAL_PLUGINS": "local=local.py", "FKAT_FSSPEC_URL": "mirror", "FKAT_MEMRAY_CONTINUOUS": "yes"}
+    start(jobs, KILL, "crash,fsspec,local,memray", FKAT_CRASH_ERROR_TAG="why", **env).wait(-signal.SIGKILL)
+    here, mirrored = ended(jobs), jobs.summary(jobs.folder / "mirror/run")
+    assert (jobs.folder / "told").read_text() == "SIGKILL 5 True"
+    for key in ("status", "steps", "crash", "artifacts", "metrics", "tags"):
+        assert mirrored[key] == here[key]
+    assert (mirrored["steps"], mirrored["metrics"]["loss"]) == (4, 5)
+    assert "SIGKILL" in mirrored["tags"]["why"]
+    assert jobs.artifacts("memray")[0].parent.name == "train-step5-last"
+
+
+def test_a_job_that_recovers_is_not_left_marked_as_failed(jobs):
+    job = start(jobs, WAIT_FOR_FILE, FKAT_CRASH_HANG_TIMEOUT="0.5")
+    jobs.wait_for(lambda summary: summary["crash"] and summary["crash"]["step"] == 5 and "error" in summary["tags"])
+    (jobs.folder / "go").touch()
+    assert "has made no progress" in job.wait().stderr
+    summary = ended(jobs)
+    assert (summary["status"], summary["crash"], summary["steps"], summary["tags"]) == ("finished", None, 9, {})
+
+
+def test_a_hang_is_ended_on_request(jobs):
+    start(jobs, "time.sleep(1000)", FKAT_CRASH_HANG_TIMEOUT="1s", FKAT_CRASH_ABORT_ON_HANG="on").wait(-signal.SIGKILL)
+    summary = ended(jobs)
+    assert (summary["status"], summary["crash"]["cause"], summary["crash"]["step"]) == ("failed", "hang", 5)
+
+
+def test_the_timeout_adapts_to_the_job():
+    def at(stage, steps_done):
+        pulse = {"stage": stage, "steps_done": steps_done}
+        patience.count(pulse)
+        return pulse
+
+    patience = Patience("auto")
+    assert patience.limit(at(-1, 0), "other", "") == COMPILING_TIMEOUT  # start-up
+    assert patience.limit(at(0, 0), "forward", "") == SLOW_WORK_TIMEOUT  # the first step
+    training = at(0, 50)
+    assert patience.limit(training, "forward", "") == SHORTEST_TIMEOUT
+    assert patience.limit(training, "checkpoint", "") == SLOW_WORK_TIMEOUT
+    assert patience.limit(training, "forward", 'File "x/torch/_dynamo/convert_frame.py"') == COMPILING_TIMEOUT
+    patience.observe(training, 30)
+    assert patience.limit(training, "forward", "") == 300
+    assert patience.limit(at(1, 50), "forward", "") == SLOW_WORK_TIMEOUT  # the first validation
+    assert patience.limit(at(-1, 60), "other", "") == float("inf")  # the rest of the script
+
+
+def run_out_of_memory(tmp_path, fail):
+    with pytest.raises(RuntimeError), fkat_core.Run(dir=tmp_path, plugins="crash") as run:
+        fail()
+    summary = fkat_core.summarize(run.folder)
+    assert summary["crash"]["cause"] == "oom"
+    (state,) = (run.folder / "artifacts/crashes").glob("*.cuda.json")
+    return json.loads(state.read_text())
+
+
+def test_cuda_out_of_memory_saves_the_allocators_state(tmp_path, monkeypatch):
+    cuda = types.SimpleNamespace(
+        is_initialized=lambda: True,
+        memory_summary=lambda: "a table",
+        memory_stats=lambda: {"num_ooms": 1},
+        memory_snapshot=lambda: [{"total_size": 512}],
+    )
+    monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
+
+    def fail():
+        raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    state = run_out_of_memory(tmp_path, fail)
+    assert state == {"summary": "a table", "stats": {"num_ooms": 1}, "segments": [{"total_size": 512}]}
+
+
+@pytest.mark.gpu
+def test_real_cuda_out_of_memory(tmp_path):
+    import torch
+
+    assert run_out_of_memory(tmp_path, lambda: torch.empty(2**42, device="cuda"))["stats"]["num_ooms"] >= 1

@@ -1,0 +1,1 @@
+"""The HTML report, the live view and run comparison."""

@@ -1,0 +1,1 @@
+"""Stops all ranks after one step, with a checkpoint."""

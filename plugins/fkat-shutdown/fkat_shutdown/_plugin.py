@@ -1,0 +1,161 @@
+"""Decides when to stop, writes the checkpoint, and ends a rank that is stuck."""
+
+import ast
+import contextlib
+import os
+import signal
+import time
+from pathlib import Path
+
+import attrs
+
+from fkat_core import Process, Run, Seconds, Stop, format_seconds, hookimpl, option, redact
+
+STOPPING, FINISHED = "SHUTTING_DOWN", "JOB_FINISHED"
+_NOT_A_REQUEST = {STOPPING.lower(), FINISHED.lower(), "false", "no", "off", "0"}
+_CHECKPOINT_PATIENCE = 10  # times the grace
+
+
+def _signal(name: str) -> signal.Signals:
+    name = name.upper()
+    try:
+        found = signal.Signals(int(name)) if name.isdecimal() else signal.Signals[f"SIG{name.removeprefix('SIG')}"]
+    except (KeyError, ValueError):
+        raise ValueError(f'signals has the unknown name "{name}". Usual ones are SIGTERM and SIGUSR1.') from None
+    if found.name in ("SIGKILL", "SIGSTOP", "SIGSEGV", "SIGBUS", "SIGABRT", "SIGCHLD", "SIGFPE", "SIGILL"):
+        raise ValueError(f"signals cannot include {found.name}")
+    return found
+
+
+class Shutdown:
+    """Stops all ranks after the same step, with one checkpoint.
+
+    It acts on SIGTERM, `fkat stop`, a tracker's tag, a schedule, a time limit or a warning signal.
+    """
+
+    default_schedule = "never"
+
+    @attrs.frozen
+    class Options:
+        signals: tuple[str, ...] = option((), "Warning signals that stop the run as well, such as SIGUSR1")
+        sigterm: bool = option(True, "Stop cleanly on SIGTERM, and then exit with 143")
+        time_limit: Seconds | None = option(None, "Stop when the process has run this long")
+        grace: Seconds = option(
+            60.0, "A rank that makes no progress for this long after a request is ended", minimum=0.1
+        )
+        checkpoint: bool = option(True, "Write a checkpoint")
+        dir: str | None = option(None, "A folder or URL for it; by default the run folder, from which sinks copy it")
+        tag: str = option("shutdown", "The tracker's tag that asks for a stop")
+        info_tag: str = option("shutdown_info", "The tag that says why: a list of dicts whose last has Strategy")
+        poll_interval: Seconds | None = option(
+            None, "Between looks at the tracker's tags; by default SHUTDOWN_DETECTION_INTERVAL, or 10 s", minimum=0.05
+        )
+
+        def __attrs_post_init__(self) -> None:
+            for name in self.signals:
+                _signal(name)
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._progress: object = None
+        self._progress_at = 0.0
+
+    @hookimpl
+    def on_start(self, run: Run) -> None:
+        options = self._options
+        run.stop_on_signals([*[signal.SIGTERM] * options.sigterm, *map(_signal, options.signals)], options.grace)
+        run.watch_tags(options.poll_interval or _interval_from_environment(run))
+        self._deadline = options.time_limit and Process(run.process_folder).started + options.time_limit
+        self._dir = (
+            options.dir if not options.dir or "://" in options.dir else str(Path(options.dir).expanduser().absolute())
+        )
+        run.every(0.25, lambda: self._look(run))
+
+    @hookimpl
+    def on_schedule_fire(self, run: Run) -> None:
+        self._request(run, "its schedule")
+
+    @hookimpl
+    def on_stop(self, run: Run) -> None:
+        self._announce(run)
+        if self._options.checkpoint and run.bridge.can_checkpoint:
+            with run.phase("checkpoint"):
+                path = run.bridge.save_checkpoint(self._free_stem(run))
+            self._publish(run, path)
+
+    @hookimpl
+    def on_finish(self, run: Run) -> None:
+        if run.rank == 0 and run.status != "failed" and run.step:
+            run.set_tags({self._options.tag: FINISHED})
+
+    def _look(self, run: Run) -> None:
+        if run.stop_request:
+            self._announce(run)
+            self._end_if_stuck(run, run.stop_request)
+            return
+        self._progress = None
+        tag = run.tags.get(self._options.tag) if run.rank == 0 else None
+        if tag is not None and tag.strip().lower() not in _NOT_A_REQUEST:
+            strategy = _strategy(run.tags.get(self._options.info_tag, ""))
+            self._request(run, f"the tag {self._options.tag}" + (f", with the strategy {strategy}" if strategy else ""))
+        elif self._deadline and time.time() > self._deadline and run.stage:
+            self._request(run, f"its time limit of {format_seconds(self._options.time_limit or 0)}")
+
+    def _request(self, run: Run, reason: str) -> None:
+        if run.bridge.can_stop:
+            run.request_stop(reason)
+        else:
+            run.warn(f"{reason} asks for a stop, but this loop cannot be stopped. Drive it with `run.steps`.")
+
+    def _announce(self, run: Run) -> None:
+        if run.rank == 0:
+            run.set_tags({self._options.tag: STOPPING})
+
+    def _end_if_stuck(self, run: Run, stop: Stop) -> None:
+        now, activity = time.monotonic(), run.activity()
+        progress = activity.stage, activity.step, activity.phase
+        if progress != self._progress:
+            self._progress, self._progress_at = progress, now
+        is_saving = activity.phase == "checkpoint"
+        # Once training has stopped, the rest of the script is the user's, unless SIGTERM wants it gone.
+        if not stop.exit_code and not is_saving and (run.should_stop or activity.stage is None):
+            return
+        grace = self._options.grace * (_CHECKPOINT_PATIENCE if is_saving or run.should_stop else 1)
+        if now - self._progress_at > grace and not run.crash:
+            run.abort(
+                f"no progress for {format_seconds(grace)} after a request to stop ({stop.reason})", stop.exit_code or 1
+            )
+
+    def _free_stem(self, run: Run) -> str:
+        folder = self._dir or str(run.folder / "artifacts" / "shutdown")
+        stem = name = f"{run.id}-step{run.step}" if self._dir else f"step{run.step}"
+        if "://" not in folder:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            taken = {path.name.removesuffix(".ckpt") for path in Path(folder).iterdir()}
+            stem = next(s for s in [name, *(f"{name}-{n}" for n in range(2, len(taken) + 2))] if s not in taken)
+        return f"{folder.rstrip('/')}/{stem}"
+
+    def _publish(self, run: Run, path: str) -> None:
+        if run.rank == 0:
+            run.set_tags({"checkpoint": redact(path)})
+            run.warn(f"training resumes from the checkpoint {path}")
+        if self._dir is None and run.local_rank == 0:
+            for file in [Path(path), *sorted(Path(path).rglob("*"))]:
+                if file.is_file():
+                    run.log_artifact(file.relative_to(run.folder / "artifacts").as_posix(), file)
+
+
+def _interval_from_environment(run: Run) -> float:
+    text = os.environ.get("SHUTDOWN_DETECTION_INTERVAL", "").strip()
+    with contextlib.suppress(ValueError):
+        if 0 < (seconds := float(text or 10)) < float("inf"):
+            return max(seconds, 0.05)
+    run.warn(f'SHUTDOWN_DETECTION_INTERVAL="{text}" is not a number of seconds, so 10 is used.')
+    return 10.0
+
+
+def _strategy(info: str) -> str | None:
+    try:
+        return str(ast.literal_eval(info.strip()[:10_000])[-1]["Strategy"])[:200]
+    except (ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
+        return None

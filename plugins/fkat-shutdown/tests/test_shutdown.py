@@ -1,0 +1,220 @@
+import os
+import signal
+import textwrap
+
+import pytest
+
+from fkat_core import Run, SettingsError, hookimpl
+from fkat_core.testing import FakeRun
+from harness.jobs import wait_until
+
+FIT = """
+import os, signal, sys, time
+from harness.tiny import *
+
+class Paced(Model):
+    def at(self, step):
+        time.sleep(0.01 + 0.04 * self.global_rank)
+
+{changes}
+model, t = Paced(), trainer(max_epochs=100, min_epochs=100)
+t.fit(model, loader(1000, num_workers={workers}), loader(2))
+print(t.global_step)
+"""
+RESUME = """
+import sys
+from harness.tiny import *
+step = torch.load(sys.argv[1], weights_only=False)["global_step"]
+t = trainer(max_steps=step + 2)
+t.fit(Model(), loader(1000), ckpt_path=sys.argv[1])
+print(step, t.global_step)
+"""
+
+
+def fit(changes="", workers=0):
+    return FIT.format(changes=textwrap.dedent(changes), workers=workers)
+
+
+def stopped(jobs):
+    """The summary of a run whose ranks stopped after one step, with one checkpoint of it."""
+    summary = jobs.summary()
+    assert (summary["status"], summary["plugin_errors"]) == ("stopped", [])
+    assert {rank["step"] for rank in summary["ranks"]} == {summary["steps"]}
+    (checkpoint,) = (jobs.run_folder / "artifacts/shutdown").iterdir()
+    assert jobs.artifacts("shutdown") == [checkpoint]
+    assert checkpoint.name == f"step{summary['steps']}.ckpt"
+    return summary
+
+
+@pytest.mark.parametrize("signalled", [[0], [1], [0, 1]])
+def test_sigterm_to_any_rank_stops_all_after_one_step(jobs, signalled):
+    ranks = jobs.start_ranks(2, fit(workers=1), FKAT_PLUGINS="shutdown,crash")
+    jobs.wait_for(lambda summary: summary["steps"] > 3)
+    for rank in signalled:
+        ranks[rank].signal(signal.SIGTERM, group=True)  # the DataLoader's worker too
+    assert [job.wait(143).stdout for job in ranks] == ["", ""]
+    summary = stopped(jobs)
+    assert (summary["crash"]["cause"], summary["crash"]["exit_code"]) == ("terminated", 143)
+    assert summary["crash"]["rank"] in signalled
+    wait_until(lambda: not jobs.survivors())
+
+
+def test_sigterm_under_lightnings_own_launcher_leaves_a_checkpoint_that_resumes(jobs):
+    job = jobs.start(fit().replace("min_epochs=100", "devices=2, strategy='ddp'"), FKAT_PLUGINS="shutdown")
+    jobs.wait_for(lambda summary: summary["world_size"] == 2 and not summary["missing_ranks"] and summary["steps"] > 3)
+    job.signal(signal.SIGTERM, group=True)
+    job.wait(143)
+    summary = stopped(jobs)
+    resumed = jobs.run(jobs.write(RESUME, "resume.py"), summary["tags"]["checkpoint"], FKAT_PLUGINS="shutdown")
+    assert resumed.stdout.split() == [str(summary["steps"]), str(summary["steps"] + 2)]
+    assert (jobs.summary()["status"], jobs.summary()["steps"]) == ("finished", summary["steps"] + 2)
+
+
+def test_fkat_stop_lets_fit_return_despite_min_epochs(jobs):
+    ranks = jobs.start_ranks(2, fit(), FKAT_PLUGINS="shutdown")
+    jobs.wait_for(lambda summary: summary["steps"] > 3)
+    jobs.fkat("stop")
+    steps = [int(job.wait().stdout) for job in ranks]
+    summary = stopped(jobs)
+    assert (steps, summary["crash"], summary["batches"]["validation"]) == ([summary["steps"]] * 2, None, 0)
+    assert "is not running: its status is stopped" in jobs.fkat("stop", expect=2).stderr
+
+
+@pytest.mark.parametrize(("ranks", "steps"), [("0,1", {7}), ("1", {7, 8})])  # rank 0 may hear of it a step late
+def test_a_schedule_on_any_rank_stops_all(jobs, ranks, steps):
+    jobs.run_ranks(2, fit(), FKAT_PLUGINS="shutdown", FKAT_SHUTDOWN_SCHEDULE="steps 7", FKAT_SHUTDOWN_RANKS=ranks)
+    assert stopped(jobs)["steps"] in steps
+
+
+def test_a_time_limit_stops_the_run(jobs):
+    jobs.run(fit(), FKAT_PLUGINS="shutdown", FKAT_SHUTDOWN_TIME_LIMIT="1s")
+    assert stopped(jobs)["stop"]["reason"] == "its time limit of 1 s"
+
+
+IN_BACKWARD = """
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        if self.global_step == 4:
+            loss.register_hook(lambda grad: signal.raise_signal(signal.SIGUSR1))
+        return loss
+    Paced.training_step = training_step
+"""
+
+
+def test_a_warning_signal_inside_backward_is_acted_on_after_the_step(jobs):
+    job = jobs.run(fit(IN_BACKWARD), FKAT_PLUGINS="shutdown", FKAT_SHUTDOWN_SIGNALS="usr1")
+    summary = stopped(jobs)
+    assert (job.stdout, summary["steps"], summary["crash"]) == ("5\n", 5, None)
+
+
+@pytest.mark.parametrize("signals", ["", "SIGUSR1"])
+def test_lightnings_slurm_requeue_keeps_working(jobs, signals):
+    scontrol = jobs.write('#!/bin/sh\necho "$@" > requeued\n', "scontrol")
+    scontrol.chmod(0o755)
+    slurm = {"SLURM_NTASKS": 1, "SLURM_JOB_ID": 77, "SLURM_JOB_NAME": "job", "SLURM_PROCID": 0, "SLURM_LOCALID": 0}
+    script = fit(IN_BACKWARD).replace("max_epochs=100, min_epochs=100", "max_steps=8")
+    env = {"PATH": f"{jobs.folder}:{os.environ['PATH']}", "SLURM_NODEID": 0, "SLURM_NODELIST": "127.0.0.1", **slurm}
+    job = jobs.run(script, FKAT_PLUGINS="shutdown", FKAT_SHUTDOWN_SIGNALS=signals, **env)
+    assert (jobs.folder / "requeued").read_text() == "requeue 77\n"
+    assert len(list(jobs.folder.glob("hpc_ckpt_*.ckpt"))) == 1
+    assert job.stdout == ("5\n" if signals else "8\n")
+
+
+@pytest.mark.parametrize(("method", "stage"), [("validate", "validation"), ("test", "test"), ("predict", "predict")])
+def test_evaluation_stops_too(jobs, method, stage):
+    script = f"from harness.tiny import *\ntrainer().{method}(Model(), loader(1000))"
+    jobs.run_ranks(2, script, FKAT_PLUGINS="shutdown", FKAT_SHUTDOWN_SCHEDULE="every 6 batches")
+    summary = jobs.summary()
+    assert (summary["status"], summary["batches"][stage], summary["artifacts"]) == ("stopped", 6, [])
+
+
+def test_sigterm_in_the_middle_of_validation_does_not_wait_for_its_end(jobs):
+    script = """
+        import signal
+        from harness.tiny import *
+        class Preempted(Model):
+            def validation_step(self, batch, batch_idx):
+                if batch_idx == 5:
+                    signal.raise_signal(signal.SIGTERM)
+        trainer(max_epochs=2).fit(Preempted(), loader(3), loader(100))
+    """
+    jobs.run(script, FKAT_PLUGINS="shutdown", expect=143)
+    assert (stopped(jobs)["steps"], jobs.summary()["batches"]["validation"]) == (3, 6)
+
+
+PLAIN = """
+    import ctypes, signal, time, fkat_core
+    signal.signal(signal.SIGTERM, lambda *_: print("the script's own handler"))
+    with fkat_core.Run() as run:
+        for epoch in range(3):
+            for step in run.steps(range(1, 100)):
+                if step == 5:
+                    {action}  # here
+                if run.should_stop:
+                    print("saving after", step)
+    print("not reached")
+"""
+
+
+def test_a_plain_loop_sees_should_stop_once_and_exits_with_143(jobs):
+    script = PLAIN.format(action="signal.raise_signal(signal.SIGTERM)")
+    job = jobs.run(script, fresh=True, FKAT_PLUGINS="shutdown", expect=143)
+    assert job.stdout == "the script's own handler\nsaving after 6\n"
+    assert (jobs.summary()["status"], jobs.summary()["crash"]["cause"]) == ("stopped", "terminated")
+
+
+@pytest.mark.parametrize(("library", "status"), [("CDLL", 143), ("PyDLL", -signal.SIGKILL)])
+def test_a_rank_stuck_in_native_code_is_ended_after_its_stack_is_saved(jobs, library, status):
+    action = f"lock = ctypes.create_string_buffer(64); [ctypes.{library}(None).pthread_mutex_lock(lock) for _ in 'ab']"
+    job = jobs.start(PLAIN.format(action=action), fresh=True, FKAT_PLUGINS="shutdown,crash", FKAT_SHUTDOWN_GRACE="1s")
+    jobs.wait_for(lambda summary: summary["steps"] == 4)
+    job.signal(signal.SIGTERM)
+    job.wait(status)
+    wait_until(lambda: not jobs.survivors())
+    summary = jobs.summary()
+    assert (summary["status"], summary["crash"]["cause"], summary["crash"]["step"]) == ("failed", "terminated", 5)
+    assert summary["crash"]["location"] == jobs.line("# here")
+
+
+class Tracker:
+    def __init__(self, **tags):
+        self.tags, self.history = tags, []
+
+    @hookimpl
+    def publish_tags(self, tags):
+        self.tags.update(tags)
+        self.history += [tags["shutdown"]] if "shutdown" in tags else []
+
+    @hookimpl
+    def read_tags(self):
+        self.reads = getattr(self, "reads", 0) + 1
+        return dict(self.tags)
+
+
+def test_a_trackers_tag_stops_the_run_and_is_answered(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHUTDOWN_DETECTION_INTERVAL", "0.05")
+    tracker = Tracker(shutdown="", shutdown_info=str([{"Strategy": "old"}, {"Strategy": "Preempt"}]))
+    with FakeRun(tmp_path, {"shutdown": None, "tracker": tracker}) as run:
+        for _ in run.steps(range(100)):
+            wait_until(lambda: run.stop_request)  # training is stuck while the tag is found
+    assert run.summary()["stop"]["reason"] == "the tag shutdown, with the strategy Preempt"
+    assert (run.step, tracker.history) == (2, ["SHUTTING_DOWN", "JOB_FINISHED"])
+
+    tracker.reads = 0
+    with FakeRun(tmp_path, {"shutdown": None, "tracker": tracker}) as run:
+        for _ in run.steps(range(3)):
+            wait_until(lambda: tracker.reads > 12)
+    assert (run.status, run.step) == ("finished", 3)
+
+
+def test_handlers_are_restored(tmp_path):
+    before = signal.getsignal(signal.SIGTERM)
+    with Run(dir=tmp_path, plugins="shutdown") as run:
+        during = [signal.getsignal(signal.SIGTERM) for _ in run.steps([1])]
+    assert during != [before] == [signal.getsignal(signal.SIGTERM)]
+    assert signal.set_wakeup_fd(-1) == -1
+
+
+def test_an_unknown_signal_is_refused(tmp_path):
+    with pytest.raises(SettingsError, match=r'shutdown\.signals="USR7": .* unknown name "USR7"'):
+        Run(dir=tmp_path, plugins="shutdown", shutdown={"signals": "USR7"}).__enter__()
