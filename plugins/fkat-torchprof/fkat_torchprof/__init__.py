@@ -1,0 +1,1 @@
+"""torch.profiler windows: traces, operator tables, stacks."""

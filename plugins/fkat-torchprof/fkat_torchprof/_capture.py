@@ -1,0 +1,203 @@
+"""One torch.profiler session: start, stop and export. This is all that the training thread does."""
+
+import contextlib
+import functools
+import gzip
+import json
+import os
+import shutil
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from fkat_core import Run, Window
+from fkat_torchprof import _categories, _files, _rivals
+from fkat_torchprof._cupti import Cupti
+from fkat_torchprof._options import Options
+
+_recording: list["Capture"] = []
+
+
+class Capture:
+    def __init__(self, run: Run, window: Window, options: Options, cupti: Cupti) -> None:
+        self._run = run
+        self._window = window
+        self._options = options
+        self._cupti = cupti
+        self._thread = threading.get_ident()
+        self._undo = contextlib.ExitStack()
+        self._is_cancelled = False
+        self._error: Exception | None = None
+        self.is_exported = False
+
+        arguments = options.arguments
+        arguments["activities"] = _activities(arguments["activities"], run)
+        arguments["experimental_config"] = _experimental_config(arguments, options.memory_timeline)
+        self._on_trace_ready = arguments.pop("on_trace_ready", None)
+        if options.execution_trace:
+            observer = torch.profiler.ExecutionTraceObserver()
+            observer.register_callback(str(window.folder / _files.EXECUTION_TRACE))
+            arguments["execution_trace_observer"] = observer
+        self._profiler = _rivals.unregistered_profiler(**arguments)
+        self.expects_kernels = self._profiler.use_device is not None
+        self._uses_cupti = self._profiler.use_device == "cuda"
+
+    def start(self) -> None:
+        profiler, run = self._profiler, self._run
+        _install_fork_hook()
+        self._cupti.settle()
+        with _quiet_kineto(), _without_importing_inductor():
+            profiler.prepare_trace()
+        if self._uses_cupti:
+            self._cupti.warm_up()
+        self._undo.callback(self._remove_observer)
+        profiler.start_trace()
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            profiler.add_metadata_json("distributedInfo", json.dumps({"rank": run.rank, "world_size": run.world_size}))
+        self._undo.enter_context(_rivals.on_arrival(self._give_way))
+        _recording.append(self)
+
+    def stop(self) -> None:
+        if self._error:
+            raise self._error
+        if self in _recording:
+            self._finish(may_detach=self._window.reason != "continuous" or self._window.last)
+
+    def disown(self) -> None:
+        """In a forked child, such as a DataLoader worker, which would otherwise record for as long as it lives."""
+        torch.autograd.profiler._run_on_profiler_stop()
+        if torch.autograd._profiler_enabled():
+            torch.autograd._enable_record_function(False)
+            if self._profiler.with_stack:
+                sys.setprofile(None)
+
+    def _give_way(self) -> None:
+        """Called from inside the job's own profiler, so it must not raise."""
+        if self not in _recording or self._is_cancelled:
+            return
+        if threading.get_ident() != self._thread:  # only the thread that started a session can stop it
+            self._is_cancelled = True
+            return
+        self._run.warn("torchprof: the job's own torch profiler has started, so ours ends its window and stands aside.")
+        try:
+            self._finish(may_detach=False)
+        except Exception as error:
+            self._error = error
+
+    def _finish(self, may_detach: bool) -> None:
+        _recording.remove(self)
+        with self._undo:
+            # Lightning's PyTorchProfiler stops whichever session it finds.
+            is_enabled = torch.autograd._profiler_enabled()
+            if is_enabled and not self._is_cancelled:
+                self._stop_session(may_detach)
+            elif is_enabled:
+                _rivals.discard_session()
+            elif not self._is_cancelled:
+                torch.autograd.profiler._run_on_profiler_stop()
+        if is_enabled and not self._is_cancelled:
+            self._export()
+        else:
+            self._run.warn("the job's own torch profiler has cancelled a window, so ours stands aside.")
+        self._profiler.profiler = None  # the events would otherwise wait for the garbage collector
+
+    def _stop_session(self, may_detach: bool) -> None:
+        _rivals.end_open_annotations()
+        if self._run.crash and self._profiler.profiler:
+            self._profiler.profiler.use_device = None  # so that torch does not wait for a GPU that may be stuck
+        with self._cupti.detaching() if self._uses_cupti and may_detach else contextlib.nullcontext():
+            self._profiler.stop_trace()
+
+    def _remove_observer(self) -> None:
+        if observer := self._profiler.execution_trace_observer:
+            observer.stop()
+            if "execution_trace_observer" not in self._options.profile or self._options.execution_trace:
+                observer.cleanup()
+
+    def _export(self) -> None:
+        profiler: Any = self._profiler
+        folder = self._window.folder
+        trace = folder / _files.TRACE
+        profiler.export_chrome_trace(str(trace))
+        if not trace.exists():  # Kineto raises nothing
+            self._run.warn("a trace could not be written. Is the disk full?")
+            return
+        self.is_exported = True
+        if profiler.with_flops:  # the trace leaves them out
+            events = profiler.profiler.kineto_results.events()
+            flops = {event.correlation_id(): count for event in events if (count := event.flops())}
+            (folder / _files.FLOPS).write_text(json.dumps(flops))
+        if self._options.memory_timeline:
+            _categories.export_in_background(profiler, folder)
+        if self._on_trace_ready:
+            profiler.export_chrome_trace = functools.partial(_copy_trace, trace)  # Kineto exports only once
+            self._on_trace_ready(profiler)
+
+
+def _activities(wanted: Any, run: Run) -> list[Any]:
+    supported = {activity.name.lower(): activity for activity in torch.profiler.supported_activities()}
+    if not wanted:
+        # Recording a device that the job has not touched would initialise it.
+        in_use = [name for name in supported if getattr(getattr(torch, name, None), "is_initialized", bool)()]
+        return [supported[name] for name in {"cpu", *in_use}]
+    found = []
+    for activity in [wanted] if isinstance(wanted, str) else wanted:
+        if isinstance(activity, str) and activity.lower() not in supported:
+            run.warn(f"this torch cannot record the activity {activity} here, so it is left out.")
+        elif (chosen := supported[activity.lower()] if isinstance(activity, str) else activity) not in found:
+            found.append(chosen)
+    return found or [ProfilerActivity.CPU]
+
+
+def _experimental_config(arguments: dict[str, Any], needs_events: bool) -> Any:
+    config_class: Any = torch._C._profiler._ExperimentalConfig
+    if (given := arguments.get("experimental_config")) is not None:
+        return config_class(**given) if isinstance(given, dict) else given
+    needs_events |= any(arguments.get(name) for name in ("with_stack", "with_flops", "on_trace_ready"))
+    # trace_only, which older versions lack, halves the time that stopping takes.
+    return config_class(trace_only=True) if hasattr(config_class, "trace_only") and not needs_events else None
+
+
+def _copy_trace(trace: Path, path: str, **_: object) -> None:
+    with trace.open("rb") as source, (gzip.open if str(path).endswith(".gz") else open)(path, "wb") as target:
+        shutil.copyfileobj(source, target)
+
+
+@contextlib.contextmanager
+def _quiet_kineto() -> Iterator[None]:
+    """Kineto announces each start and stop on stderr. It reads its log level once, in the first session."""
+    if "KINETO_LOG_LEVEL" in os.environ:
+        yield
+        return
+    os.environ["KINETO_LOG_LEVEL"] = "6"
+    try:
+        yield
+    finally:
+        del os.environ["KINETO_LOG_LEVEL"]
+
+
+@contextlib.contextmanager
+def _without_importing_inductor() -> Iterator[None]:
+    """torch asks `hasattr(torch, "_inductor")`, which imports it: two seconds, in a job that has no use for it."""
+    lazy: set[str] = getattr(torch, "_lazy_modules", set())
+    hidden = lazy & {"_inductor"}
+    lazy -= hidden
+    try:
+        yield
+    finally:
+        lazy |= hidden
+
+
+@functools.cache
+def _install_fork_hook() -> None:
+    os.register_at_fork(after_in_child=_disown_after_fork)
+
+
+def _disown_after_fork() -> None:
+    while _recording:
+        _recording.pop().disown()

@@ -1,0 +1,70 @@
+"""Has torch sort a window's memory by kind of tensor, in a forked child.
+
+That needs the live profiler and takes ten times as long as the export, so it cannot wait for the report process
+and must not hold up training.
+"""
+
+import contextlib
+import fcntl
+import gc
+import os
+import signal
+import threading
+import time
+import warnings
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from fkat_torchprof import _files
+
+_TIME_LIMIT = 600
+
+
+def export_in_background(profiler: Any, folder: Path) -> None:
+    """The log stays locked for as long as the child lives, and holds its error if it had one."""
+    device = "cpu"
+    if kind := profiler.use_device:
+        device = f"{kind}:{getattr(torch, kind).current_device()}"
+    trainer = os.getpid()
+    with (folder / _files.CATEGORIES_LOG).open("wb", buffering=0) as log, warnings.catch_warnings(action="ignore"):
+        fcntl.flock(log, fcntl.LOCK_EX)
+        try:
+            child = os.fork()
+        except OSError as error:
+            log.write(f"cannot fork: {error.strerror}".encode())
+            return
+        if not child:
+            _export(profiler, folder / _files.CATEGORIES, device, trainer, log.fileno())
+    threading.Thread(target=_reap, args=[child], name="fkat-torchprof", daemon=True).start()
+
+
+def _export(profiler: Any, path: Path, device: str, trainer: int, log: int) -> NoReturn:
+    try:
+        gc.disable()  # the job's finalizers are not ours to run
+        signal.set_wakeup_fd(-1)
+        for number in signal.valid_signals():
+            if callable(signal.getsignal(number)):
+                signal.signal(number, signal.SIG_DFL)
+        signal.alarm(_TIME_LIMIT)
+        os.nice(10)
+        threading.Thread(target=_end_with, args=[trainer], daemon=True).start()
+        scratch = path.with_suffix(".part")
+        profiler.export_memory_timeline(str(scratch), device)
+        scratch.replace(path)
+    except BaseException as error:
+        os.write(log, f"{type(error).__name__}: {error}".encode(errors="replace"))
+    finally:
+        os._exit(0)
+
+
+def _end_with(trainer: int) -> None:
+    while os.getppid() == trainer:
+        time.sleep(0.2)
+    os._exit(0)
+
+
+def _reap(child: int) -> None:
+    with contextlib.suppress(ChildProcessError):  # the job may reap its children itself
+        os.waitpid(child, 0)

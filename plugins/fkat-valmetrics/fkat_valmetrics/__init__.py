@@ -1,0 +1,1 @@
+"""Each validation's metrics as a JSON file."""

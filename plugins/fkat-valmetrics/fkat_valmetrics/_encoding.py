@@ -1,0 +1,50 @@
+"""Whatever was logged, as strictly valid JSON. One odd value never costs another."""
+
+import json
+import math
+import numbers
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+_MAX_DEPTH = 16
+_MAX_ELEMENTS = 100_000
+
+
+def encode(results: Mapping[Any, Any]) -> bytes:
+    return json.dumps(_safely(results, ()), indent=1, allow_nan=False).encode() + b"\n"
+
+
+def _safely(value: Any, within: tuple[int, ...]) -> object:
+    if len(within) > _MAX_DEPTH or id(value) in within:
+        return f"<{type(value).__name__} nested too deeply>"
+    try:
+        return _plain(value, (*within, id(value)))
+    except Exception as error:
+        return f"<{type(value).__name__} that raised {type(error).__name__}>"
+
+
+def _plain(value: Any, within: tuple[int, ...]) -> object:
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(str(int(value)))  # raises now for one too long to print
+    if isinstance(value, numbers.Real | Decimal):
+        number = float(value)
+        return number if math.isfinite(number) else json.dumps(number)  # "NaN", "Infinity" or "-Infinity"
+    if isinstance(value, Mapping):
+        table: dict[str, object] = {}
+        for key, item in value.items():
+            name = str(key)
+            while name in table:  # 1 and "1"
+                name += "'"
+            table[name] = _safely(item, within)
+        return table
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_safely(item, within) for item in value]
+    if hasattr(value, "tolist"):  # tensors and arrays, on any device
+        shape = tuple(getattr(value, "shape", ()))
+        if math.prod(shape) > _MAX_ELEMENTS:
+            return f"<{type(value).__name__} of shape {shape}>"
+        return _safely(value.tolist(), within)
+    return str(value)

@@ -1,0 +1,69 @@
+"""What is made of the raw dumps, in a process of its own."""
+
+import gc
+import json
+import os
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+TRACE = "trace.json"
+PAGE = "trace.html"
+PACKED = "trace.cvf"
+TORCH_TRACE = ".torch.json"
+CHILDREN = ".children"
+
+_WAIT_FOR_CHILDREN = 10.0
+_OVERFLOW = "Only the newest calls were kept: FKAT_VIZTRACER_ENTRIES keeps more"
+_RAW_NAME = re.compile(r'("cat":"fee","dur":[-\d.]+,"name":)"(.*?)"(?=\},\{|,"args":|\}\], )', re.DOTALL)
+
+
+def make_reports(folder: Path, formats: list[str], with_sources: bool, base_time: int) -> None:
+    from viztracer.report_builder import ReportBuilder
+
+    gc.disable()
+    parts: list[Any] = [_load(path) for path in [folder / TRACE, *_childrens_dumps(folder / CHILDREN)]]
+    if (folder / TORCH_TRACE).exists():
+        parts.append((str(folder / TORCH_TRACE), {"type": "torch", "base_offset": base_time}))
+    builder = ReportBuilder(parts, verbose=0, base_time=base_time)
+    scratch = folder / f".{TRACE}"
+    builder.save(str(scratch), file_info=with_sources)
+    if "html" in formats:
+        builder.save(str(folder / PAGE), file_info=with_sources)
+    if "cvf" in formats:
+        from viztracer.vcompressor import VCompressor
+
+        VCompressor().compress(builder.combined_json, str(folder / PACKED))
+    if "json" in formats:
+        scratch.replace(folder / TRACE)
+    else:
+        (folder / TRACE).unlink()
+
+
+def _load(path: Path) -> Any:
+    text = path.read_text(encoding="utf-8", errors="replace")
+    try:
+        trace = json.loads(text, strict=False)
+    except ValueError:  # the dump does not escape the names of functions and types
+        trace = json.loads(_RAW_NAME.sub(lambda match: match[1] + json.dumps(match[2]), text), strict=False)
+    if trace["viztracer_metadata"].get("overflow"):
+        process = trace["traceEvents"][0]
+        process["args"]["name"] += f" ({_OVERFLOW})"
+    return trace
+
+
+def _childrens_dumps(folder: Path) -> list[Path]:
+    """A child that is stuck, or has become another program, is left out."""
+    deadline = time.monotonic() + _WAIT_FOR_CHILDREN
+    while any(_is_alive(int(path.stem)) for path in folder.glob("*.part")) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return sorted(folder.glob("*.json"))
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,102 @@
+"""Starts and stops a VizTracer so that nothing of it stays active in between."""
+
+import builtins
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import viztracer
+
+_GLOBAL = "__viz_tracer__"  # where viztracer.get_tracer looks
+
+# A tracer is reused and never freed. Each takes one of a process's 1,024 pthread keys for good, threads that it has
+# seen write into it when they end, and freeing it clears the threading module's profile hook, whoever's that is.
+_tracers: list[tuple[dict[str, Any], Any]] = []
+
+
+def hook_is_taken() -> bool:
+    monitoring = getattr(sys, "monitoring", None)  # which viztracer and cProfile use from Python 3.12 on
+    return sys.getprofile() is not None or bool(monitoring and monitoring.get_tool(monitoring.PROFILER_ID))
+
+
+class Tracing:
+    def __init__(self, arguments: dict[str, Any], threads: bool) -> None:
+        self.arguments = arguments
+        self._threads = threads and not hasattr(sys, "monitoring")
+        self._thread_hook: Any = threading.getprofile()
+        self._global = vars(builtins).get(_GLOBAL)
+        self._tracer = _tracer(arguments)
+
+    @property
+    def base_time(self) -> int:
+        return int(self._tracer.get_base_time())
+
+    def start(self) -> None:
+        tracer = self._tracer
+        self.forget()
+        tracer.log_gc = bool(self.arguments.get("log_gc"))
+        if self.arguments.get("register_global", True):
+            tracer.register_global()
+        if self._threads:
+            threading.setprofile(tracer.threadtracefunc)
+        if not tracer.log_sparse:
+            tracer.start()
+
+    def stop(self) -> bool:
+        """False if another profiler has taken the hook meanwhile."""
+        tracer, hook = self._tracer, sys.getprofile()
+        is_ours = hook is tracer or hasattr(sys, "monitoring") or not tracer.enable
+        if is_ours or hook is None or tracer.log_torch:
+            tracer.stop("flush_as_finish")
+        else:
+            # Stopping clears the calling thread's hook, which is now the other profiler's.
+            elsewhere = threading.Thread(target=tracer.stop, args=["flush_as_finish"])
+            elsewhere.start()
+            elsewhere.join()
+        tracer.log_gc = False
+        if self._threads:
+            threading.setprofile(self._thread_hook)
+        if vars(builtins).get(_GLOBAL) is tracer:
+            del vars(builtins)[_GLOBAL]
+            if self._global is not None:
+                vars(builtins)[_GLOBAL] = self._global
+        return bool(is_ours)
+
+    def forget(self) -> None:
+        self._tracer.clear()
+        self._tracer.reset_stack()
+
+    def leave_torch_to_the_parent(self) -> None:
+        """In a forked child, where stopping the torch profiler of `log_torch` would crash."""
+        tracer = self._tracer
+        if tracer.torch_profile is not None:
+            self._inherited, tracer.torch_profile, tracer.log_torch = tracer.torch_profile, None, False
+            sys.modules["torch"].autograd._enable_record_function(False)
+
+    def dump(self, path: Path, torch_path: Path | None = None) -> None:
+        """Write the ring as it is, and empty it."""
+        tracer = self._tracer
+        profile, tracer.torch_profile = tracer.torch_profile, None
+        if profile is not None and torch_path:
+            profile.export_chrome_trace(str(torch_path))
+        if self.arguments.get("plugins"):  # they expect parsed data
+            tracer.parsed = False
+            tracer.save(str(path), file_info=False)
+            tracer.data = {}
+        else:
+            tracer.dump(str(path), sanitize_function_name=True)
+
+
+def _tracer(arguments: dict[str, Any]) -> Any:
+    for known, tracer in _tracers:
+        if known == arguments:
+            return tracer
+    thread_hook: Any = threading.getprofile()
+    try:
+        tracer = viztracer.VizTracer(**{**arguments, "register_global": False, "log_gc": False})
+    finally:  # merely making one installs both hooks
+        sys.setprofile(None)
+        threading.setprofile(thread_hook)
+    _tracers.append((arguments, tracer))
+    return tracer
