@@ -1,0 +1,98 @@
+"""What plugins may ask of a Hugging Face Trainer."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fkat_core import Bridge, Stop
+from fkat_transformers._shadow import shadowed
+
+
+class EvaluationStopped(SystemExit):
+    """Nothing else ends an evaluation early, and partial results would be taken for whole ones."""
+
+
+class TrainerBridge(Bridge):
+    name = "transformers"
+    validates_in_step = True
+
+    def __init__(self, trainer: Any, is_training: bool) -> None:
+        super().__init__(trainer.model)
+        self.trainer = trainer
+        self.can_checkpoint = is_training
+        self.single_process = trainer.args.world_size == 1
+        self.is_evaluating = self.is_halted = False
+        self.results: dict[str, Any] | None = None
+
+    @property
+    def optimizers(self) -> Sequence[Any]:
+        optimizer = self.trainer.optimizer
+        return [] if optimizer is None else [getattr(optimizer, "optimizer", optimizer)]  # without Accelerate's wrapper
+
+    @property
+    def loggers(self) -> Sequence[Any]:
+        return list(self.trainer.callback_handler.callbacks)
+
+    @property
+    def epoch(self) -> int:
+        return int(self.trainer.state.epoch or 0)
+
+    def validation_results(self) -> dict[str, Any] | None:
+        return self.results
+
+    def save_checkpoint(self, stem: str) -> str:
+        """The Trainer's own checkpoint folder, which has no suffix."""
+        if "://" in stem:
+            raise ValueError("the Trainer writes checkpoints to local folders only")
+        trainer, path = self.trainer, Path(stem).absolute()
+        scratch = path.with_name(f".{path.name}.part")
+        name = f"checkpoint-{trainer.state.global_step}"
+        with (
+            shadowed(trainer, "_get_output_dir", lambda trial: str(scratch)),
+            shadowed(trainer.args, "save_only_model", False),
+            shadowed(trainer.args, "save_total_limit", None),
+            shadowed(trainer.args, "push_to_hub", False),
+        ):
+            trainer._save_checkpoint(trainer.model_wrapped, None)
+        trainer.accelerator.wait_for_everyone()
+        if trainer.is_local_process_zero():
+            with contextlib.suppress(FileNotFoundError):  # another node that shares the folder was first
+                _move(scratch / name, path)
+                scratch.rmdir()
+                self._offer_for_resuming(path, name)
+        trainer.accelerator.wait_for_everyone()
+        return stem
+
+    def _offer_for_resuming(self, path: Path, name: str) -> None:
+        """`resume_from_checkpoint=True` looks in the output folder alone."""
+        link = Path(self.trainer.args.output_dir, name)
+        if self.trainer.args.should_save:
+            with contextlib.suppress(OSError):
+                link.symlink_to(os.path.relpath(path.resolve(), link.parent.resolve()), target_is_directory=True)
+
+    def halt(self, stop: Stop) -> None:
+        if stop.exit_code:
+            raise SystemExit(stop.exit_code)
+        self.is_halted = True
+        self.keep_halted()
+        if self.is_evaluating:
+            raise EvaluationStopped(0)
+
+    def keep_halted(self) -> None:
+        """The Trainer would otherwise evaluate and save once more on its way out."""
+        if self.is_halted:
+            control = self.trainer.control
+            control.should_training_stop, control.should_evaluate, control.should_save = True, False, False
+
+
+def _move(folder: Path, to: Path) -> None:
+    try:
+        folder.rename(to)
+    except FileNotFoundError:
+        raise
+    except OSError:  # an earlier attempt stopped at the same step
+        shutil.rmtree(to)
+        folder.rename(to)

@@ -1,0 +1,256 @@
+"""Translates one call of `train`, `evaluate` or `predict` into calls on the run's driver."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from transformers import TrainerCallback
+
+import fkat_core
+from fkat_core import Driver, Phase, Run, SettingsError, Stage
+from fkat_transformers._bridge import EvaluationStopped, TrainerBridge
+from fkat_transformers._shadow import shadowed
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _guarded(method: Method) -> Method:
+    """Does nothing unless we drive. An error costs one warning, and then we drive no more."""
+
+    @functools.wraps(method)
+    def guarded(self: "Recording", *args: Any, **kwargs: Any) -> Any:
+        if self._run is None or self._driver.bridge is not self._bridge:
+            return None
+        try:
+            return method(self, *args, **kwargs)
+        except Exception as error:
+            fkat_core.bridge_failed("transformers", error)
+            self._run = None
+            with contextlib.suppress(Exception):
+                self._driver.detach()
+            return None
+
+    return cast(Method, guarded)
+
+
+class Recording(TrainerCallback):  # type: ignore[misc]
+    _bridge: TrainerBridge
+    _driver: Driver
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._run: Run | None = None
+        self._undo = contextlib.ExitStack()
+        self._batch = self._loss = None
+        self._batches_left = -1  # of an evaluation, or negative if that is not known
+        self._first_step: int | None = None
+
+    def open(self, is_training: bool) -> None:
+        trainer, run = self._trainer, fkat_core.current_run()
+        asked = [one.fkat_settings for one in trainer.callback_handler.callbacks if hasattr(one, "fkat_settings")]
+        if not (asked or run or fkat_core.opted_in()):
+            return
+        if run and run.driver.in_batch and run.bridge.name != "loop":
+            return  # this call is part of another driver's step
+        try:
+            self._bridge = TrainerBridge(trainer, is_training)
+            self._run = fkat_core.script_run(self._bridge, asked[0] if asked else None)
+            self._driver = self._run.driver
+        except SettingsError:
+            raise
+        except Exception as error:
+            fkat_core.bridge_failed("transformers", error)
+        self._join_trainer()
+
+    @_guarded
+    def _join_trainer(self) -> None:
+        """On the instance, so that subclasses' overrides are timed too. Methods that a version lacks are skipped."""
+        trainer, handler = self._trainer, self._trainer.callback_handler
+        handler.callbacks.append(self)  # last, so that we see what the others have decided
+        self._undo.callback(lambda: self in handler.callbacks and handler.callbacks.remove(self))
+        self._surround(trainer, "get_batch_samples", self._fetch_began, self._fetch_ended)
+        self._surround(trainer, "training_step", self._batch_began, self._batch_computed)
+        self._surround(trainer, "prediction_step", self._batch_began, None)
+        self._surround(trainer.accelerator, "backward", self._backward_began, None)
+        self._surround(trainer, "_save_checkpoint", self._save_began, self._save_ended)
+        self._surround(trainer, "_maybe_log_save_evaluate", None, None, ends_on=EvaluationStopped)
+
+    def _surround(
+        self,
+        owner: Any,
+        name: str,
+        before: Callable[..., Any] | None,
+        after: Callable[[Any, Any], None] | None,
+        ends_on: type[BaseException] | tuple[()] = (),
+    ) -> None:
+        if (original := getattr(owner, name, None)) is None:
+            return
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            token = before and before(args, kwargs)
+            try:
+                result = original(*args, **kwargs)
+            except ends_on:
+                return None
+            except BaseException as error:
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # leave this frame out
+                raise
+            if after:
+                after(token, result)
+            return result
+
+        self._undo.enter_context(shadowed(owner, name, wrapper))
+
+    @_guarded
+    def raised(self, error: BaseException, is_outermost: bool) -> None:
+        if isinstance(error, EvaluationStopped):
+            self._end_evaluation()
+        elif is_outermost:
+            self._driver.fail(error)
+
+    def close(self) -> None:
+        self._undo.close()
+        self._detach()
+
+    @_guarded
+    def _detach(self) -> None:
+        self._driver.detach()
+
+    def exit_if_terminated(self) -> None:
+        """SIGTERM may have come too late for the ranks to agree on a step."""
+        run = self._run
+        if run and run.should_stop and run.stop_request and run.stop_request.exit_code:
+            raise SystemExit(run.stop_request.exit_code)
+
+    def _start_stage(self, stage: Stage) -> None:
+        assert self._run
+        if self._driver.stage is None and self._run.should_stop:
+            self._driver.carry_on()
+        self._bridge.model = self._trainer.model  # `model_init` may have replaced it
+        self._driver.start_stage(stage)
+
+    # Training
+
+    @_guarded
+    def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        assert self._run
+        if self._run.should_stop and not state.global_step:
+            self._run.warn("the run was stopped, so the script ends before it trains again.")
+            raise SystemExit(0)
+        if self._first_step is not None:  # `auto_find_batch_size` is trying again
+            self._driver.cancel_batch()
+            self._end_stages()
+            self._driver.resume(self._first_step)
+        elif state.global_step:
+            self._driver.resume(state.global_step, state.global_step * args.gradient_accumulation_steps)
+        self._first_step = self._run.step
+        self._start_stage("train")
+
+    @_guarded
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        self._driver.start_epoch()
+
+    @_guarded
+    def _fetch_began(self, args: Any, kwargs: Any) -> None:
+        self._driver.begin_batch()
+
+    @_guarded
+    def _fetch_ended(self, token: None, samples: Any) -> None:
+        if not samples[0]:
+            self._driver.cancel_batch()
+
+    @_guarded
+    def _batch_began(self, args: Any, kwargs: Any) -> None:
+        if self._driver.stage:
+            self._batch = args[1] if len(args) > 1 else kwargs.get("inputs")
+            self._driver.batch_arrived()
+
+    @_guarded
+    def _backward_began(self, args: Any, kwargs: Any) -> None:
+        self._driver.mark("backward")
+
+    @_guarded
+    def _batch_computed(self, token: None, loss: Any) -> None:
+        self._loss = loss
+        # Gradients are clipped before any callback says that the update has begun.
+        self._driver.mark("optimizer" if self._trainer.accelerator.sync_gradients else "other")
+
+    @_guarded
+    def on_substep_end(self, *_: Any, **__: Any) -> None:
+        self._end_batch(updated=False)
+
+    @_guarded
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._end_batch(updated=True)
+
+    def _end_batch(self, updated: bool) -> None:
+        batch, loss, self._batch, self._loss = self._batch, self._loss, None, None
+        self._driver.end_batch(updated, batch, loss)
+
+    @_guarded
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        self._bridge.keep_halted()
+
+    @_guarded
+    def _save_began(self, args: Any, kwargs: Any) -> Phase:
+        before = self._driver.phase
+        self._driver.mark("checkpoint")
+        return before
+
+    @_guarded
+    def _save_ended(self, before: Phase, result: None) -> None:
+        self._driver.mark(before)
+
+    @_guarded
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._end_stages()
+
+    def _end_stages(self) -> None:
+        self._bridge.is_evaluating = False
+        while self._driver.stage:
+            self._driver.end_stage()
+
+    # Evaluation and prediction
+
+    @_guarded
+    def entered(self, method: str, args: Any, kwargs: Any) -> bool:
+        """True if this call has opened a stage. Subclasses may call `evaluation_loop` without `evaluate`."""
+        opens_stage = method != "train" and not self._bridge.is_evaluating
+        if opens_stage:
+            description = args[1] if len(args) > 1 else kwargs.get("description")
+            self._bridge.is_evaluating, self._bridge.results = True, None
+            self._start_stage("predict" if method == "predict" or description == "Prediction" else "validation")
+        if method == "evaluation_loop":
+            self._batches_left = -1
+            with contextlib.suppress(TypeError):  # an iterable dataset has no length
+                self._batches_left = len(args[0] if args else kwargs["dataloader"])
+            self._expect_evaluation_batch()
+        return opens_stage
+
+    def _expect_evaluation_batch(self) -> None:
+        if self._batches_left:
+            self._driver.begin_batch(certain=self._batches_left > 0)
+
+    @_guarded
+    def on_prediction_step(self, *_: Any, **__: Any) -> None:
+        if self._bridge.is_evaluating:
+            self._end_batch(updated=True)
+            self._batches_left -= 1
+            self._expect_evaluation_batch()
+
+    @_guarded
+    def left(self, method: str, has_opened_stage: bool, result: Any) -> None:
+        if method == "evaluation_loop":
+            self._driver.cancel_batch()
+        if has_opened_stage:
+            metrics = getattr(result, "metrics", result)
+            self._bridge.results = dict(metrics) if isinstance(metrics, dict) else None
+            self._end_evaluation()
+
+    def _end_evaluation(self) -> None:
+        if self._bridge.is_evaluating:
+            self._bridge.is_evaluating = False
+            self._driver.cancel_batch()
+            self._driver.end_stage()
