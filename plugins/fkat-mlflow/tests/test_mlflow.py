@@ -16,7 +16,7 @@ import pytest
 import requests
 from hypothesis import given, strategies
 
-from fkat_core import Crash, Finding, Metrics, RunFolder, SettingsError, hookimpl, report_crash
+from fkat_core import Finding, Metrics, SettingsError, hookimpl
 from fkat_core.testing import Delivered, FakeRun, check_sink
 from fkat_mlflow import _names
 from harness.jobs import free_port, wait_until
@@ -200,6 +200,22 @@ def test_a_tag_set_on_the_web_page_opens_a_window(tracker, tmp_path):
         assert run.tags == {"long": "x" * 9000, "look": "true"}
 
 
+def test_the_shutdown_tag_stops_the_job(tracker, jobs):
+    script = """
+        import itertools, time, fkat_core
+        with fkat_core.Run(shutdown={"poll_interval": 0.1}) as run:
+            for _ in run.steps(itertools.count()):
+                time.sleep(0.02)
+                if run.should_stop:
+                    break
+    """
+    job = jobs.start(script, fresh=True, **{**tracker.env, "FKAT_PLUGINS": "mlflow,shutdown"})
+    tracker.client.set_tag(wait_until(tracker.runs)[0].info.run_id, "shutdown", "true")
+    job.wait()
+    assert jobs.summary()["status"] == "stopped"
+    assert (tracker.run.info.status, tracker.run.data.tags["shutdown"]) == ("FINISHED", "JOB_FINISHED")
+
+
 def test_every_rank_joins_the_trainers_logger_and_a_killed_run_stops_running(tracker, jobs):
     script = """
         import os, sys, time
@@ -219,17 +235,17 @@ def test_every_rank_joins_the_trainers_logger_and_a_killed_run_stops_running(tra
         tiny.trainer(logger=MLFlowLogger(sys.argv[1], tracking_uri=sys.argv[2])).fit(Model(), tiny.loader())
     """
     with_password = tracker.uri.replace("//", "//user:hunter2@")
-    ranks = jobs.start_ranks(2, script, tracker.experiment, with_password, FKAT_PLUGINS="mlflow")
+    ranks = jobs.start_ranks(2, script, tracker.experiment, with_password, FKAT_PLUGINS="mlflow,crash")
     wait_until(lambda: all("ready" in job.stdout or job.returncode for job in ranks))
     wait_until(lambda: len(tracker.series("ours/rank1")) == 3)
+    assert tracker.run.info.status == "RUNNING"
     for job in ranks:
         job.signal(signal.SIGKILL)
-        job.wait(-signal.SIGKILL)
-    assert tracker.run.info.status == "RUNNING"
-    for rank, process in RunFolder(jobs.run_folder).ranks.items():
-        report_crash(process.folder, Crash("signal", rank, 3, "killed by SIGKILL", signal="SIGKILL"))
+    wait_until(lambda: not jobs.survivors())
     assert tracker.run.info.status == "FAILED"
-    assert tracker.run.data.tags["fkat.crash.rank1"] == "signal at step 3: killed by SIGKILL"
+    assert tracker.run.data.tags["fkat.crash.rank1"].startswith("signal at step 3")
+    assert "SIGKILL" in tracker.run.data.tags["crash_info"]
+    assert tracker.client.list_artifacts(tracker.run.info.run_id, "crashes")
     assert tracker.series("ours") == [(1, 1), (2, 2), (3, 3)]
     assert tracker.series("ours/rank1") == [(1, 101), (2, 102), (3, 103)]
     assert tracker.artifact("notes/rank1.txt") == b"hello"

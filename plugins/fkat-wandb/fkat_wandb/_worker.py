@@ -32,7 +32,11 @@ def _open(arguments: dict[str, Any]) -> Any:
     import wandb
 
     settings = wandb.Settings(init_timeout=20, **_NOTHING_ABOUT_THIS_PROCESS)
-    return wandb.init(**arguments, resume="allow", settings=settings)
+    try:
+        return wandb.init(**arguments, resume="allow", settings=settings)
+    except Exception:
+        wandb.teardown()  # or the next try would find the run's id in use
+        raise
 
 
 def _end_after(parent: int) -> None:
