@@ -71,7 +71,8 @@ def quote(value: object) -> str:
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     import difflib
 
-    return next(iter(difflib.get_close_matches(word[:100], list(choices), n=1, cutoff=cutoff)), None)
+    matches = difflib.get_close_matches(word[:100], list(choices), cutoff=cutoff)
+    return max(matches, key=lambda match: sorted(match) == sorted(word), default=None)  # swapped letters first
 
 
 def unknown(kind: str, word: str, choices: Iterable[str]) -> str:

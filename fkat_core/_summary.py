@@ -89,6 +89,8 @@ def status(run: RunFolder, crashes: list[Crash]) -> Status:
         return "running" if alive and hanging else "failed"
     if alive:
         return "running"
+    if not processes:  # its first process is making its folder, or died at it
+        return "running" if time.time() - run.path.stat().st_mtime < _PATIENCE else "failed"
     return "stopped" if any(process.stop for process in processes) else "finished"
 
 

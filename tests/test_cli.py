@@ -1,0 +1,120 @@
+import json
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from fkat_core._cli import main
+from fkat_core.testing import FakeRun
+from harness.jobs import wait_until
+
+LOOP = """
+    import os, signal, sys, time, fkat_core
+    with fkat_core.Run() as run:
+        for step in run.steps(range(1, 5)):
+            if step == 3:
+                {}
+    print(sys.argv[1:])
+"""
+
+
+def test_run_keeps_arguments_and_output_and_ends_with_a_summary(jobs):
+    job = jobs.fkat("run", jobs.write(LOOP.format("pass")), "--lr", "3e-4", "a b", "-h", FKAT_PLUGINS="hardware")
+    assert job.stdout == "['--lr', '3e-4', 'a b', '-h']\n"
+    assert "Run run finished: 4 steps" in job.stderr
+    assert max(map(len, job.stderr.splitlines())) <= 80
+
+
+@pytest.mark.parametrize(
+    ("action", "status", "cause"),
+    [
+        ("sys.exit(3)", 3, "exit"),
+        ("os._exit(4)", 4, "exit"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", -signal.SIGKILL, "signal"),
+        ("os.kill(os.getppid(), signal.SIGTERM); time.sleep(100)", -signal.SIGTERM, "terminated"),
+        ("os.killpg(0, signal.SIGINT); time.sleep(100)", -signal.SIGINT, "interrupted"),
+    ],
+)
+def test_run_ends_as_the_script_did_and_says_why_with_no_plugin(jobs, action, status, cause):
+    jobs.fkat("run", jobs.write(LOOP.format(action)), FKAT_PLUGINS="none", expect=status)
+    summary = jobs.summary()
+    assert (summary["status"], summary["steps"], summary["crash"]["cause"], summary["crash"]["step"]) == (
+        "failed",
+        2,
+        cause,
+        3,
+    )
+    assert jobs.survivors() == []
+
+
+@pytest.mark.parametrize("group", [False, True])
+def test_a_signal_reaches_the_script_exactly_once(jobs, group):
+    script = """
+        import signal, sys, time
+        signal.signal(signal.SIGUSR1, lambda *_: print("got it"))
+        signal.signal(signal.SIGUSR2, lambda *_: sys.exit())
+        print("ready")
+        time.sleep(100)
+    """
+    job = jobs.start_fkat("run", jobs.write(script))
+    wait_until(lambda: job.stdout)
+    job.signal(signal.SIGUSR1, group)
+    wait_until(lambda: "got it" in job.stdout)
+    job.signal(signal.SIGUSR2)
+    assert job.wait().stdout == "ready\ngot it\n"
+
+
+def test_the_script_does_not_outlive_a_killed_launcher(jobs):
+    job = jobs.start_fkat("run", jobs.write("import time\nprint('ready')\ntime.sleep(1000)"))
+    wait_until(lambda: job.stdout)
+    job.signal(signal.SIGKILL)
+    assert wait_until(lambda: not jobs.survivors())
+
+
+def test_run_says_why_no_step_was_seen_and_keeps_the_users_sitecustomize(jobs):
+    (jobs.folder / "site").mkdir()
+    jobs.write("import builtins\nbuiltins.MINE = 1", "site/sitecustomize.py")
+    job = jobs.fkat("run", sys.executable, "-c", "print(MINE)", PYTHONPATH="site")
+    assert job.stdout == "1\n"
+    assert "no training step was seen" in job.stderr
+    assert "run.steps(loader)" in job.stderr
+
+
+def test_run_refuses_a_bad_setting_before_it_starts_the_script(jobs):
+    job = jobs.fkat("run", jobs.write("print('started')"), FKAT_MEMRAY_SCHEDULE="evry 10 steps", expect=2)
+    message = 'fkat: FKAT_MEMRAY_SCHEDULE="evry 10 steps": unknown word "evry". Did you mean "every"?\n'
+    assert (job.stdout, job.stderr) == ("", message)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["sumary"], 'Did you mean "summary"?'),
+        (["summary"], "there is no run in"),
+        (["summary", "nowhere"], "there is no run folder nowhere"),
+        (["run", "missing.py"], "there is no script missing.py"),
+        (["plugins", "memry"], 'Did you mean "memray"?'),
+    ],
+)
+def test_mistakes_are_named(capsys, arguments, message):
+    assert main(arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_summary_finds_a_run_by_path_by_id_and_as_the_latest(capsys):
+    for name in ("z", "a"):
+        with FakeRun("fkat-runs", run_id=name) as run:
+            run.simulate(2)
+    for arguments, expected in [([], "a"), (["z"], "z"), ([str(Path("fkat-runs/z"))], "z"), (["fkat-runs"], "a")]:
+        assert main(["summary", *arguments, "--json"]) == 0
+        assert json.loads(capsys.readouterr().out)["id"] == expected
+
+
+def test_plugins_lists_what_is_on_and_shows_options(capsys, monkeypatch):
+    monkeypatch.setenv("FKAT_PLUGINS", "-memray")
+    assert main(["plugins"]) == main(["plugins", "fkat-memray"]) == 0
+    shown = capsys.readouterr().out
+    states = {line.split()[0]: line.split()[1] for line in shown.split("\nmemray:")[0].splitlines()}
+    assert [states[name] for name in ("memray", "crash", "lightning", "report")] == ["off", "on", "bridge", "reader"]
+    assert 'FKAT_MEMRAY_SCHEDULE  (default: "cycle wait=1 warmup=0 active=2 repeat=1")' in shown
