@@ -136,7 +136,8 @@ class DpSync:
             if self._clock:
                 self._clock.read()
             if self._post(is_last=True) and self._run.rank == 0:
-                deadline = time.monotonic() + _PATIENCE
+                # A rank that is on its way out with an exception waits for no one.
+                deadline = time.monotonic() + (0 if sys.exception() else _PATIENCE)
                 while True:
                     posts = self._collect()
                     is_whole = sum(post["is_last"] for post in posts.values()) == self._run.world_size

@@ -20,13 +20,13 @@ class Assistant(Listener):
         self._backwards = Backwards()
         self._step = run.step
         self._in_backward = self._in_closure = False
-        if not bridge.marked_by_hand:
-            bridge.opening_phase = "forward"
         found = _census.instances(torch.nn.Module, torch.optim.Optimizer)
         optimizers = [one for one in found if isinstance(one, torch.optim.Optimizer) and "param_groups" in vars(one)]
         bridge.optimizers = bridge.optimizers or optimizers
         if bridge.model is None:
             bridge.model = _census.trained_model(found, optimizers)
+        if bridge.model is not None and not bridge.marked_by_hand:
+            bridge.opening_phase = "forward"
 
     def serves(self, run: Run) -> bool:
         return run.bridge is self._bridge

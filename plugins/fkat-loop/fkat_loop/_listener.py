@@ -28,12 +28,13 @@ class Listener:
     def compiled_update_ended(self) -> None:
         """Some time since the last event, an optimizer has stepped inside compiled code."""
 
+    def run_ending(self, args: Args, kwargs: Kwargs) -> None:
+        """The run is ending, or another bridge is taking over."""
+
     def failed(self, error: Exception) -> None:
         """One of this listener's methods has raised, and it will hear no more."""
         import fkat_core
 
-        if isinstance(error, fkat_core.SettingsError):
-            raise SystemExit(f"fkat: {error}")
         fkat_core.bridge_failed("loop", error)
 
 

@@ -76,6 +76,9 @@ class Probes:
         self._surround(queue.Queue, "get", "handover_began", "handover_ended")
         self._surround(Future, "result", "handover_began", "handover_ended")
 
+    def announce_end(self) -> None:
+        _tell("run_ending", (), {})
+
     def remove(self) -> None:
         self._undo.close()
         self._wrappers.clear()

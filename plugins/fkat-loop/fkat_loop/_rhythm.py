@@ -87,5 +87,7 @@ class Pass:
         self.unused = 0
         """Batches fetched since the last one that was trained on."""
         self.trains = False
+        self.is_over = False
+        self.held: Any = None
         self.is_ahead = False
         """A wrapper holds one batch back, so one more follows the pass's end."""

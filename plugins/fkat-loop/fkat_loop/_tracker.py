@@ -47,7 +47,7 @@ class Tracker(Listener):
 
     def _forget_stages(self) -> None:
         self._is_training = self._is_validating = self._step_has_fetched = self._updated = False
-        self._suspect: Pass | None = None  # taken for validation only because no backward pass came
+        self._suspect: Pass | None = None  # not taken for training, only because no backward pass came
         self._forget_batch()
 
     def _forget_batch(self) -> None:
@@ -69,7 +69,7 @@ class Tracker(Listener):
         if run and run.driver.bridge:
             self._gave_way = True
             return False
-        self._bridge = LoopBridge(self._optimizers.live, self._settle)
+        self._bridge = LoopBridge(self._optimizers.live, probes.announce_end)
         self._attach()
         return True
 
@@ -85,12 +85,8 @@ class Tracker(Listener):
         self._forget_stages()
         return False
 
-    def _settle(self) -> None:
-        """The run is ending, or another bridge is taking over."""
-        if self._drives and probes.listener is self and get_ident() == self._thread:
-            if probes.compiled_update:
-                probes.compiled_update = False
-                self.compiled_update_ended()
+    def run_ending(self, args: Args, kwargs: Kwargs) -> None:
+        if self._drives and get_ident() == self._thread:
             self._leave_validation()
             self._close_batch()
             self._lose_run()
@@ -99,7 +95,11 @@ class Tracker(Listener):
         return not self._busy and get_ident() == self._thread and self._may_drive()
 
     def failed(self, error: Exception) -> None:
+        import fkat_core
+
         self._busy = False
+        if isinstance(error, fkat_core.SettingsError) and not self._steps:
+            raise SystemExit(f"fkat: {error}")
         super().failed(error)
         if self._drives and self._driver.bridge is self._bridge:
             self._drives = False
@@ -150,6 +150,7 @@ class Tracker(Listener):
             return True
         model = self._bridge.model
         if not self._has_trained:
+            self._suspect = None
             if not torch.is_grad_enabled():
                 self._prepare_stage()
                 if (model := self._bridge.model) is None or model.training:
@@ -157,6 +158,7 @@ class Tracker(Listener):
                 self._enter_validation()
             elif source.unused >= self._lookahead:
                 self._abandon_batch()
+                self._suspect = source
                 return False
             else:
                 self._enter_training()
@@ -230,7 +232,10 @@ class Tracker(Listener):
         """A backward pass or an update shows that training is under way, whatever we took it for."""
         if suspect := self._suspect:
             suspect.trains = suspect.loader.trains = True
+            self._suspect = None
             self._abandon_batch()
+            self._driver.start_epoch()
+            self._step_has_fetched = True
         if self._is_validating or not self._is_training:
             self._enter_training()
         if not self._driver.in_batch:
@@ -238,7 +243,7 @@ class Tracker(Listener):
         for source in self._sources:
             if not source.trains:
                 source.trains = source.loader.trains = True
-                source.is_ahead = source.unused == 2
+                source.is_ahead = source.unused == source.fetched == 2
                 run = min(source.unused, _MAX_LOOKAHEAD)
                 self._lookahead = max(run, self._lookahead if self._has_trained else 1)
             source.unused = 0
@@ -254,7 +259,8 @@ class Tracker(Listener):
         if not self._hears() or not self._route(source):
             return source, None
         if not self._is_validating:
-            if self._updated or self._loss is not None or not self._sources or not self._has_trained:
+            is_mid_fetch = self._has_trained and self._sources and not self._sources[0].is_over  # as in `zip`
+            if self._updated or self._loss is not None or not is_mid_fetch:
                 self._close_batch()
             if not self._driver.in_batch:
                 self._driver.start_epoch()
@@ -310,8 +316,10 @@ class Tracker(Listener):
         elif not isinstance(outcome, BaseException):  # which leaves the batch open, for the crash report
             source.fetched += 1
             source.unused += 1
+            batch = source.held if source.is_ahead else outcome
+            source.held = outcome if source.is_ahead or (source.fetched == 2 and not source.trains) else None
             if not self._sources:
-                self._batch = outcome
+                self._batch = batch
             if source not in self._sources:
                 self._sources.append(source)
             self._step_has_fetched |= not self._is_validating
@@ -324,9 +332,9 @@ class Tracker(Listener):
             self._driver.start_epoch()
 
     def _run_out(self, source: Pass) -> None:
-        source.loader.length = source.fetched
+        source.loader.length, source.is_over = source.fetched, True
         if source.is_ahead and not self._is_validating:
-            source.is_ahead = False
+            self._batch, source.held, source.is_ahead = source.held, None, False
             self._sources.append(source)
             self._step_has_fetched = True
             self._driver.batch_arrived()

@@ -180,6 +180,14 @@ LOOPS = {
         [1] * 5,
         PLAIN,
     ),
+    "batches skipped on resuming": (
+        """
+        for index, batch in enumerate(slow(9)):
+            if index >= 5: train(batch)
+        """,
+        [1] * 4,
+        PLAIN,
+    ),
     "reentrant checkpointing and a gradient penalty": (
         """
         from torch.utils.checkpoint import checkpoint

@@ -22,7 +22,7 @@ def make(at=lambda step: None, trainer_class=None, callbacks=(), rows=20, **opti
     trainer = (trainer_class or transformers.Trainer)(
         model, args, train_dataset=data, eval_dataset=data[:6], callbacks=list(callbacks)
     )
-    model.register_forward_pre_hook(lambda *_: at(trainer.state.global_step + 1) and None)
+    model.register_forward_pre_hook(lambda *_: (at(trainer.state.global_step + 1), None)[1])
     return trainer
 
 def tell(value):
