@@ -71,10 +71,10 @@ class Capture:
     def disown(self) -> None:
         """In a forked child, such as a DataLoader worker, which would otherwise record for as long as it lives."""
         torch.autograd.profiler._run_on_profiler_stop()
-        if torch.autograd._profiler_enabled():
-            torch.autograd._enable_record_function(False)
-            if self._profiler.with_stack:
-                sys.setprofile(None)
+        if _rivals.thread_has_session():
+            _rivals.discard_session()
+        if self._profiler.with_stack:
+            sys.setprofile(None)
 
     def _give_way(self) -> None:
         """Called from inside the job's own profiler, so it must not raise."""
@@ -91,23 +91,25 @@ class Capture:
 
     def _finish(self, may_detach: bool) -> None:
         _recording.remove(self)
+        # Lightning's PyTorchProfiler stops whichever session it finds.
+        is_intact = _rivals.thread_has_session() and not self._is_cancelled
         with self._undo:
-            # Lightning's PyTorchProfiler stops whichever session it finds.
-            is_enabled = torch.autograd._profiler_enabled()
-            if is_enabled and not self._is_cancelled:
-                self._stop_session(may_detach)
-            elif is_enabled:
-                _rivals.discard_session()
-            elif not self._is_cancelled:
-                torch.autograd.profiler._run_on_profiler_stop()
-        if is_enabled and not self._is_cancelled:
+            try:
+                if is_intact:
+                    _rivals.end_open_annotations()
+                    self._stop_session(may_detach)
+            finally:
+                if _rivals.thread_has_session():  # it was cancelled, or a CUDA error came before the stop
+                    _rivals.discard_session()
+                if not self._is_cancelled:
+                    torch.autograd.profiler._run_on_profiler_stop()
+        if is_intact:
             self._export()
         else:
             self._run.warn("the job's own torch profiler has cancelled a window, so ours stands aside.")
         self._profiler.profiler = None  # the events would otherwise wait for the garbage collector
 
     def _stop_session(self, may_detach: bool) -> None:
-        _rivals.end_open_annotations()
         if self._run.crash and self._profiler.profiler:
             self._profiler.profiler.use_device = None  # so that torch does not wait for a GPU that may be stuck
         with self._cupti.detaching() if self._uses_cupti and may_detach else contextlib.nullcontext():

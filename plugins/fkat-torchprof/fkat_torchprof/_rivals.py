@@ -25,12 +25,16 @@ _ENTRANCES = (
 
 def is_profiling() -> bool:
     """Also true of a profiler that is still waiting or warming up, which torch's own flags do not show."""
-    if torch.autograd._profiler_enabled() or autograd_profiler._is_profiler_enabled:
+    if thread_has_session() or autograd_profiler._is_profiler_enabled:
         return True
     if not _has_step_counter():
         return False
     found = _instances(torch.profiler.profile)
     return any(map(_is_under_way, found)) if found else gc.get_freeze_count() > 0  # frozen objects cannot be found
+
+
+def thread_has_session() -> bool:
+    return torch._C._autograd._profiler_enabled()
 
 
 def unregistered_profiler(**arguments: Any) -> torch.profiler.profile:

@@ -152,7 +152,7 @@ def test_the_memory_timeline_turns_on_what_it_needs(jobs):
     job = run(jobs, plain(STEPS), FKAT_TORCHPROF_MEMORY_TIMELINE="true")
     assert not [line for line in complaints(job) if "CPUAllocator" not in line]  # torch's, on older blocks
     rows = table(jobs.artifacts("torchprof", "memory_timeline.csv")[0])
-    assert max(int(row["parameter"]) for row in rows) == 4 * (16 * 32 + 32 + 32 + 1)
+    assert int(rows[-1]["parameter"]) == 4 * (16 * 32 + 32 + 32 + 1)
     assert "<title>activation</title>" in jobs.artifacts("torchprof", "memory_timeline.html")[0].read_text()
     assert jobs.survivors() == []
 
@@ -274,7 +274,7 @@ def test_an_unbounded_window_is_capped_and_memory_levels_off(jobs):
 def test_workers_forked_inside_a_window_neither_record_nor_export(jobs, with_stack):
     script = plain("""
         def check(_):
-            assert sys.getprofile() is None and not torch.autograd.profiler._is_profiler_enabled
+            assert sys.getprofile() is None and not torch.autograd._profiler_enabled()
 
         with fkat_core.Run() as run:
             for _ in run.steps(range(4)):
@@ -282,6 +282,7 @@ def test_workers_forked_inside_a_window_neither_record_nor_export(jobs, with_sta
                     train(batch)
     """)
     job = run(jobs, script, FKAT_TORCHPROF_WITH_STACK=with_stack, PYTHONWARNINGS="ignore")
+    assert "PythonTracer" not in job.stderr
     (trace,) = jobs.artifacts("torchprof", ".gz")
     assert {event["pid"] for event in events(trace, "aten::")} == {job.pid}
     assert jobs.survivors() == []

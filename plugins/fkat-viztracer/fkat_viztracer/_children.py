@@ -36,7 +36,7 @@ def followed(tracing: Tracing, window_folder: Path | None) -> Iterator[None]:
             folder.mkdir()
             portable = {name: value for name, value in tracing.arguments.items() if _is_portable(name)}
             (folder / _BRIEF).write_text(json.dumps(portable))
-            undo.callback((folder / _BRIEF).unlink, missing_ok=True)
+            undo.callback(_dismiss, folder, os.getpid())
             undo.enter_context(_environment(folder))
         _activate(tracing, folder)
         undo.callback(_active.clear)
@@ -65,7 +65,7 @@ class _Child:
         self._lock = threading.Lock()
         self._is_done = False
         self._real_exit = os._exit
-        os._exit = self._exit  # type: ignore[assignment]  # how forked processes end
+        os._exit = self._exit  # how forked processes end
         atexit.register(self._finish)
         threading.Thread(target=self._watch, name="fkat-viztracer", daemon=True).start()
 
@@ -90,6 +90,11 @@ class _Child:
                 self._tracing.stop()
                 self._tracing.dump(self._pending)
                 self._pending.rename(self._pending.with_suffix(".json"))
+
+
+def _dismiss(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child unwinds our frames too when it exits
+        (folder / _BRIEF).unlink(missing_ok=True)
 
 
 def _is_portable(argument: str) -> bool:

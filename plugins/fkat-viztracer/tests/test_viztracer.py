@@ -165,11 +165,13 @@ def test_log_torch_with_workers_forked_inside_the_window(jobs, patch):
     body = """
         import torch
         from harness.tiny import loader, network
-        net = torch.compile(network(), backend="eager")
+        graphs = []
+        net = torch.compile(network(), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
         with fkat_core.Run() as run:
             for step in run.steps(range(3)):
                 for batch in loader(2, num_workers=2):
                     net(batch[0])
+        assert len(graphs) == 1
     """
     job = run(jobs, body, fresh=False, TRACER="log_torch=true", PATCH=patch)
     found = trace(jobs)
