@@ -55,8 +55,8 @@ class Meter:
     traced: Traced | None = None
     gpt: Gpt | None = None
     peak: float | None = None
-    at_start: Reading = Reading()
-    at_last_report: Reading = Reading()
+    at_start: Reading = attrs.Factory(Reading)
+    at_last_report: Reading = attrs.Factory(Reading)
 
     def read(self) -> Reading:
         return Reading(Work(*self.totals), self.timed_batches, self.timed_seconds)

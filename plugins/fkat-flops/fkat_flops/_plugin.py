@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 import attrs
 
-from fkat_core import Run, Seconds, Stage, StandAside, Timer, Window, hookimpl, option
+from fkat_core import Run, Seconds, Stage, Timer, Window, hookimpl, option
 from fkat_flops import _gpt
 from fkat_flops._all_ranks import AllRanks
 from fkat_flops._batches import size_of
@@ -76,7 +76,8 @@ class Flops:
         self._lock = threading.Lock()
         self._latest: dict[str, float] = {}
         self._stages_ended = self._stages_exchanged = 0
-        self._retries = _RETRIES
+        self._retries, self._retry = _RETRIES, False
+        self._unfinished: dict[tuple[Stage, int], list[_Batch]] = {}
         self._window_batches: dict[int, list[_Batch]] | None = None  # by step, while a window is open
         self._tracer: Tracer | None = None
         self._lingering: list[Tracer] = []
@@ -119,6 +120,10 @@ class Flops:
 
     @hookimpl
     def on_schedule_fire(self, run: Run, window: Window) -> contextlib.AbstractContextManager[None] | None:
+        if window.hints.get("retry"):
+            is_needed, self._retry = self._retry, False
+            if not is_needed:
+                return None
         has_work = self._meter and (self._options.trace or self._options.wants_formula)
         return self._count(run, window) if has_work else None
 
@@ -149,31 +154,34 @@ class Flops:
 
     @contextlib.contextmanager
     def _count(self, run: Run, window: Window) -> Iterator[None]:
-        feed, batches = run.step_feed(), defaultdict[int, list[_Batch]](list)
+        feed, stage = run.step_feed(), window.stage
         feed.read(0)
+        # A validation may cut a step in two, and then the window opens again for the rest.
+        batches = defaultdict(list, {window.first_step: self._unfinished.pop((stage, window.first_step), [])})
         with contextlib.ExitStack() as undo:
             if self._options.trace:
-                self._start_tracer(undo)
-            self._window_batches, self._window_stage = batches, window.stage
+                self._start_tracer(run, undo)
+            self._window_batches, self._window_stage = batches, stage
             undo.callback(setattr, self, "_window_batches", None)
             yield
-        # A window may begin or end in the middle of a step, for instance at a validation.
-        steps = [step for step in feed.read() if step.stage == self._window_stage]
-        whole = [batches[step.number] for step in steps if len(batches[step.number]) == step.batches]
-        if whole:
+        ended = [(step, batches.pop(step.number, [])) for step in feed.read() if step.stage == stage]
+        if stage == "train":
+            self._unfinished = {(stage, number): begun for number, begun in batches.items()}
+        if whole := [seen for step, seen in ended if len(seen) == step.batches]:
+            self._retry &= stage != "train"
             self._report_count(run, window, [batch for step in whole for batch in step], len(whole))
-        elif self._retries and window.stage == "train" and not run.crash:
+        elif self._retries and stage == "train" and not (run.crash or self._retry):
             self._retries -= 1
-            run.request_window("flops", 1)
+            self._retry = run.request_window("flops", 1, {"retry": True})
 
-    def _start_tracer(self, undo: contextlib.ExitStack) -> None:
-        from fkat_flops._tracer import Tracer, compiled_code_runs_eagerly
+    def _start_tracer(self, run: Run, undo: contextlib.ExitStack) -> None:
+        from fkat_flops import _eager
+        from fkat_flops._tracer import Tracer
 
-        if self._options.compiled == "eager":
-            try:
-                undo.enter_context(compiled_code_runs_eagerly())
-            except RuntimeError:
-                raise StandAside("this step begins inside compiled code, so it is not counted.") from None
+        if self._options.compiled == "eager" and _eager.has_compiled_flex_attention():
+            run.warn("the model uses flex attention, so it stays compiled, and the count misses its fused products.")
+        elif self._options.compiled == "eager":
+            undo.enter_context(_eager.compiled_code_runs_eagerly())
         self._tracer = tracer = Tracer()
         tracer.start()
         undo.callback(self._remove_tracers)

@@ -3,11 +3,9 @@
 torch's own FlopCounterMode decomposes operators, which changes the gradients of SiLU and Mish.
 """
 
-import contextlib
 import functools
 import os
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -110,22 +108,6 @@ class Tracer(TorchDispatchMode):
         _set_modes([mode for mode in _modes() if mode is not self])
 
 
-@contextlib.contextmanager
-def compiled_code_runs_eagerly() -> Iterator[None]:
-    """Fused kernels and CUDA graphs bypass the dispatcher, so they could not be counted."""
-    if "torch._dynamo" not in sys.modules:
-        yield
-        return
-    change = torch._dynamo.decorators.set_stance("force_eager")
-    restore = functools.partial(vars(change.stance).update, vars(change.prev))
-    _undo_in_child.append(restore)
-    try:
-        yield
-    finally:
-        # Our stance turns into the earlier one, which is right even if the job has since set or saved one.
-        _undo_in_child.pop()()
-
-
 def hardware_of_weights(model: Any) -> dict[tuple[str, str], int]:
     """Where the work is done if none was traced. Weights in fp32 say nothing, as autocast may be on."""
     weights = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
@@ -181,11 +163,8 @@ def _forget_in_child() -> None:
     for mode in _modes():
         if isinstance(mode, Tracer):
             mode.stop()
-    for undo in _undo_in_child:
-        undo()
 
 
-_undo_in_child: list[Any] = []
 os.register_at_fork(after_in_child=_forget_in_child)
 _SKIP = eval_frame._FrameAction.SKIP
 eval_frame.set_code_exec_strategy(Tracer.__torch_dispatch__.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP))

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -218,6 +219,15 @@ def test_control_flow_operators_keep_their_gradients(tmp_path):
     run, (plain, observed, _) = observe(tmp_path, step)
     assert all(map(torch.equal, plain, observed))
     assert "higher_order.cond" in operators(run)["uncounted_matmul_like"]
+
+
+def test_compiled_flex_attention_is_never_run_eagerly(tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(torch.fx.graph_module._loader, "eval_cache", {})
+    runs, q = [], torch.randn(B, H, S, D)
+    attend = torch.compile(flex_attention, backend=lambda graph, _: lambda *inputs: runs.append(1) or graph(*inputs))
+    run, _ = observe(tmp_path, lambda: attend(q, q, q), "predict")
+    assert (len(runs), counted(run)) == (3, 4 * B * H * S**2 * D)
+    assert "stays compiled" in capfd.readouterr().err
 
 
 @pytest.mark.gpu

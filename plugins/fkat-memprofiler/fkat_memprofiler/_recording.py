@@ -1,0 +1,91 @@
+"""What is collected for one report."""
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+
+from fkat_core import Run
+from fkat_memprofiler import _snapshots
+from fkat_memprofiler._options import Options
+
+
+@attrs.define
+class Span:
+    """One call of one function. It becomes part of the report when it is kept."""
+
+    key: str
+    take_snapshot: Callable[[], dict[str, int]]
+    snapshots: dict[str, dict[str, int]] = attrs.field(factory=dict)
+    fsdp: dict[str, Any] | None = None
+    history: bytes | None = None
+
+    def snapshot(self, moment: str) -> None:
+        if snapshot := self.take_snapshot():
+            self.snapshots[moment] = _snapshots.with_differences(snapshot, self.snapshots.get("start", {}))
+
+
+class Recording:
+    def __init__(self, run: Run, options: Options, warn: Callable[[str], object]) -> None:
+        self.report: dict[str, Any] = {"rank": run.rank, "snapshots": {}, "modules": {}, "fsdp": {}, "notes": []}
+        self.histories: dict[str, bytes] = {}
+        self.runs_compiled_code = False
+        self._run = run
+        self._options = options
+        self._warn = warn
+        self._calls: Counter[tuple[str, int | None]] = Counter()
+        self._is_tracking_fsdp = False
+
+    def next_key(self, function: str, step: int, per_step: bool = True) -> str | None:
+        """`RANK.FUNCTION.STEP`, with `#2` and so on for further calls in that step. None past max_calls."""
+        self._calls[function, step] += 1
+        self._calls[function, None] += 1
+        if self._calls[function, step if per_step else None] > self._options.max_calls:
+            return None
+        call = self._calls[function, step]
+        return f"{self._run.rank}.{function}.{step}" + (f"#{call}" if call > 1 else "")
+
+    @contextlib.contextmanager
+    def span(self, function: str, key: str) -> Iterator[Span]:
+        options = self._options
+        host, cuda = options.collects("host", function), options.collects("cuda", function)
+        span = Span(key, lambda: _snapshots.take(host, cuda))
+        with contextlib.ExitStack() as trackers:
+            if options.collects("allocator_history", function) and _snapshots.uses_cuda():
+                trackers.enter_context(_snapshots.allocator_history(lambda data: setattr(span, "history", data)))
+            if options.collects("fsdp", function) and not self._is_tracking_fsdp:
+                self._track_fsdp(span, trackers)
+            span.snapshot("start")
+            yield span
+            span.snapshot("end")
+
+    def keep(self, span: Span) -> None:
+        self.report["snapshots"] |= {f"{span.key}.{moment}": values for moment, values in span.snapshots.items()}
+        if span.fsdp:
+            self.report["fsdp"][span.key] = span.fsdp
+        if span.history:
+            name = re.sub(r"[^\w.-]+", "-", span.key.partition(".")[2])[-120:]
+            self.histories[f"{name}.allocator.pickle"] = span.history
+
+    def note(self, text: str) -> None:
+        if text not in self.report["notes"]:
+            self.report["notes"].append(text)
+
+    def _track_fsdp(self, span: Span, trackers: contextlib.ExitStack) -> None:
+        from fkat_memprofiler import _fsdp
+
+        bridge = self._run.bridge
+        try:
+            root = _fsdp.find_root(bridge.model, self._options.fsdp_root)
+            if self.runs_compiled_code:
+                raise LookupError("the job has compiled code, and FKAT_MEMPROFILER_COMPILED is not eager")
+        except LookupError as reason:
+            self._warn(f"FSDP2 is not tracked, as {reason}.")
+            return
+        self._is_tracking_fsdp = True
+        trackers.callback(setattr, self, "_is_tracking_fsdp", False)
+        depth = self._options.fsdp_depth
+        trackers.enter_context(_fsdp.track(root, bridge.optimizers, depth, lambda data: setattr(span, "fsdp", data)))

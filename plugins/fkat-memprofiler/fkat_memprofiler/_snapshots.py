@@ -1,0 +1,59 @@
+"""The process's memory at one moment, and the CUDA allocator's history between two."""
+
+import contextlib
+import functools
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_CUDA_DIFFERENCES = ("allocated_bytes.all.current", "allocated_bytes.all.peak", "reserved_bytes.all.current")
+_MAX_HISTORY_ENTRIES = 200_000
+
+
+def resident_bytes() -> int:
+    return int(_process(os.getpid()).memory_info().rss)
+
+
+def uses_cuda() -> bool:
+    """Asking whether CUDA is available would start the driver, and with that break a later fork."""
+    return "torch" in sys.modules and bool(sys.modules["torch"].cuda.is_initialized())
+
+
+def take(host: bool, cuda: bool) -> dict[str, int]:
+    """CUDA's figures are the allocator's own books, so reading them waits for nothing."""
+    snapshot = {}
+    if host:
+        memory = _process(os.getpid()).memory_info()
+        snapshot |= {"rss": memory.rss, "vms": memory.vms}
+    if cuda and uses_cuda():
+        snapshot |= sys.modules["torch"].cuda.memory_stats()
+    return snapshot
+
+
+def with_differences(snapshot: dict[str, int], start: dict[str, int]) -> dict[str, int]:
+    names = [name for name in ("rss", "vms", *_CUDA_DIFFERENCES) if name in snapshot and name in start]
+    return snapshot | {f"{name}_diff": snapshot[name] - start[name] for name in names}
+
+
+@contextlib.contextmanager
+def allocator_history(keep: Callable[[bytes], object]) -> Iterator[None]:
+    """In the form that PyTorch's memory viewer reads. A recording that is already on is left on."""
+    torch = sys.modules["torch"]
+    is_ours = not torch._C._cuda_isHistoryEnabled()
+    if is_ours:
+        torch.cuda.memory._record_memory_history(max_entries=_MAX_HISTORY_ENTRIES, stacks="python")
+    try:
+        yield
+        keep(pickle.dumps(torch.cuda.memory._snapshot()))
+    finally:
+        if is_ours:
+            torch.cuda.memory._record_memory_history(enabled=None)
+
+
+@functools.lru_cache(maxsize=1)
+def _process(pid: int) -> Any:
+    import psutil
+
+    return psutil.Process(pid)
