@@ -5,6 +5,7 @@ import math
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -135,7 +136,7 @@ def test_mlflows_limits_on_sizes_and_names_lose_nothing(tracker, tmp_path):
     with FakeRun(tmp_path, {"mlflow": None}, mlflow=tracker.options) as run:
         run.log_metrics({f"m{index}": index for index in range(2500)})
         run.log_metrics({"acc@1": -1, "acc#1": -2, "/a//b/": -3, "..": -4, "inf": math.inf, "nan": math.nan})
-        run.set_tags({"error": traceback, "odd!": "x", **{f"t{index}": index for index in range(150)}})
+        run.set_tags({"error": traceback, "odd!": "x", "cleared": "", **{f"t{index}": index for index in range(150)}})
         run.log_artifact("a/100% #1?.txt", b"odd")
         run.add_finding(Finding("straggler", "Rank 1 is slow.", rank=1, location="train.py:4"))
     assert run.summary()["plugin_errors"] == []
@@ -143,7 +144,7 @@ def test_mlflows_limits_on_sizes_and_names_lose_nothing(tracker, tmp_path):
     assert len(metrics) == 2506
     assert sorted(value for name, value in metrics.items() if name.startswith("acc_1")) == [-2, -1]
     assert math.isnan(metrics["nan"])
-    assert tags["t149"] == "149"
+    assert (tags["t149"], tags["cleared"]) == ("149", "")
     assert tags["error"].endswith("ValueError: the point")
     assert "tags/error.txt" in tags["error"]
     assert tracker.artifact("tags/error.txt").decode() == traceback
@@ -311,6 +312,13 @@ def test_a_refusal_costs_one_warning_and_sync_delivers_later(tracker, tmp_path, 
     assert "hun/ter" not in said + "".join(path.read_text() for path in run.folder.rglob("*.json*"))
     jobs.fkat("sync", run.folder, **tracker.env)
     assert (tracker.series("loss"), tracker.run.info.status) == ([(1, 1)], "FINISHED")
+
+
+def test_a_server_that_never_answers_does_not_keep_the_job(jobs):
+    script = "import fkat_core\nwith fkat_core.Run(plugins='mlflow', exit_deadline=1) as run: run.log_metrics({'a': 1})"
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        job = jobs.run(script, fresh=True, FKAT_MLFLOW_TRACKING_URI=f"http://127.0.0.1:{silent.getsockname()[1]}")
+    assert "mlflow: not done after 1 s" in job.stderr
 
 
 def test_an_address_without_a_scheme_is_refused_at_once(tmp_path):

@@ -33,6 +33,7 @@ class WandbSink:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._buffer: list[Entry] = []
+        self._due = 0.0
 
     @hookimpl
     def on_start(self, run: Run) -> None:
@@ -84,10 +85,13 @@ class WandbSink:
         self._spool.append(batch)
         if batch or run.reopened:
             return  # a failure after this point would bring the batch again, so the next call delivers
-        if run.rank == 0:
-            self._deliver(run)
-        elif not run.closing:
+        if time.monotonic() < self._due:
+            return
+        if run.rank:
             self._spool.post()
+        else:
+            self._deliver(run)
+        self._due = time.monotonic() + _pace(run) - 1
 
     @hookimpl
     def read_tags(self) -> Mapping[str, str] | None:
@@ -101,7 +105,8 @@ class WandbSink:
             return
         self._spool.close()
         if run.rank == 0 and not run.reopened:
-            self._wait_for_other_ranks(run)
+            if run.status != "failed":  # or they may be dead, or stuck
+                self._wait_for_other_ranks(run)
         elif not self._may_take_over(run):
             return
         with self._turn():
@@ -114,11 +119,14 @@ class WandbSink:
                     self._spool.release()
 
     def _wait_for_other_ranks(self, run: Run) -> None:
-        give_up_at = time.monotonic() + _WAIT_FOR_RANKS * (run.status != "failed")
-        for process in RunFolder(run.folder).ranks.values():
-            takes_part = any("wandb" in event["sinks"] for event in process.events("plugins"))
-            while takes_part and not self._spool.is_closed(process) and time.monotonic() < give_up_at:
-                time.sleep(0.1)
+        give_up_at = time.monotonic() + _WAIT_FOR_RANKS
+        seen = [one for one in RunFolder(run.folder).ranks.values() if one.is_running or not one.is_here]
+        peers = [one for one in seen if any("wandb" in event["sinks"] for event in one.events("plugins"))]
+        while not (all(map(self._spool.is_closed, peers)) and self._spool.are_tails_closed()):
+            if time.monotonic() > give_up_at:
+                run.warn("some ranks are still at work. `fkat sync` delivers the rest of their record.")
+                return
+            time.sleep(0.1 * _pace(run))
 
     def _may_take_over(self, run: Run) -> bool:
         """W&B loses rows when two processes write to a run, so only once rank 0 is known to be done with it."""
@@ -144,6 +152,11 @@ class WandbSink:
             with contextlib.suppress(OSError):  # not every filesystem has locks
                 fcntl.lockf(file, fcntl.LOCK_EX)
             yield
+
+
+def _pace(run: Run) -> float:
+    """Seconds between relays, so that rank 0's work in a second does not grow with the number of ranks."""
+    return max(1, run.world_size / 32)
 
 
 def _fitted(text: str) -> str:

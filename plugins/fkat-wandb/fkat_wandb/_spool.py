@@ -16,7 +16,7 @@ from fkat_core import Process, Run
 Entry = dict[str, Any]
 
 _POSTED = "wandb"
-_TAIL = 128_000
+_ALL_TAILS, _MIN_TAIL, _MAX_TAIL = 4_000_000, 16_000, 256_000
 
 
 class Spool:
@@ -39,31 +39,35 @@ class Spool:
                 file.truncate(size)
                 raise OSError(f"no room in {self.folder}")
 
-    @property
-    def sees_rank_0(self) -> bool:
-        return any(self.folder.glob("0-*.jsonl"))
-
-    def post(self) -> None:
+    def post(self, is_last: bool = False) -> None:
         size = self._own.stat().st_size
-        if size > self._posted and not self.sees_rank_0:
-            with self._own.open("rb") as file:
-                if size > _TAIL:
-                    file.seek(size - _TAIL)
-                    file.readline()
-                self._run.post(_POSTED, {"name": self._own.name, "start": file.tell(), "text": file.read().decode()})
-            self._posted = size
+        if (size == self._posted and not is_last) or any(self.folder.glob("0-*.jsonl")):
+            return
+        length = min(max(_ALL_TAILS // self._run.world_size, _MIN_TAIL), _MAX_TAIL)
+        with self._own.open("rb") as file:
+            if size > length:
+                file.seek(size - length)
+                file.readline()
+            tail = {"name": self._own.name, "start": file.tell(), "text": file.read().decode(), "is_last": is_last}
+        self._run.post(_POSTED, tail)
+        self._posted = size
 
     def close(self) -> None:
-        self._path(self._run.process_folder, ".closed").touch()
+        if self._run.rank and not self._run.reopened and self._own.exists():
+            self.post(is_last=True)
+        self._own.with_suffix(".closed").touch()
 
     # The writer
 
     def is_closed(self, process: Process) -> bool:
         return self._path(process.folder, ".closed").exists()
 
+    def are_tails_closed(self) -> bool:
+        return all(tail["is_last"] for tail in self._tails())
+
     def release(self) -> None:
         """Say that this process no longer has the W&B run open."""
-        self._path(self._run.process_folder, ".released").touch()
+        self._own.with_suffix(".released").touch()
 
     def is_released(self, process: Process) -> bool:
         return self._path(process.folder, ".released").exists()
@@ -88,24 +92,27 @@ class Spool:
                 del self._read[name]
         self._save_ledger()
 
+    def _path(self, process_folder: Path, suffix: str) -> Path:
+        return self.folder / f"{process_folder.parent.name}-{process_folder.name}{suffix}"
+
     def _save_ledger(self) -> None:
         scratch = self._ledger.with_suffix(f".{os.getpid()}")
         scratch.write_text(json.dumps(self._read))
         scratch.replace(self._ledger)
 
-    def _path(self, process_folder: Path, suffix: str) -> Path:
-        return self.folder / f"{process_folder.parent.name}-{process_folder.name}{suffix}"
+    def _tails(self) -> list[dict[str, Any]]:
+        """Of the ranks whose files cannot be seen from here."""
+        seen = {int(path.name.partition("-")[0]) for path in self.folder.glob("*.jsonl")}
+        if self._run.reopened or len(seen) >= self._run.world_size:
+            return []
+        return [tail for rank, tail in self._run.collect(_POSTED).items() if rank not in seen]
 
     def _waiting(self) -> Iterator[Entry]:
-        paths = sorted(self.folder.glob("*.jsonl"))
-        for path in paths:
+        for path in sorted(self.folder.glob("*.jsonl")):
             if path.stat().st_size > self._read.get(path.name, 0):
                 yield from self._from_file(path)
-        run = self._run
-        if not run.closing and len(seen := {_rank(path.name) for path in paths}) < run.world_size:
-            for rank, tail in run.collect(_POSTED).items():
-                if rank not in seen:
-                    yield from self._from_tail(tail)
+        for tail in self._tails():
+            yield from self._from_tail(tail)
 
     def _from_file(self, path: Path) -> Iterator[Entry]:
         with path.open("rb") as file:
@@ -130,7 +137,3 @@ def _parsed(line: bytes) -> list[Entry]:
         return [json.loads(line)]
     except ValueError:
         return []  # cut short by a kill
-
-
-def _rank(name: str) -> int:
-    return int(name.partition("-")[0])

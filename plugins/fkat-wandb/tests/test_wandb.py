@@ -178,11 +178,12 @@ def test_a_node_with_its_own_run_folder_is_relayed(jobs):
             while run.rank == 0 and not any('"1-' in open(p).read() for p in glob.glob("node0/*/.wandb/read.json")):
                 time.sleep(0.05)
             dist.barrier()
+            run.log_metrics({"last": 1})
     """
     jobs.run_ranks(2, script, FKAT_PLUGINS="wandb", FKAT_WANDB_PROJECT="demo")
     found = Offline()
     assert found.series("loss/rank1") == found.series("loss") == [(1, 1), (2, 2), (3, 3)]
-    assert found.exits == [0]
+    assert (found.series("last/rank1"), found.exits) == ([(3, 1)], [0])
 
 
 def test_after_a_kill_the_rest_and_the_crash_arrive(jobs):
