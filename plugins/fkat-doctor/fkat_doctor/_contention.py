@@ -1,6 +1,7 @@
 """Time that the job lost through no fault of its code: to a busy machine, or to fkat's own threads."""
 
 import contextlib
+import ctypes
 import os
 import sys
 import threading
@@ -8,64 +9,83 @@ import time
 from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
-_KEPT = 1024
+_KEPT = 512
 
 
-def queued_seconds(native_id: int | None) -> float:
-    """How long a thread has been ready to run with no core free. Zero where the kernel does not say."""
-    try:
-        descriptor = os.open(f"/proc/self/task/{native_id}/schedstat", os.O_RDONLY)
-        try:
-            return int(os.read(descriptor, 100).split()[1]) / 1e9
-        finally:
+class QueueClock:
+    """How long a thread has been ready to run with no core free. It stays at zero where the kernel does not say."""
+
+    def __init__(self, native_id: int | None) -> None:
+        self._descriptor: int | None = None
+        self._buffer = ctypes.create_string_buffer(100)
+        with contextlib.suppress(OSError):
+            self._pread = ctypes.PyDLL(None).pread  # os.pread would hand the GIL back and forth once more
+            self._descriptor = os.open(f"/proc/self/task/{native_id}/schedstat", os.O_RDONLY)
+
+    def read(self) -> float:
+        if self._descriptor is None:
+            return 0.0
+        size = self._pread(self._descriptor, self._buffer, ctypes.c_size_t(100), ctypes.c_long(0))
+        fields = self._buffer.raw[: max(size, 0)].split()
+        return int(fields[1]) / 1e9 if len(fields) > 1 else 0.0
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
             os.close(descriptor)
-    except (OSError, IndexError, ValueError):
-        return 0.0
 
 
 class Lost(NamedTuple):
+    within: float
     queued: float
     to_fkat: float
-    """CPU time of fkat's background threads, which may have held the GIL."""
-    within: float
+    """CPU time of other plugins' threads, which may have held the GIL."""
+    cpu: float
+    """The training thread's own."""
 
     @property
     def share(self) -> float:
+        """Of the time, the part spent in the queue for a core."""
         return min(self.queued / self.within, 0.95) if self.within > 0 else 0.0
 
 
 class Contention:
+    """Made on the training thread."""
+
     def __init__(self) -> None:
-        self._readings: list[tuple[float, float, float]] = []
-        self._cpu: dict[int, float] = {}
+        self._trainer = threading.get_native_id()
+        self._queue = QueueClock(self._trainer)
+        self._totals: list[Lost] = []  # each since 1970
+        self._ours: dict[int, float] = {}
         self._to_fkat = 0.0
 
-    def read(self, trainer: int) -> None:
-        """`trainer` is the training thread's `ident`."""
-        native_id = None
-        for thread in threading.enumerate():
-            if thread.ident == trainer:
-                native_id = thread.native_id
-            elif thread.name.startswith("fkat-") and thread.native_id and sys.platform == "linux":
-                # pthread_getcpuclockid may crash on a thread that has just ended, so the clock's id is spelt out.
-                with contextlib.suppress(OSError):
-                    used = time.clock_gettime(~thread.native_id << 3 | 6)
-                    self._to_fkat += max(used - self._cpu.get(thread.native_id, 0.0), 0.0)
-                    self._cpu[thread.native_id] = used
-        readings = self._readings
-        readings.append((time.time(), queued_seconds(native_id), self._to_fkat))
-        if len(readings) > 2 * _KEPT:
-            # They are running totals, so thinning the older ones only blurs them.
-            older, step = readings[:-_KEPT], (readings[-_KEPT][0] - readings[0][0]) / (_KEPT / 2) or 1.0
-            self._readings = [*{(r[0] - older[0][0]) // step: r for r in older[::-1]}.values()][::-1] + readings[
-                -_KEPT:
-            ]
-            self._cpu = {t.native_id: self._cpu[t.native_id] for t in threading.enumerate() if t.native_id in self._cpu}
+    def read(self) -> None:
+        threads = (t for t in threading.enumerate() if t.name.startswith("fkat-") and t.name != "fkat-doctor")
+        ours = {t.native_id: _cpu_seconds(t.native_id) for t in threads if t.native_id}
+        self._to_fkat += sum(max(used - self._ours.get(thread, 0.0), 0.0) for thread, used in ours.items())
+        self._ours = ours
+        totals = self._totals
+        totals.append(Lost(time.time(), self._queue.read(), self._to_fkat, _cpu_seconds(self._trainer)))
+        if len(totals) > 3 * _KEPT:  # thinning the older totals only blurs them
+            spacing = (totals[-_KEPT].within - totals[0].within) / _KEPT or 1.0
+            thinned = {total.within // spacing: total for total in reversed(totals[:-_KEPT])}
+            self._totals = [*reversed(thinned.values()), *totals[-_KEPT:]]
 
     def between(self, start: float, end: float) -> Lost:
         """From the last reading before the start to the first one after the end."""
-        if not (readings := self._readings):
-            return Lost(0.0, 0.0, 0.0)
-        first = readings[max(bisect_right(readings, (start,)) - 1, 0)]
-        last = readings[min(bisect_left(readings, (end,)), len(readings) - 1)]
-        return Lost(max(last[1] - first[1], 0.0), last[2] - first[2], last[0] - first[0])
+        if not (totals := self._totals):
+            return Lost(0.0, 0.0, 0.0, 0.0)
+        first = totals[max(bisect_right(totals, (start,)) - 1, 0)]
+        last = totals[min(bisect_left(totals, (end,)), len(totals) - 1)]
+        return Lost(*(max(later - earlier, 0.0) for earlier, later in zip(first, last, strict=True)))
+
+    def close(self) -> None:
+        self._queue.close()
+
+
+def _cpu_seconds(native_id: int) -> float:
+    """pthread_getcpuclockid may crash on a thread that has just ended, so the clock's id is spelt out."""
+    try:
+        return time.clock_gettime(~native_id << 3 | 6) if sys.platform == "linux" else 0.0
+    except OSError:
+        return 0.0

@@ -1,5 +1,6 @@
 """The checks of one run, and when each of them is made."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Iterable
@@ -37,6 +38,7 @@ class Examination:
         self._cuda_leak = CudaLeak(run)
         self._said: dict[object, tuple[Finding, float, float]] = {}  # and when, and the wait before an update
         self._lock = threading.Lock()
+        self._read_at, self._read_when, self._disturbed = 0, 0.0, False
         self._open_case()
         self._timer = run.every(_QUICKEST, self.check)
 
@@ -55,18 +57,21 @@ class Examination:
         self._disturbed |= activity.profiled
         if activity.profiled or activity.step <= max(self._warm_after, self._read_at):
             return
-        samples = self._sampler.samples.between(self._read_when, now)
-        self._host_leak.read(activity.step, self._disturbed or any(sample.profiled for sample in samples))
+        self._disturbed |= any(sample.profiled for sample in self._sampler.samples.between(self._read_when, now))
+        lost = self._sampler.contention.between(self._read_when, now)  # a sink may be importing its client
+        self._host_leak.read(activity.step, self._disturbed or lost.to_fkat > max(0.01, lost.within / 10))
         self._cuda_leak.read(activity.step)
         self._disturbed, self._read_at, self._read_when = False, activity.step, now
         self.reading_due = time.monotonic() + min((now - self._timing.case.began) / 100, _SLOWEST)
 
     def check(self, final: bool = False) -> None:
-        with self._lock:
+        with self._lock, contextlib.ExitStack() as on_error:
+            on_error.callback(self._sampler.close)  # our timers stop with the plugin, perhaps in mid-capture
             self._timer.interval = min(max((time.time() - self._timing.case.began) / 20, _QUICKEST), _SLOWEST)
             self._say(self._timing.check(final), final)
             checks = (self.loss, self._host_leak, self._worker_leak, self._cuda_leak)
             self._say(filter(None, (one.check(final) for one in checks)), final)
+            on_error.pop_all()
 
     def add_memray_report(self, path: Path, last_step: int) -> None:
         with self._lock:

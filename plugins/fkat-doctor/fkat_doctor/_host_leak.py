@@ -30,7 +30,7 @@ class HostLeak:
         self._budget = budget
         self._series = Series()
         self._previous: Reading | None = None
-        self._skipped_steps, self._skipped_bytes = 0, 0.0
+        self._skipped_bytes = 0.0
         self._windows: list[_Window] = []
         self._requests = 0
         self._requested_at = math.inf
@@ -44,7 +44,7 @@ class HostLeak:
         if previous and disturbed:
             usual = growth.per_step if (growth := self._series.growth(0, 0, 1)) else 0.0
             self._skipped_bytes += reading.size - previous.size - usual * (step - previous.step)
-            if len(self._series.readings) < 5:
+            if len(self._series.readings) < 5 or step - previous.step > max(2 * _MOST_STEPS, step / 10):
                 self._series = Series()
         self._series.add(reading._replace(size=reading.size - self._skipped_bytes))
 
@@ -58,7 +58,7 @@ class HostLeak:
         run = self._run
         if not final and (suspicion := self._series.growth(_SUSPICIOUS, 0.3, 5)):
             self._ask_for_window(suspicion)
-        if not (growth := self._series.growth(_CONFIRMED, 0.35, 10)):
+        if not (growth := self._growth()):
             return None
         room = host_room()
         if not (final or self._reported or is_ripe(growth, room[0])):
@@ -68,7 +68,13 @@ class HostLeak:
         is_awaited = self._requests > 0 and not is_tested
         is_plain = growth.size > _UNCONFIRMED and growth.evenness > 0.7 and growth.steps >= 15
         if is_tested:  # if nothing outlives the window, the allocator is only holding on to freed memory
-            is_leak = line is not None or growth.size > _UNDENIABLE or (is_plain and growth.size > 4 * _UNCONFIRMED)
+            is_seen = per_step > growth.per_step / 3 and (growth.evenness > 0.6 or growth.size > 2 * _UNCONFIRMED)
+            is_leak = (
+                is_seen
+                or (is_plain and line is not None)
+                or growth.size > _UNDENIABLE
+                or (is_plain and growth.size > 4 * _UNCONFIRMED)
+            )
         elif is_awaited and not (final and run.closing and self._is_overdue()):
             is_leak = growth.size > min(_UNDENIABLE, room[0] / 4) or (is_plain and growth.evenness > 0.85)
         else:
@@ -85,6 +91,11 @@ class HostLeak:
         else:
             advice = "Install and enable fkat-memray, and the next run names the line that allocates it."
         return leak_finding("Host memory", growth, room, run.rank, advice, [], {})
+
+    def _growth(self) -> Growth | None:
+        """A straight stretch says more than a longer one that begins before the leak does."""
+        straight, any_shape = self._series.growth(_CONFIRMED, 0.7, 15), self._series.growth(_CONFIRMED, 0.35, 10)
+        return straight if straight and any_shape and straight.size > any_shape.size / 2 else any_shape
 
     def _is_overdue(self) -> bool:
         """The run has ended before the window could open."""

@@ -11,7 +11,7 @@ import time
 from collections import defaultdict
 
 from fkat_core import Frame
-from fkat_doctor._contention import queued_seconds
+from fkat_doctor._contention import QueueClock
 from fkat_doctor._spots import SpotReader, current_frames
 from fkat_doctor._switching import switch_interval
 
@@ -30,7 +30,7 @@ def start(channel: socket.socket) -> None:
 def _serve(channel: socket.socket, main: int, native_id: int) -> None:
     try:
         _send(channel, {})
-        gate, reader = select.poll(), SpotReader(top="_worker_loop")
+        gate, reader, queue = select.poll(), SpotReader(top="_worker_loop"), QueueClock(native_id)
         gate.register(channel, select.POLLIN)
         while True:
             try:
@@ -41,16 +41,16 @@ def _serve(channel: socket.socket, main: int, native_id: int) -> None:
                     return
                 continue
             switch_interval.shorten(True)
-            _send(channel, _sample(reader, main, native_id, mode))
+            _send(channel, _sample(reader, main, queue, mode))
     except Exception:  # whatever has gone wrong here, the worker must not hear of it
         switch_interval.shorten(False)
 
 
-def _sample(reader: SpotReader, main: int, native_id: int, mode: bytes) -> dict[str, object]:
+def _sample(reader: SpotReader, main: int, queue: QueueClock, mode: bytes) -> dict[str, object]:
     """Seconds and page faults by line, and the seconds in which the worker made batches."""
     lines: dict[Frame, list[float]] = defaultdict(lambda: [0.0, 0])
     began = before = time.time()
-    queued, faults, busy = queued_seconds(native_id), _page_faults(), 0.0
+    queued, faults, busy = queue.read(), _page_faults(), 0.0
     while before - began < _REPORT_EVERY:
         time.sleep(_INTERVALS[mode])
         frame = innermost = current_frames().get(main)
@@ -70,7 +70,7 @@ def _sample(reader: SpotReader, main: int, native_id: int, mode: bytes) -> dict[
         "time": before,
         "seconds": before - began,
         "busy": busy,
-        "queued": queued_seconds(native_id) - queued,
+        "queued": queue.read() - queued,
         "lines": [[*line, *costs] for line, costs in top],
     }
 

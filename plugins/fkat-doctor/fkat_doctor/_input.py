@@ -26,7 +26,7 @@ def check_input(case: Case, stretch: Stretch) -> Finding | None:
     in_workers = seconds_of(sample for sample in own if sample.spot.doing == "workers") > seconds_of(own) / 2
     queued = case.sampler.contention.between(stretch.start, stretch.end).share
     if in_workers:
-        profile = case.workers.between(stretch.start, stretch.end)
+        profile = case.workers.between(stretch.start, stretch.end, stretch.covers)
         if profile.seconds and profile.busy < 0.4:
             return None  # they keep up, and it is the handing over that is slow
         lines, queued = profile.lines, max(queued, profile.queued)
@@ -47,7 +47,7 @@ def check_input(case: Case, stretch: Stretch) -> Finding | None:
         advice = "Make this line cheaper, do its work once before training, or move it to workers with num_workers."
     return Finding(
         "input_bound",
-        f"Every step waits {format_seconds(wait)} for its data ({wait / stretch.seconds:.0%} of the step).",
+        f"The average step waits {format_seconds(wait)} for its data ({wait / stretch.seconds:.0%} of its time).",
         case.run.rank,
         phase="input",
         advice=advice,

@@ -1,7 +1,8 @@
 """slow_step: a step that stood still at one place."""
 
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fkat_core import Finding, Frame, Phase, Step, format_seconds
@@ -49,11 +50,13 @@ class Pauses:
         self._case = case
         self._shortest = shortest
         self._waiting: list[Step] = []
+        self._had_workers = False
         self._places: dict[object, _Place] = {}
 
     def check(self, long_steps: list[Step], final: bool, input_bound: bool) -> Iterator[Finding]:
         """A step is judged once some have followed it, as it may be the first of a slowdown."""
         self._waiting += long_steps
+        self._had_workers |= bool(self._case.workers.pids)
         while self._waiting:
             step = self._waiting[0]
             before, after = self._case.steps.around(step.time, _BEFORE, _AFTER)
@@ -69,7 +72,7 @@ class Pauses:
         neighbours = [*before, *after]
         if len(neighbours) < 3:
             return None
-        sides = [side for side in (before, after) if len(side) >= 3] or [neighbours]
+        sides: list[Sequence[int]] = [side for side in (before, after) if len(side) >= 3] or [neighbours]
         usual = max(quantile(map(steps.own_seconds, side)) for side in sides)
         ignored = self._ignored_phases(step, neighbours, input_bound)
         grown = {
@@ -117,11 +120,16 @@ class Pauses:
         return _Pause(sample.step, excess, usual, sample.phase, cause, line, evidence, convincing)
 
     def _ignored_phases(self, step: Step, neighbours: list[int], input_bound: bool) -> tuple[Phase, ...]:
-        if step.first_of_epoch:  # workers start, buffers fill and hooks run
-            return ("input", "other") if step.phases["forward"] else ("input",)
+        steps = self._case.steps
+        if step.first_of_epoch:  # workers start, buffers fill and hooks run, though for no longer than the last time
+            earlier = [seconds for ended, seconds in steps.epoch_starts if ended < step.time]
+            if step.phases["input"] + step.phases["other"] < 3 * max(earlier, default=math.inf) + 3 * self._shortest:
+                return ("input", "other") if step.phases["forward"] else ("input",)
         # With N workers that cannot keep up, it is every Nth step that waits.
-        waits = sorted(self._case.steps.recent["input"][index] for index in neighbours)
-        return ("input",) if input_bound and waits[-1] > step.phases["input"] / 3 else ()
+        common_wait = quantile(
+            (steps.recent["input"][index] for index in neighbours), 1.0 if self._had_workers else 0.8
+        )
+        return ("input",) if input_bound and common_wait > step.phases["input"] / 3 else ()
 
     def _samples(self, start: float, end: float) -> list[Sample]:
         samples = self._case.sampler.samples.between(start, end)

@@ -73,7 +73,7 @@ class Ranks:
 
     def _closer_look(self, stretch: Stretch, line: Frame, doing: str) -> Frame:
         if doing == "workers":
-            return hottest(self._case.workers.between(stretch.start, stretch.end).lines)[0] or line
+            return hottest(self._case.workers.between(stretch.start, stretch.end, stretch.covers).lines)[0] or line
         if stretch.means["input"] > stretch.seconds / 4 and doing == "work":
             loading = by_line(sharpest([sample for sample in stretch.samples if sample.phase == "input"]))
             if any(sample.spot.frame == line and sample.phase == "input" for sample in stretch.samples):

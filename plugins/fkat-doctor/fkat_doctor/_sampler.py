@@ -12,9 +12,12 @@ from fkat_doctor._contention import Contention
 from fkat_doctor._profile import Sample, Samples, cuda_in_use
 from fkat_doctor._spots import Spot, SpotReader, current_frames
 from fkat_doctor._switching import switch_interval
+from fkat_doctor._tripwire import Tripwire
 from fkat_doctor._workers import Workers
 
 _SPARSE, _WATCHFUL, _DENSE = 0.06, 0.012, 0.005
+_LATE = 0.03
+_HANDOVER = 5e-5  # what it costs the training thread to give up the GIL and get it back
 _CAPTURE_SECONDS = 1.5
 _FIRST_REST = 5.0
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -32,9 +35,11 @@ class Sampler:
         self._reader = SpotReader()
         self._captures: dict[str, tuple[float, float]] = {}  # by topic: when it ends, and the rest after it
         self._baseline = 300 if run.world_size > 1 else 60  # samples still to be taken at a higher rate
-        self._model_has_trained = False
+        self._trains_in_train_mode = False
         self._before = self._contention_due = time.time()
         self._jitter = 0.0
+        self._caught: tuple[float, Activity, Spot] | None = None
+        self._tripwire = Tripwire(self._on_trip)
         self._timer = run.every(_SPARSE, self._tick)
 
     def capture(self, topic: str) -> None:
@@ -47,23 +52,38 @@ class Sampler:
 
     def close(self) -> None:
         self._timer.cancel()
+        self._tripwire.close()
+        self.contention.close()
         switch_interval.shorten(False)
 
     def _tick(self) -> None:
-        began, now, activity = time.thread_time(), time.time(), self._run.activity()
-        seconds, self._before = now - self._before, now
+        now, activity = time.time(), self._run.activity()
+        self._tripwire.set(0)
+        if caught := self._caught:
+            self._caught = None
+            self._record(*caught)
         if activity.stage:
-            spot = self._spot(activity)
-            sample = Sample(now, seconds, spot, activity.step, activity.phase, activity.profiled)
-            self.samples.add(sample._replace(precise=True) if switch_interval.is_short else sample)
+            self._record(now, activity, self._look(activity))
+        self._before = now
         if now >= self._contention_due:
             self._contention_due = now + _SPARSE / 2
-            self.contention.read(activity.thread)
+            self.contention.read()
         interval = self._choose_interval(activity, now)
         self._jitter = (self._jitter + _GOLDEN) % 1  # so as not to fall in step with the loop
         self._timer.interval = interval * (0.7 + 0.6 * self._jitter)
+        if activity.stage and activity.thread == threading.main_thread().ident:
+            self._tripwire.set(self._timer.interval + _LATE)
         if interval < _SPARSE:
-            self._budget.spend(time.thread_time() - began)
+            self._budget.spend(time.time() - now + _HANDOVER)
+
+    def _on_trip(self, frame: FrameType) -> None:
+        self._caught = time.time(), self._run.activity(), self._reader.read(frame)
+
+    def _record(self, now: float, activity: Activity, spot: Spot) -> None:
+        if now > self._before and activity.stage:
+            spot, precise = self._in_context(spot, activity), switch_interval.is_short
+            seconds, self._before = now - self._before, now
+            self.samples.add(Sample(now, seconds, spot, activity.step, activity.phase, activity.profiled, precise))
 
     def _choose_interval(self, activity: Activity, now: float) -> float:
         training = activity.stage == "train"
@@ -84,16 +104,22 @@ class Sampler:
             return _WATCHFUL
         return _SPARSE
 
-    def _spot(self, activity: Activity) -> Spot:
+    def _look(self, activity: Activity) -> Spot:
         frames = current_frames()
         del frames[threading.get_ident()]  # our own would make a cycle, which keeps the job's tensors alive
         spot = self._reader.read(frames.get(activity.thread))
         if spot.doing == "backward" and cuda_in_use():
-            spot = self._on_autograd_thread(frames) or spot
+            return self._on_autograd_thread(frames) or spot
+        return spot
+
+    def _in_context(self, spot: Spot, activity: Activity) -> Spot:
         # The flag is read from the instance's table, so that none of the model's code runs.
         training = getattr(self._run.bridge.model, "__dict__", {}).get("training")
-        self._model_has_trained |= training is True and activity.phase == "backward"
-        left_training = self._model_has_trained and training is False and activity.phase != "backward"
+        if activity.phase == "backward":
+            self._trains_in_train_mode = training is True
+            if spot.doing == "evaluation":
+                self._reader.distrust_names()
+        left_training = self._trains_in_train_mode and training is False
         if activity.phase == "checkpoint" and spot.doing != "peers":
             return spot._replace(doing="checkpoint")
         if (activity.stage != "train" or left_training) and spot.doing != "checkpoint":

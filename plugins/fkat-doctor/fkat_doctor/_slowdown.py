@@ -24,6 +24,8 @@ class _Period(NamedTuple):
     end: float
     phases: dict[Phase, float]
     queued: float
+    on_cpu: float
+    """Both are shares of the time."""
     samples: list[Sample]
 
     @property
@@ -42,14 +44,17 @@ class Slowdown:
         self._case = case
 
     def check(self, final: bool) -> Finding | None:
-        self.phase, buckets = None, self._case.steps.buckets
+        self.phase, buckets = None, self._history()
         if len(buckets) < _FEWEST_BEFORE + _FEWEST_AFTER:
             return None
-        early = quantile((bucket.seconds for bucket in buckets[: max(_FEWEST_BEFORE, len(buckets) // 8)]), 0.3)
-        lately = mean([bucket.seconds for bucket in buckets[-_FEWEST_AFTER:]])
-        if lately < max(early * _LEAST_RATIO, early + _LEAST_GROWTH):
+        early, lately = buckets[: max(_FEWEST_BEFORE, len(buckets) // 8)], buckets[-_FEWEST_AFTER:]
+        at_first = quantile((bucket.seconds for bucket in early), 0.3)
+        if mean([bucket.seconds for bucket in lately]) < max(at_first * _LEAST_RATIO, at_first + _LEAST_GROWTH):
             return None
-        values = [bucket.seconds for bucket in buckets]
+        before_phases, after_phases = _typical_phases(early), _typical_phases(lately)
+        phase = max(OWN_PHASES, key=lambda name: after_phases[name] - before_phases[name])
+        index = OWN_PHASES.index(phase)
+        values = [bucket.phases[index] / bucket.steps for bucket in buckets]
         onset, gradual = find_onset(values)
         rising = len(values) - onset
         before_ends = max(onset, _FEWEST_BEFORE, len(values) // 10) if gradual else onset
@@ -62,10 +67,10 @@ class Slowdown:
         growth = after.seconds - before.seconds
         if growth < max(_LEAST_GROWTH, before.seconds * (_LEAST_RATIO - 1)):
             return None
-        self.phase = phase = max(OWN_PHASES, key=lambda name: after.phases[name] - before.phases[name])
+        self.phase = phase
         self._case.sampler.capture("slowdown")
         cost = sum(min(bucket.seconds - before.seconds, 2 * growth) * bucket.steps for bucket in buckets[onset:])
-        if cost < (0.2 if final else 2.0) or not (lines := self._grown_lines(before, after, phase)):
+        if cost < (0.2 if final else 1.0) or not (lines := self._grown_lines(before, after, phase)):
             return None
         first, how = buckets[onset].first, "have grown steadily" if gradual else "jumped"
         line = hottest(lines)[0]
@@ -96,15 +101,17 @@ class Slowdown:
             **place(line),
         )
 
+    def _history(self) -> list[Bucket]:
+        """A slowdown that begins with the profilers' first windows barely over has only those to be compared with."""
+        steps = self._case.steps
+        at_first = quantile((bucket.seconds for bucket in steps.buckets[: 2 * _FEWEST_BEFORE]), 0.6)
+        faster = [bucket for bucket in steps.profiled_early if bucket.seconds < at_first / 2]
+        return faster + steps.buckets if len(faster) >= 3 else steps.buckets
+
     def _period(self, buckets: Sequence[Bucket]) -> _Period:
-        start, end = buckets[0].start, buckets[-1].end
-        ordered = sorted(buckets, key=lambda bucket: bucket.seconds)
-        kept = len(ordered) - max(len(ordered) // 10, 1)
-        phases = {
-            phase: mean([bucket.phases[index] / bucket.steps for bucket in ordered[:kept]])
-            for index, phase in enumerate(OWN_PHASES)
-        }
-        pauses = [bucket for bucket in ordered[kept:] if bucket.seconds > 2 * ordered[kept - 1].seconds]
+        start, end, phases = buckets[0].start, buckets[-1].end, _typical_phases(buckets)
+        usual = quantile((bucket.seconds for bucket in buckets), 0.85)
+        pauses = [bucket for bucket in buckets if bucket.seconds > 2 * usual]
         samples = [
             sample
             for sample in self._case.sampler.samples.between(start, end)
@@ -113,7 +120,8 @@ class Slowdown:
             and sample.spot.doing not in ("evaluation", "checkpoint", "worker start")
             and not any(pause.start < sample.time <= pause.end for pause in pauses)
         ]
-        return _Period(start, end, phases, self._case.sampler.contention.between(start, end).share, sharpest(samples))
+        lost = self._case.sampler.contention.between(start, end)
+        return _Period(start, end, phases, lost.share, lost.cpu / (lost.within or 1), sharpest(samples))
 
     def _grown_lines(self, before: _Period, after: _Period, phase: Phase) -> dict[Frame, float]:
         """Seconds added to a step, by line. Empty unless this rank's code is the cause."""
@@ -133,7 +141,7 @@ class Slowdown:
         if not (sample := typical_of(suspects, line)):
             return {}
         earned = after.seconds * (1 - after.queued) / (before.seconds * (1 - before.queued))
-        got_busier = after.queued > before.queued + 0.1
+        got_busier = 1 - after.queued < 0.8 * (1 - before.queued)
         if sample.spot.doing == "workers":
             profile = case.workers.between(after.start, after.end)
             is_slow = profile.busy > 0.5 and unexplained * (1 - profile.queued) > max(0.005, growth / 4)
@@ -146,6 +154,15 @@ class Slowdown:
         own_share = seconds_of(own) / seconds_of(after.samples)
         lost = case.sampler.contention.between(after.start, after.end)
         is_quiet = not got_busier and lost.to_fkat < 0.1 * lost.within
-        if is_quiet and earned * own_share > _LEAST_SPREAD_RATIO and growth > 0.005:
+        more_work = after.seconds * after.on_cpu / (before.seconds * before.on_cpu) if before.on_cpu else earned
+        if is_quiet and min(earned, more_work) * own_share > _LEAST_SPREAD_RATIO and growth > 0.005:
             return {line: cost - earlier.get(line, 0.0) for line, cost in after.lines(suspects).items()}
         return {}
+
+
+def _typical_phases(buckets: Sequence[Bucket]) -> dict[Phase, float]:
+    """Means, without the slowest tenth."""
+    kept = sorted(buckets, key=lambda bucket: bucket.seconds)[: -max(len(buckets) // 10, 1)]
+    return {
+        phase: mean([bucket.phases[index] / bucket.steps for bucket in kept]) for index, phase in enumerate(OWN_PHASES)
+    }

@@ -25,8 +25,9 @@ Doing = Literal[
     "gc",
 ]
 
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)
-_EVALUATES = re.compile(r"_?(run_|do_)?(eval(uate|uation)?|val(idate|idation)?|test)(_model|_loop|_epoch|_loss)?")
+_MACHINERY = re.compile(r"-packages/(torch|lightning\w*|pytorch_lightning|transformers|accelerate|deepspeed|megatron)/")
+_PLAIN_OPERATIONS = re.compile(r"/torch/(functional|nn/functional|_tensor|_jit_internal)\.py$")
+_EVALUATES = re.compile(r"_?(run_|do_)?(eval(uate|uation)?|val(idate|idation)?)(_model|_loop|_epoch|_loss)?")
 _SAVES = re.compile(r"_?(save|write)_(checkpoint|ckpt|pretrained)")
 _COLLECTIVES = re.compile(r"/torch/(distributed/|nn/parallel/)")
 _TRAINERS = re.compile(r"/(utils/data/dataloader|trainer/trainer|transformers/trainer)\.py$")
@@ -48,15 +49,14 @@ class Spot(NamedTuple):
     frame: Frame | None
     doing: Doing
     direct: bool
-    """No library but Python's own lies below the line."""
+    """The line does the work itself, and not through the modules, optimizers or trainers that every step runs."""
 
 
 def current_frames() -> dict[int, FrameType]:
     if sys.version_info < (3, 12) and gc.isenabled():
         # A collection inside this call can deadlock Python 3.11. No other thread runs between the three.
-        frames: dict[int, FrameType]
-        _, frames, _ = map(operator.call, (gc.disable, sys._current_frames, gc.enable))  # type: ignore[arg-type]
-        return frames
+        _, frames, _ = map(operator.call, (gc.disable, sys._current_frames, gc.enable))
+        return frames or {}
     return sys._current_frames()
 
 
@@ -66,6 +66,12 @@ class SpotReader:
     def __init__(self, top: str | None = None) -> None:
         self._top = top
         self._known: dict[int, Spot] = {}
+        self._trusts_names = True
+
+    def distrust_names(self) -> None:
+        """A function whose name says that it evaluates has turned out to train."""
+        self._trusts_names = False
+        self._known.clear()
 
     def read(self, innermost: FrameType | None) -> Spot:
         """Frames from the function named `top` outwards are left out."""
@@ -78,7 +84,7 @@ class SpotReader:
             if len(self._known) >= 4096:
                 self._known.clear()
             lines = [_frame_at(frame, offset) for frame, (_, _, offset) in zip(stack, key, strict=True)]
-            spot = self._known[digest] = spot_of(lines[::-1])
+            spot = self._known[digest] = spot_of(lines[::-1], self._trusts_names)
         return spot
 
 
@@ -93,16 +99,20 @@ def _frame_at(frame: FrameType, offset: int) -> Frame:
     return Frame(code.co_filename, found, code.co_name)
 
 
-def spot_of(stack: Sequence[Frame]) -> Spot:
+def spot_of(stack: Sequence[Frame], trusts_names: bool = True) -> Spot:
     own = user_frame(stack)
     below = stack[max((index + 1 for index, frame in enumerate(stack) if frame == own), default=0) :]
-    direct = own is not None and not any(_is_library(frame.file) for frame in below)
-    return Spot(own, _doing(stack, below), direct)
+    direct = own is not None and not any(_is_machinery(frame.file) for frame in below)
+    if own and own.function.startswith("<"):  # a comprehension or a lambda goes by the function around it
+        named = (f for f in reversed(stack) if f.file == own.file and not f.function.startswith("<"))
+        own = own._replace(function=next((f.function for f in named if 0 <= own.line - f.line < 5), own.function))
+    return Spot(own, _doing(stack, below, trusts_names), direct)
 
 
-def _doing(stack: Sequence[Frame], below: Sequence[Frame]) -> Doing:
-    marked = next(filter(None, (_marker(frame.file, frame.function) for frame in stack)), None)
-    innermost = next((frame for frame in reversed(below) if _is_library(frame.file)), None)
+def _doing(stack: Sequence[Frame], below: Sequence[Frame], trusts_names: bool) -> Doing:
+    marks = (_marker(frame.file, frame.function) for frame in stack)
+    marked = next((mark for mark in marks if mark and (trusts_names or mark != "evaluation")), None)
+    innermost = next((frame for frame in reversed(below) if _is_machinery(frame.file)), None)
     if innermost and _COLLECTIVES.search(innermost.file) and marked in (None, "checkpoint"):
         return "peers"
     if marked:
@@ -122,13 +132,8 @@ def _marker(file: str, function: str) -> Doing | None:
         return doing
     if _SAVES.fullmatch(function):
         return "checkpoint"
-    return "evaluation" if _EVALUATES.fullmatch(function) and not _is_library(file) else None
+    return "evaluation" if _EVALUATES.fullmatch(function) and "-packages" not in file else None
 
 
-def _is_library(file: str) -> bool:
-    return "-packages" in file or not (file.startswith((_STANDARD_LIBRARY, "<")) or _is_users(file))
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_users(file: str) -> bool:
-    return user_frame([Frame(file, 0, "")]) is not None
+def _is_machinery(file: str) -> bool:
+    return bool(_MACHINERY.search(file)) and not _PLAIN_OPERATIONS.search(file)

@@ -4,8 +4,9 @@ Steps are handled by column, so that a tiny step costs a fraction of a microseco
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
-from itertools import compress
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress, takewhile
 from typing import NamedTuple
 
 from fkat_core import Phase, Step, StepTable
@@ -42,6 +43,11 @@ class Bucket(NamedTuple):
         """Of one step."""
         return sum(self.phases) / self.steps
 
+    @staticmethod
+    def of(step: Step) -> "Bucket":
+        phases = tuple(step.phases[phase] for phase in OWN_PHASES)
+        return Bucket(step.number, step.time - step.seconds, step.time, 1, phases)
+
     def joined(self, later: "Bucket") -> "Bucket":
         phases = tuple(map(sum, zip(self.phases, later.phases, strict=True)))
         return Bucket(self.first, self.start, later.end, self.steps + later.steps, phases)
@@ -56,6 +62,8 @@ class Stretch(NamedTuple):
     means: dict[str, float]
     """Of each phase, and of `batches`."""
     samples: list[Sample]
+    covers: Callable[[float], bool]
+    """Whether a moment lies in one of the steps."""
 
     @property
     def seconds(self) -> float:
@@ -67,6 +75,10 @@ class Steps:
         self.count = 0
         self.recent: dict[str, list[float]] = {name: [] for name in _COLUMNS}
         self.buckets: list[Bucket] = []
+        self.profiled_early: list[Bucket] = []
+        """Those before the first ordinary step. They show at least that steps took no longer then."""
+        self.epoch_starts: deque[tuple[float, float]] = deque(maxlen=16)
+        """When an epoch's first step ended, and its seconds outside the model."""
         self._warm_after = completed + WARM_UP
         self._bucket_size = 1
         self._began_an_epoch = False
@@ -74,6 +86,9 @@ class Steps:
     def add(self, table: StepTable, long: float) -> list[Step]:
         """Returns the steps that took `long` or longer, an epoch's first among them."""
         columns = {name: table.column(name) for name in _COLUMNS}
+        if not self.count and len(self.profiled_early) < _BUCKETS:
+            self.profiled_early += map(Bucket.of, takewhile(self._is_early, table))
+            self.profiled_early = [one for one in self.profiled_early if one.first >= self._warm_after]
         flags = zip(columns["number"], table.column("stage"), table.column("profiled"), strict=True)
         judged = [number > self._warm_after and not (stage or profiled) for number, stage, profiled in flags]
         ordinary, firsts = judged.copy(), table.column("first_of_epoch")
@@ -81,6 +96,10 @@ class Steps:
             if not stage:  # where every step is an epoch, it is as ordinary as they get
                 ordinary[index] &= not firsts[index] or self._began_an_epoch
                 self._began_an_epoch = firsts[index]
+                if firsts[index]:
+                    self.epoch_starts.append(
+                        (columns["time"][index], columns["input"][index] + columns["other"][index])
+                    )
         kept = {name: list(compress(column, ordinary)) for name, column in columns.items()}
         self._fill_buckets(kept)
         self.count += len(kept["number"])
@@ -102,22 +121,27 @@ class Steps:
         return sum(self.recent[phase][place] for phase in OWN_PHASES)
 
     def stretch(self, samples: Samples) -> Stretch | None:
-        times, seconds = self.recent["time"], self.recent["seconds"]
+        times, seconds = self.recent["time"][:], self.recent["seconds"][:]
         if len(times) < 8:
             return None
         limit = sorted(seconds)[-3 - len(times) // 50]
         kept = [value <= limit for value in seconds]
         means = {name: mean(list(compress(self.recent[name], kept))) for name in ("batches", "wait", *OWN_PHASES)}
         start = times[0] - seconds[0]
+
+        def covers(moment: float) -> bool:
+            place = min(bisect_left(times, moment), len(times) - 1)
+            return kept[place] and moment > times[place] - seconds[place]
+
         inside = [
             sample
             for sample in samples.between(start, times[-1])
-            if kept[place := min(bisect_left(times, sample.time), len(times) - 1)]
-            and sample.time > times[place] - seconds[place]
-            and sample.seconds < limit + 0.1
-            and sample.phase not in ("fkat", "checkpoint")
+            if covers(sample.time) and sample.seconds < limit + 0.1 and sample.phase not in ("fkat", "checkpoint")
         ]
-        return Stretch(sum(kept), start, times[-1], means, inside)
+        return Stretch(sum(kept), start, times[-1], means, inside, covers)
+
+    def _is_early(self, step: Step) -> bool:
+        return step.stage == "train" and (step.profiled or step.number <= self._warm_after)
 
     def _fill_buckets(self, columns: dict[str, list[float]]) -> None:
         done, buckets, times = 0, self.buckets, columns["time"]

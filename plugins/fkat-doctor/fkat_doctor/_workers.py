@@ -12,6 +12,7 @@ import socket
 import sys
 import threading
 from collections import deque
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -69,9 +70,11 @@ class Workers:
                 if "lines" in report:
                     self._reports.append(report)
 
-    def between(self, start: float, end: float) -> WorkerProfile:
+    def between(self, start: float, end: float, covers: Callable[[float], bool] | None = None) -> WorkerProfile:
         self.receive()
         reports = [r for r in list(self._reports) if r["time"] > start and r["time"] - r["seconds"] < end]
+        if covers:
+            reports = [r for r in reports if covers(r["time"] - r["seconds"] / 2)]
         lines: dict[Frame, float] = {}
         page_faults: dict[Frame, float] = {}
         for report in reports:

@@ -1,0 +1,25 @@
+"""expect: memory_leak says=workers"""
+
+import torch
+import toy
+from torch.utils.data import DataLoader, Dataset
+
+
+class Captions(Dataset):
+    def __init__(self):
+        self.texts = [f"{number:0800d}" for number in range(250_000)]
+
+    def __len__(self):
+        return len(self.texts) // 250
+
+    def __getitem__(self, index):
+        length = sum(len(text) for text in self.texts[index * 250 : (index + 1) * 250])  # planted
+        return torch.full((64,), length / 1e6)
+
+
+model = toy.network(1024)
+optimizer = torch.optim.Adam(model.parameters())
+for batch in DataLoader(Captions(), batch_size=5, num_workers=2):
+    model(batch).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
