@@ -13,11 +13,11 @@ MIN_STEPS = 5
 _BEFORE_SYNC: tuple[Phase, ...] = ("input", "forward", "backward")
 _WORK: tuple[Phase, ...] = (*_BEFORE_SYNC, "optimizer", "other")
 _ADVICE = {
-    "input": "Look at its shard of the data, its storage and its DataLoader workers.",
-    "forward": "Look for work that only it does in the forward pass, for longer samples, or for a throttled device.",
-    "backward": "Look for gradient hooks that only it runs, for longer samples, or for a throttled device.",
-    "optimizer": "Look for an uneven split of the optimizer's state, or for a throttled device.",
-    "other": "Look for logging or other work that only it does between steps.",
+    "input": "Its input is slow. Look at its shard of the data, its storage and its DataLoader workers.",
+    "forward": "Its forward pass is slow. Look for work that only it does, longer samples or a throttled device.",
+    "backward": "Its backward pass is slow. Look for hooks that only it runs, longer samples or a throttled device.",
+    "optimizer": "Its optimizer is slow. Look for an uneven split of the state, or a throttled device.",
+    "other": "It is slow between steps. Look for logging or other work that only it does.",
 }
 
 

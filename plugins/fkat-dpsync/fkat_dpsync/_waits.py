@@ -51,7 +51,7 @@ class Waits:
 
         One queued with any earlier gradient runs just before it. We hook a few, in case some go unused.
         """
-        chosen = {}
+        chosen: dict[int, Any] = {}
         for parameters in parameter_lists:
             trained = [p for p in parameters if p.requires_grad and p.is_leaf and not torch.nn.parameter.is_lazy(p)]
             chosen |= {id(p): p for p in (*trained[:1], *trained[len(trained) // 2 :][:1], *trained[-1:])}
@@ -115,4 +115,4 @@ class Waits:
     def _replace(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
         if (original := vars(owner).get(name)) is not None:
             setattr(owner, name, wrapper := wrap(original))
-            self._undo.callback(lambda: vars(owner).get(name) is wrapper and setattr(owner, name, original))
+            self._undo.callback(lambda: setattr(owner, name, original) if vars(owner).get(name) is wrapper else None)

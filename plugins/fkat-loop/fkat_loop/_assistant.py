@@ -3,8 +3,6 @@
 from threading import get_ident
 from typing import Any
 
-import torch
-
 from fkat_core import Phase, Run
 from fkat_loop import _census
 from fkat_loop._listener import Args, Kwargs, Listener, has_closure, loss_of
@@ -20,11 +18,10 @@ class Assistant(Listener):
         self._backwards = Backwards()
         self._step = run.step
         self._in_backward = self._in_closure = False
-        found = _census.instances(torch.nn.Module, torch.optim.Optimizer)
-        optimizers = [one for one in found if isinstance(one, torch.optim.Optimizer) and "param_groups" in vars(one)]
+        model, optimizers = _census.model_and_optimizers()
         bridge.optimizers = bridge.optimizers or optimizers
         if bridge.model is None:
-            bridge.model = _census.trained_model(found, optimizers)
+            bridge.model = model
         if bridge.model is not None and not bridge.marked_by_hand:
             bridge.opening_phase = "forward"
 

@@ -26,13 +26,9 @@ class LoopBridge(Bridge):
     def model(self, model: Any) -> None:
         self._model = None if model is None else weakref.ref(model)
 
-    @property
+    @property  # type: ignore[misc]
     def optimizers(self) -> Sequence[Any]:
         return self._live_optimizers()
-
-    @optimizers.setter
-    def optimizers(self, _: Sequence[Any]) -> None:
-        """They are found, not given."""
 
     def settle(self) -> None:
         self._settle()

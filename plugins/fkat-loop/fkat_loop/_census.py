@@ -2,22 +2,39 @@
 
 import gc
 import itertools
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 
-def instances(*bases: type) -> list[Any]:
-    classes: set[int] = set()
+def model_and_optimizers(known_optimizers: list[Any] | None = None) -> tuple[Any, list[Any]]:
+    """The script's globals often have both, which spares us a tenth of a second."""
+    kinds = (torch.nn.Module, torch.optim.Optimizer)
+    named = [value for value in list(vars(sys.modules["__main__"]).values()) if issubclass(type(value), kinds)]
+    model, optimizers = _choose(named, known_optimizers)
+    if model is not None and optimizers and parameters_of(optimizers) <= set(map(id, model.parameters())):
+        return model, optimizers
+    return _choose(_instances(*kinds), known_optimizers)
+
+
+def _choose(objects: list[Any], optimizers: list[Any] | None) -> tuple[Any, list[Any]]:
+    if optimizers is None:  # a wrapper has no groups of its own
+        optimizers = [one for one in objects if isinstance(one, torch.optim.Optimizer) and "param_groups" in vars(one)]
+    return _trained_model(objects, optimizers), optimizers
+
+
+def _instances(*bases: type) -> list[Any]:
+    classes: set[type] = set()
     unvisited = list(bases)
     while unvisited:
-        if id(cls := unvisited.pop()) not in classes:
-            classes.add(id(cls))
+        if (cls := unvisited.pop()) not in classes:
+            classes.add(cls)
             unvisited += type.__subclasses__(cls)
     # All in one call into C: a thread that ran meanwhile would fail to resize a tuple that we refer to.
     objects, again = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
-    return list(itertools.compress(objects, map(classes.__contains__, map(id, map(type, again)))))
+    return list(itertools.compress(objects, map(classes.__contains__, map(type, again))))
 
 
 def parameters_of(optimizers: Iterable[Any]) -> set[int]:
@@ -25,7 +42,7 @@ def parameters_of(optimizers: Iterable[Any]) -> set[int]:
     return {id(parameter) for group in groups for parameter in group["params"]}
 
 
-def trained_model(objects: Iterable[Any], optimizers: Iterable[Any]) -> Any:
+def _trained_model(objects: Iterable[Any], optimizers: Iterable[Any]) -> Any:
     """The outermost module with the most weights in training, without its parallel and compiled wrappers."""
     modules = [found for found in objects if isinstance(found, torch.nn.Module) and "_modules" in vars(found)]
     children = {id(child) for module in modules for child in module._modules.values()}

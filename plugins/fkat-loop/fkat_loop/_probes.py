@@ -91,16 +91,16 @@ class Probes:
         # One wrapper for all of a function's names, or it could no longer be pickled.
         wrapper = self._wrappers.setdefault(original, _wrap(original, before, after))
         setattr(owner, name, wrapper)
-        self._undo.callback(lambda: getattr(owner, name) is wrapper and setattr(owner, name, original))
+        self._undo.callback(lambda: setattr(owner, name, original) if getattr(owner, name) is wrapper else None)
 
 
 def _wrap(original: Callable[..., Any], before: str, after: str) -> Callable[..., Any]:
     @functools.wraps(original)
     @_never_compiled
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
+        if is_compiling():
             return original(*args, **kwargs)
-        token = None if is_compiling() else _tell(before, args, kwargs)
+        token = _tell(before, args, kwargs)
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
@@ -123,10 +123,10 @@ def _before_update(optimizer: Any, args: Any, kwargs: Any) -> None:
 
 @_never_compiled
 def _after_update(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if is_dynamo_compiling():
-        probes.compiled_update = True
-    elif not is_compiling():
+    if not is_compiling():
         _tell("update_ended", optimizer, None)
+    elif is_dynamo_compiling():
+        probes.compiled_update = True
 
 
 @_never_compiled

@@ -31,6 +31,7 @@ class Tracker(Listener):
         self._thread = get_ident()
         self._drives = False
         self._gave_way = False  # another bridge has driven, so only a backward pass brings us back
+        self._others: Driver | None = None  # the driver that it was using
         self._busy = False  # inside a fetch, a backward pass or a save, whose inner events mean nothing
         self._optimizers = Optimizers()
         self._backwards = Backwards()
@@ -60,6 +61,8 @@ class Tracker(Listener):
         """Start the run if need be. Without `is_certain`, only in a process that has an optimizer."""
         if self._drives:
             return self._driver.bridge is self._bridge or self._lose_run()
+        if self._others and self._others.bridge:
+            return False
         if not (is_certain or (self._has_optimizer and not self._gave_way)) or torch.utils.data.get_worker_info():
             return False
         import fkat_core
@@ -67,7 +70,7 @@ class Tracker(Listener):
 
         run = fkat_core.current_run()
         if run and run.driver.bridge:
-            self._gave_way = True
+            self._gave_way, self._others = True, run.driver
             return False
         self._bridge = LoopBridge(self._optimizers.live, probes.announce_end)
         self._attach()
@@ -78,7 +81,7 @@ class Tracker(Listener):
 
         self._drives, self._busy = False, True
         self._driver = fkat_core.script_run(self._bridge).driver
-        self._drives, self._busy, self._gave_way = True, False, False
+        self._drives, self._busy, self._gave_way, self._others = True, False, False, None
 
     def _lose_run(self) -> bool:
         self._drives, self._gave_way = False, True
@@ -92,7 +95,9 @@ class Tracker(Listener):
             self._lose_run()
 
     def _hears(self) -> bool:
-        return not self._busy and get_ident() == self._thread and self._may_drive()
+        if self._busy or get_ident() != self._thread:
+            return False
+        return (self._drives and self._driver.bridge is self._bridge) or self._may_drive()
 
     def failed(self, error: Exception) -> None:
         import fkat_core
@@ -117,7 +122,7 @@ class Tracker(Listener):
         model, optimizers = self._bridge.model, self._optimizers.live()
         if model is None or _census.parameters_of(optimizers).isdisjoint(map(id, model.parameters())):
             self._next_census = 2 * self._steps  # some loops make an optimizer in every step
-            self._bridge.model = _census.trained_model(_census.instances(torch.nn.Module), optimizers)
+            self._bridge.model = _census.model_and_optimizers(optimizers)[0]
 
     def _enter_training(self) -> None:
         if self._is_validating:
@@ -146,7 +151,8 @@ class Tracker(Listener):
     def _route(self, source: Pass) -> bool:
         """Enter the stage that a pass belongs to. False for none, as with statistics taken before training."""
         if source.trains:
-            self._enter_training()
+            if self._is_validating or not self._is_training:
+                self._enter_training()
             return True
         model = self._bridge.model
         if not self._has_trained:

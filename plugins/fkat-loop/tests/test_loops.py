@@ -84,9 +84,20 @@ def test_a_plain_loop_is_split_into_phases(play):
     assert [step.number for step in steps if step.first_of_epoch] == [1, 4]
 
 
-def test_plugins_get_the_batch_the_loss_and_the_model(jobs, play):
+IN_A_FUNCTION = """
+del model, opt
+def main():
+    teacher, model = torch.nn.Linear(99, 99), torch.nn.DataParallel(network())
+    opt = torch.optim.SGD(model.module[-1].parameters())
+    for x, _ in loader(2): model(x).sum().backward(); opt.step()
+main()
+"""
+
+
+@pytest.mark.parametrize("loop", ["for batch in loader(2): train(batch)", IN_A_FUNCTION], ids=["global", "local"])
+def test_plugins_get_the_batch_the_loss_and_the_model(jobs, play, loop):
     jobs.write(SPY, "spy.py")
-    play("for batch in loader(2): train(batch)", FKAT_PLUGINS="spy", FKAT_LOCAL_PLUGINS="spy=spy.py")
+    play(loop, parts=PARTS, FKAT_PLUGINS="spy", FKAT_LOCAL_PLUGINS="spy=spy.py")
     assert [json.loads(line) for line in play.job.stdout.splitlines()] == [["train", True, True, "Sequential", 1]] * 2
 
 

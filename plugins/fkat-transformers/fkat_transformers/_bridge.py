@@ -27,7 +27,7 @@ class TrainerBridge(Bridge):
         self.is_evaluating = self.is_halted = False
         self.results: dict[str, Any] | None = None
 
-    @property
+    @property  # type: ignore[misc]
     def optimizers(self) -> Sequence[Any]:
         optimizer = self.trainer.optimizer
         return [] if optimizer is None else [getattr(optimizer, "optimizer", optimizer)]  # without Accelerate's wrapper
