@@ -24,7 +24,10 @@ class TorchProfiler:
         self._options = options
         self._with_stack = bool(options.arguments.get("with_stack"))
         self._cupti: Cupti | None = None
-        self.exclusive = ("kineto", "python profile hook") if self._with_stack else ("kineto",)
+
+    @property
+    def exclusive(self) -> tuple[str, ...]:
+        return ("kineto", "python profile hook") if self._with_stack else ("kineto",)
 
     @hookimpl
     @contextlib.contextmanager

@@ -44,7 +44,10 @@ class VizTracer:
             if isinstance(self._arguments.get(name), str):  # from the environment
                 self._arguments[name] = [self._arguments[name]]
         self._logs_torch = bool(self._arguments.get("log_torch"))
-        self.exclusive = ("python profile hook", "kineto") if self._logs_torch else ("python profile hook",)
+
+    @property
+    def exclusive(self) -> tuple[str, ...]:
+        return ("python profile hook", "kineto") if self._logs_torch else ("python profile hook",)
 
     @hookimpl
     @contextlib.contextmanager

@@ -70,6 +70,12 @@ def test_with_no_settings(jobs, unobserved):
     assert_each_saw(jobs, "train", with_stack=False)
 
 
+@pytest.mark.parametrize("stage", STAGES[1:])
+def test_with_the_default_schedule_in_a_job_that_does_not_train(jobs, stage):
+    run(jobs, stage, **QUICK)
+    assert_each_saw(jobs, stage, with_stack=False)
+
+
 @pytest.mark.parametrize("with_stack", [False, True])
 def test_with_one_schedule_in_every_stage(jobs, unobserved, with_stack):
     schedule = " or ".join(f"stage {stage} and steps 2-3" for stage in STAGES)
