@@ -77,8 +77,10 @@ def _lengths(sequences: Tensor) -> list[int]:
 
 def _recurrent(_: Any, given: Tensor, *weights: Any) -> int:
     """oneDNN passes a layer's two matrices, and cuDNN a list of every layer's matrices and biases."""
-    matrices = weights[:2] if isinstance(weights[0], Tensor) else [w for w in weights[0] if w.dim() == 2]
-    return 2 * math.prod(given.shape[:-1]) * sum(matrix.numel() for matrix in matrices)
+    matrices: Sequence[Tensor] = (
+        weights[:2] if isinstance(weights[0], Tensor) else [w for w in weights[0] if w.dim() == 2]
+    )
+    return 2 * given.shape[:-1].numel() * sum(matrix.numel() for matrix in matrices)
 
 
 _SDPA = ("flash_attention", "efficient_attention", "cudnn_attention", "fused_attention_overrideable")

@@ -28,7 +28,7 @@ _PATIENCE = 1.5  # for the other ranks' last figures
 
 class _Batch(NamedTuple):
     work: Work
-    count: Count
+    operators: Count
 
 
 class Flops:
@@ -80,7 +80,7 @@ class Flops:
         self._unfinished: dict[tuple[Stage, int], list[_Batch]] = {}
         self._window_batches: dict[int, list[_Batch]] | None = None  # by step, while a window is open
         self._tracer: Tracer | None = None
-        self._lingering: list[Tracer] = []
+        self._lingering: list[tuple[Tracer, Stage | None]] = []  # stopped, but still on torch's mode stack
 
     @hookimpl
     def on_stage_start(self, run: Run, stage: Stage) -> None:
@@ -116,7 +116,7 @@ class Flops:
             if run.stage == self._window_stage:
                 self._window_batches[run.activity().step].append(_Batch(Work(1, samples, tokens, pairs), count))
         elif self._lingering:
-            self._remove_tracers()
+            self._remove_tracers(run)
 
     @hookimpl
     def on_schedule_fire(self, run: Run, window: Window) -> contextlib.AbstractContextManager[None] | None:
@@ -132,7 +132,7 @@ class Flops:
         meter = self._open_meters.pop()
         if self._timer is None:
             return
-        self._remove_tracers()
+        self._remove_tracers(run)
         with self._lock:
             self._meter = self._open_meters[-1] if self._open_meters else None
             self._time_new_steps()
@@ -148,7 +148,7 @@ class Flops:
 
     @hookimpl
     def on_finish(self, run: Run) -> None:
-        self._remove_tracers()
+        self._remove_tracers(run)
         if self._timer and not run.crash and self._stages_exchanged < self._stages_ended:
             self._exchange(run)
 
@@ -184,17 +184,23 @@ class Flops:
             undo.enter_context(_eager.compiled_code_runs_eagerly())
         self._tracer = tracer = Tracer()
         tracer.start()
-        undo.callback(self._remove_tracers)
-        undo.callback(self._lingering.append, tracer)
+        undo.callback(self._remove_tracers, run)
+        undo.callback(self._lingering.append, (tracer, run.stage))
         undo.callback(setattr, self, "_tracer", None)
 
-    def _remove_tracers(self) -> None:
-        self._lingering[:] = [tracer for tracer in self._lingering if not tracer.stop()]
+    def _remove_tracers(self, run: Run) -> None:
+        """A plain loop's validation may cut a window short from inside any `with` block, so the mode waits for it."""
+        is_plain = run.bridge.trainer is None
+        self._lingering[:] = [
+            (tracer, stage)
+            for tracer, stage in self._lingering
+            if not tracer.stop(may_leave=not is_plain or run.stage in (stage, None))
+        ]
 
     def _report_count(self, run: Run, window: Window, batches: list[_Batch], steps: int) -> None:
         meter, count, work = self._meters[self._window_stage], Count(), Work()
         for batch in batches:
-            count, work = count + batch.count, work.plus(batch.work)
+            count, work = count + batch.operators, work.plus(batch.work)
         traced, formula = count.flops.total(), meter.by_formula(work)
         if meter.gpt and not formula:
             run.warn("the formula found no tokens in the batch: set batch_size, and sequence_length in gpt.")
@@ -221,6 +227,7 @@ class Flops:
             self._time_new_steps()
             for meter in self._open_meters.copy():
                 now, earlier = meter.read(), meter.at_last_report
+                # While a profiler records every step there are no rates, but the totals still move.
                 if now.timed_batches > earlier.timed_batches or now.work.batches > earlier.work.batches + 100:
                     self._log(run, meter.metrics(earlier, now))
                     meter.at_last_report = now

@@ -27,7 +27,7 @@ class Tracer(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._count = Count()
         self._is_counting = False
         self._began_in_inference_mode = torch.is_inference_mode_enabled()
@@ -51,14 +51,14 @@ class Tracer(TorchDispatchMode):
         count, self._count = self._count, Count()
         return count
 
-    def stop(self) -> bool:
+    def stop(self, may_leave: bool = True) -> bool:
         """Stop counting. False if the mode has to stay for now, in which case call this again later.
 
         On leaving `inference_mode`, torch restores the dispatch keys that it found on entering. Had the
         mode gone in between, every operator would then fail for lack of it.
         """
         self._is_counting, self._shy_result = False, None
-        if torch.is_inference_mode_enabled() and not self._began_in_inference_mode:
+        if not may_leave or (torch.is_inference_mode_enabled() and not self._began_in_inference_mode):
             return False
         self._leave_stack()
         return True

@@ -133,13 +133,14 @@ def test_a_step_includes_all_of_its_batches(tmp_path, schedule):
     assert {flops for _, flops in run.sink.series("flops/step")} == {3 * 128}
 
 
-def test_a_validation_in_inference_mode_may_cut_the_window(tmp_path):
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_validation_in_inference_mode_may_cut_the_window(tmp_path, enabled):
     x = torch.ones(4, 4)
     with FakeRun(tmp_path, {"flops": None}) as run:
         for step in run.steps(range(1, 6)):
             x @ x @ x
             if step == 2:
-                with torch.inference_mode():
+                with torch.inference_mode(enabled):
                     for _ in run.steps(range(3), "validation"):
                         x @ x
                 assert (x + 1).sum() == 32

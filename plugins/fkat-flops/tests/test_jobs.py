@@ -1,9 +1,10 @@
 """Whole jobs, as real processes."""
 
 LIGHTNING = """
+    import sys
     from harness import tiny
 
-    model, trainer = tiny.Model(), tiny.trainer(accumulate_grad_batches=3, val_check_interval=4)
+    model, trainer = tiny.Model(), tiny.trainer(accumulate_grad_batches=3, val_check_interval=int(sys.argv[1]))
     trainer.fit(model, tiny.loader(20), tiny.loader(4))
     trainer.test(model, tiny.loader(6), verbose=False)
     trainer.predict(model, tiny.loader(6))
@@ -14,7 +15,7 @@ BATCH = 3 * FORWARD - 2 * 4 * 16 * 32  # the data needs no gradient
 
 
 def test_every_stage_of_a_lightning_job(jobs):
-    plain, observed = jobs.run(LIGHTNING), jobs.run(LIGHTNING, FKAT_PLUGINS="flops")
+    plain, observed = jobs.run(LIGHTNING, 4), jobs.run(LIGHTNING, 4, FKAT_PLUGINS="flops")
     assert plain.stdout == observed.stdout
     summary = jobs.summary()
     metrics = summary["metrics"]
@@ -26,8 +27,8 @@ def test_every_stage_of_a_lightning_job(jobs):
 
 
 def test_totals_over_ddp_ranks(jobs):
-    plain = jobs.run_ranks(2, LIGHTNING)
-    observed = jobs.run_ranks(2, LIGHTNING, FKAT_PLUGINS="flops", FKAT_FLOPS_PEAK_TFLOPS=1)
+    plain = jobs.run_ranks(2, LIGHTNING, 6)
+    observed = jobs.run_ranks(2, LIGHTNING, 6, FKAT_PLUGINS="flops", FKAT_FLOPS_PEAK_TFLOPS=1)
     assert plain[1].stdout.split()[-1] == observed[1].stdout.split()[-1]
     metrics = jobs.summary()["metrics"]
     assert (metrics["flops/step"], metrics["flops/all_ranks/step"]) == (3 * BATCH, 6 * BATCH)

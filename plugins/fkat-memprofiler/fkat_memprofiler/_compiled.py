@@ -39,14 +39,14 @@ def hooks_give_way(remove_hooks: Callable[[], object]) -> Iterator[None]:
 
     filters: Any = warnings.filters
     filters.insert(0, _ABOUT_GLOBAL_HOOKS)  # catch_warnings would also undo the filters that the job adds
-    torch._dynamo.callback_handler.register_start_callback(callback)
+    torch._dynamo.callback.callback_handler.register_start_callback(callback)
     try:
         yield
     finally:
         with contextlib.suppress(ValueError):  # the job may have reset either
             filters.remove(_ABOUT_GLOBAL_HOOKS)
         with contextlib.suppress(ValueError):
-            torch._dynamo.callback_handler.remove_start_callback(callback)
+            torch._dynamo.callback.callback_handler.remove_start_callback(callback)
 
 
 def running_eagerly() -> contextlib.AbstractContextManager[object]:

@@ -30,7 +30,7 @@ class _Tracker(FSDPMemTracker):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.is_tracking:
-            return super().__torch_dispatch__(func, types, args, kwargs)
+            return super().__torch_dispatch__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         return func(*args, **(kwargs or {}))
 
     def _update_and_maybe_create_winfos(self, t: Any, reftype: Any, update_existing: bool = False) -> Any:
@@ -81,7 +81,7 @@ def remove_lingering() -> None:
     while lingering and not torch.is_inference_mode_enabled():
         if torch.utils._python_dispatch._get_current_dispatch_mode() not in lingering:
             return
-        lingering.remove(torch._C._pop_torch_dispatch_stack(None))  # type: ignore[arg-type]
+        lingering.remove(torch._C._pop_torch_dispatch_stack(None))
 
 
 @contextlib.contextmanager
@@ -100,8 +100,8 @@ def _hooks_restored(root: Any) -> Iterator[None]:
             for name in ("pre_backward", "post_backward") if state._fsdp_param_group else ():
                 vars(state._fsdp_param_group).pop(name, None)
         ours = {handle.id for _, *pair in handles for handle in pair}
-        for table, before in tables:
-            kept = {key: hook for key, hook in before.items() if key in table or key in ours} | table
+        for table, original in tables:
+            kept = {key: hook for key, hook in original.items() if key in table or key in ours} | table
             table.clear()
             table.update(kept)
 

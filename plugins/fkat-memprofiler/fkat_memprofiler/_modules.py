@@ -93,7 +93,7 @@ class ModuleWatch:
         if torch.compiler.is_compiling() or self.problem or threading.get_ident() != self._thread:
             return
         is_recomputation = torch._C._current_graph_task_id() != -1
-        if is_recomputation or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
+        if is_recomputation or torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
             return
         try:
             function(*arguments)

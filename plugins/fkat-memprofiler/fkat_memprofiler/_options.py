@@ -10,7 +10,7 @@ import attrs
 from fkat_core import option
 
 Kind = Literal["host", "cuda", "allocator_history", "fsdp"]
-Units = Literal["B", "KiB", "MiB", "GiB"]
+Units = Literal["auto", "B", "KiB", "MiB", "GiB"]
 
 MEASURES = (
     "rss_pre_forward",
@@ -35,7 +35,7 @@ class Options:
     fsdp_root: str = option("", "The path of the FSDP2 module to track; by default the outermost")
     fsdp_depth: int = option(2, "How many levels of modules FSDP2's report has", minimum=1)
     fsdp_table: bool = option(True, "Write FSDP2's report as a table too")
-    units: Units = option("MiB", "The unit of the tables. Other files are in bytes")
+    units: Units = option("auto", "The unit of the tables. Other files are in bytes")
     max_calls: int = option(8, "The calls of one function that are recorded in a step", minimum=1)
     module_hooks: bool = option(True, "Measure around each module's forward")
     saved_tensors: bool = option(True, "Find the bytes that each module saves for backward")

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fkat_core import format_bytes
+
 REPORT = "memory.json"
 _BYTES_IN = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _COLUMNS = {"saved_bytes": "saved", "own_saved_bytes": "own saved", "rss_diff": "RSS added"}
@@ -33,7 +35,7 @@ def _module_tables(report: dict[str, Any], units: str) -> Iterator[str]:
         rows = [["module", "type", "calls", *(_COLUMNS[name] for name in shown)]]
         for path, row in modules.items():
             rows.append([path, row["type"], str(row["calls"]), *(_size(row[name], units) for name in shown)])
-        yield _table(f"{key}, in {units}", rows, text_columns=2)
+        yield _table(key, rows, text_columns=2)
 
 
 def _fsdp_tables(report: dict[str, Any], units: str) -> Iterator[str]:
@@ -46,11 +48,13 @@ def _fsdp_tables(report: dict[str, Any], units: str) -> Iterator[str]:
         ]
         kinds = [kind for kind in (lines[0][3] if lines else ()) if any(sizes.get(kind) for *_, sizes in lines)]
         rows = [[*labels, *(_size(sizes.get(kind, 0), units) for kind in kinds)] for *labels, sizes in lines]
-        yield _table(f"{key}, in {units}", [["module", "moment", "device", *kinds], *rows], text_columns=3)
+        yield _table(key, [["module", "moment", "device", *kinds], *rows], text_columns=3)
 
 
 def _size(size: int, units: str) -> str:
-    return f"{size / _BYTES_IN[units]:,.{0 if units == 'B' else 2}f}"
+    if units == "auto":
+        return "-" * (size < 0) + format_bytes(abs(size))
+    return f"{size / _BYTES_IN[units]:,.{0 if units == 'B' else 2}f} {units}"
 
 
 def _table(title: str, rows: list[list[str]], text_columns: int) -> str:

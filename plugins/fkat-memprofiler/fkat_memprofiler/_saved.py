@@ -19,7 +19,7 @@ _MAX_NESTING = 6
 
 def position() -> int:
     """The number that the next autograd node of this thread will get."""
-    return int(torch.autograd._get_sequence_nr())
+    return int(torch._C._autograd._get_sequence_nr())
 
 
 class SavedTensors:
@@ -102,7 +102,7 @@ class _Version:
 
 def _saved_by(node: Any) -> Iterator[Any]:
     """As it is stored. Unpacking would run hooks, and with them a checkpoint's recomputation."""
-    for name in _slots(type(node)):
+    for name in _slots(node.__class__):
         try:
             slot = getattr(node, name)
         except RuntimeError:  # a backward pass has been through it

@@ -23,7 +23,7 @@ def uses_cuda() -> bool:
 
 def take(host: bool, cuda: bool) -> dict[str, int]:
     """CUDA's figures are the allocator's own books, so reading them waits for nothing."""
-    snapshot = {}
+    snapshot: dict[str, int] = {}
     if host:
         memory = _process(os.getpid()).memory_info()
         snapshot |= {"rss": memory.rss, "vms": memory.vms}

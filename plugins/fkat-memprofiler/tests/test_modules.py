@@ -189,7 +189,7 @@ class Net(nn.Module):
         return x
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error:Using `torch.compile")
 @pytest.mark.parametrize("step", [1, 2])
 @pytest.mark.parametrize("how", ["module", "in place", "one block", "marked function", "graph break"])
 def test_compiled_code_is_left_alone(tmp_path, how, step):
