@@ -65,7 +65,7 @@ def _multi_head_attention(_: Any, query: Tensor, key: Tensor, value: Tensor, wid
 
 
 def _encoder_layer(result: Any, source: Tensor, width: int, *rest: Any) -> int:
-    feed_forward = rest[12].numel() + rest[14].numel()
+    feed_forward: int = rest[12].numel() + rest[14].numel()
     return _multi_head_attention(result, source, source, source, width) + 2 * sum(_lengths(source)) * feed_forward
 
 
