@@ -175,7 +175,8 @@ class DpSync:
         steps, self._judged_step = run.step - self._judged_step, run.step
         slowest = {number: max(figures["sync"] for figures in group.values()) for number, group in groups.items()}
         run.log_metrics({f"dp_sync/group{number}/sync_s": seconds for number, seconds in slowest.items()}, run.step)
-        if "doctor" in run.plugins:  # which names the line as well
+        has_doctor = "doctor" in run.plugins
+        if has_doctor and not self._clock:  # it names the line as well, but cannot see a slow device
             return
         for group in groups.values():
             if straggler := straggler_in(group, options.min_delay, options.min_share):
@@ -184,4 +185,4 @@ class DpSync:
                 phase, told = self._reported.get(straggler.rank, (None, 0.0))
                 if is_last or phase != straggler.phase or cost > 1.25 * told:
                     self._reported[straggler.rank] = straggler.phase, cost
-                    run.add_finding(straggler.finding(cost))
+                    run.add_finding(straggler.finding(cost, "device straggler" if has_doctor else "straggler"))

@@ -49,10 +49,10 @@ class Straggler:
     share: float
     evidence: tuple[str, ...]
 
-    def finding(self, cost: float) -> Finding:
+    def finding(self, cost: float, key: str) -> Finding:
         return Finding(
             kind="straggler",
-            key="straggler",
+            key=key,
             rank=self.rank,
             phase=self.phase,
             cost=cost,
