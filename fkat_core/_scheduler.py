@@ -64,7 +64,7 @@ class _Slot:
         self.fires = False
         self.fired_at, self.fired_after = now, -math.inf
         self.capped = False
-        self.interrupted = False  # its window was cut short, or could not open
+        self.interrupted: set[Stage] = set()  # where its window was cut short, or could not open
         self.owed = 0  # steps that it still has to record, whatever the schedule says
         self.owed_stage: Stage | None = None
         self.requests: deque[_Request] = deque()
@@ -168,7 +168,8 @@ class Scheduler:
             if self._is_over(slot, window, following):
                 self._close(slot)
                 slot.owed, slot.request, slot.fires = 0, None, False
-                slot.interrupted = window.reason == "request"
+                if window.reason != "request":
+                    slot.interrupted.discard(window.stage)
                 others_wait = any(other.continuous and not other.window for other in self._slots if other is not slot)
                 if slot.continuous and not others_wait and not self._rivals(slot):
                     self._open(slot, following, "continuous")
@@ -236,7 +237,7 @@ class Scheduler:
             return
         selected = bool(slot.selected.get(batch.stage)) and not slot.capped and not slot.continuous
         owes = slot.owed > 0 and slot.owed_stage == batch.stage and batch.starts_step
-        if not (owes or slot.continuous or (selected and (slot.fires or slot.interrupted))):
+        if not (owes or slot.continuous or (selected and (slot.fires or batch.stage in slot.interrupted))):
             return
         rivals = self._rivals(slot)
         if not slot.continuous or slot.request:
@@ -249,7 +250,7 @@ class Scheduler:
         elif slot.continuous:
             self._writer.warn(f"{slot.plugin.name} and {rivals[0].plugin.name} cannot overlap, so they take turns.")
         elif selected and not slot.request and (batch.starts_step or slot.fires):
-            slot.interrupted = True
+            slot.interrupted.add(batch.stage)
             slot.owed, slot.owed_stage = min(slot.owed + 1, slot.options.max_steps), batch.stage
 
     def _rivals(self, slot: _Slot) -> list[_Slot]:
@@ -292,7 +293,8 @@ class Scheduler:
         folder = self._writer.folder / layout.CAPTURES / f"{next(self._names)}"
         hints = slot.request.hints if slot.request and reason == "request" else {}
         window = Window(slot.plugin.name, batch.stage, batch.step, reason, folder, hints)
-        slot.last_turn, slot.rss_at_open, slot.interrupted = batch.tick, batch.rss, False
+        slot.last_turn, slot.rss_at_open = batch.tick, batch.rss
+        slot.interrupted.discard(batch.stage)
         has_room = not is_profiler or self._reporter.has_room()
         slot.context = self._fire(slot.plugin, window) if has_room else None
         if slot.context is not None:
@@ -308,7 +310,7 @@ class Scheduler:
         window, context, slot.window, slot.context = slot.window, slot.context, None, None
         assert window is not None
         assert context is not None
-        slot.interrupted = True
+        slot.interrupted.add(window.stage)
         self.recording = any(other.window for other in self._slots)
         slot.plugin.guard("the end of a window", context.__exit__, None, None, None)
         if keep or slot.has_batches:

@@ -274,3 +274,41 @@ def test_a_hundred_fits_leave_nothing_behind(jobs):
     jobs.run(script, FKAT_PLUGINS="all")
     assert (jobs.summary()["steps"], jobs.summary()["plugin_errors"]) == (200, [])
     assert jobs.survivors() == []
+
+
+def test_the_callback_and_schedules_are_built_from_hydra_and_lightning_cli_yaml(jobs):
+    jobs.write(
+        """
+        _target_: fkat_lightning.FkatCallback
+        plugins: [shutdown]
+        shutdown:
+          checkpoint: false
+          signals: [SIGUSR2]
+          schedule: {_target_: fkat_core.schedule.Every, steps: 3}
+        """,
+        "hydra.yaml",
+    )
+    jobs.write(
+        """
+        trainer:
+          logger: false
+          enable_checkpointing: false
+          callbacks:
+            - class_path: fkat_lightning.FkatCallback
+              init_args:
+                run_id: cli
+                plugins: shutdown
+                options: {shutdown: {schedule: steps 5}}
+        """,
+        "cli.yaml",
+    )
+    script = """
+        import hydra, omegaconf
+        from harness.tiny import *
+        trainer(callbacks=[hydra.utils.instantiate(omegaconf.OmegaConf.load("hydra.yaml"))]).fit(Model(), loader())
+        from lightning.pytorch.cli import LightningCLI
+        cli = LightningCLI(Model, args=["--config=cli.yaml"], run=False, save_config_callback=None)
+        cli.trainer.fit(cli.model, loader())
+    """
+    jobs.run(script)
+    assert [jobs.summary(jobs.run_folder.with_name(name))["steps"] for name in ("run", "cli")] == [3, 5]

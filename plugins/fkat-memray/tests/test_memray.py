@@ -1,0 +1,91 @@
+import json
+import re
+import sys
+
+import memray
+import pytest
+
+LEAK = """
+    import fkat_core
+    kept = []
+    def leak():
+        kept.append(bytearray(3_000_000))  # here
+    with fkat_core.Run() as run:
+        for _ in run.steps(range(10)):
+            leak()
+"""
+
+
+def leaked_by_line(capture):
+    records = memray.FileReader(capture).get_leaked_allocation_records()
+    return {"{1}:{2}".format(*stack[0]).rpartition("/")[2]: r.size for r in records if (stack := r.stack_trace())}
+
+
+def test_a_window_names_the_line_in_each_of_its_reports(jobs):
+    jobs.run(LEAK, fresh=True, FKAT_PLUGINS="memray")
+    (capture,), (lines,), (page,) = (jobs.artifacts("memray", suffix, step=3) for suffix in (".bin", ".json", ".html"))
+    assert capture.read_bytes()[:4] == b"\x04\x22\x4d\x18"  # LZ4
+    assert leaked_by_line(capture)[jobs.line("# here")] == pytest.approx(6_000_000, abs=100)
+    top = json.loads(lines.read_text())["leaked"][0]
+    assert (top["location"], top["function"], top["allocations"]) == (jobs.line("# here"), "leak", 2)
+    assert "kept.append" in page.read_text()
+    assert not re.search(r"<(script|link)[^>]*(src|href)=\"http", page.read_text())
+
+
+def test_under_lightning_tensors_keep_their_whole_stack(jobs):
+    script = """
+        from harness.tiny import *
+        class Leaky(Model):
+            def at(self, step):
+                kept.append(torch.ones(1_000_000))  # here
+        kept = []
+        trainer().fit(Leaky(), loader(5))
+    """
+    jobs.run(script, FKAT_PLUGINS="memray", FKAT_MEMRAY_FLAMEGRAPH="no")
+    assert leaked_by_line(jobs.artifacts("memray", ".bin")[0])[jobs.line("# here")] >= 8_000_000
+
+
+def test_several_windows_with_a_lasting_copy_and_tracker_arguments(jobs):
+    options = {"SCHEDULE": "every 4 steps", "OUTPUT_DIR": "my copies", "COMPRESS": "off", "FLAMEGRAPH": "off"}
+    options |= {"TRACKER": "trace_python_allocators=true", "AGGREGATE": "on"}
+    jobs.run(LEAK, fresh=True, FKAT_PLUGINS="memray", **{f"FKAT_MEMRAY_{k}": v for k, v in options.items()})
+    copies = sorted(jobs.folder.glob("my copies/*/*.bin"))
+    assert [copy.parent.name for copy in copies] == ["train-step4", "train-step8"]
+    assert [copy.read_bytes() for copy in copies] == [path.read_bytes() for path in jobs.artifacts("memray", ".bin")]
+    metadata = memray.FileReader(copies[0]).metadata
+    assert (metadata.trace_python_allocators, metadata.file_format) == (True, memray.FileFormat.AGGREGATED_ALLOCATIONS)
+
+
+def test_a_capture_that_grows_too_large_is_cut_and_kept_without_a_report(jobs):
+    script = """
+        import fkat_core
+        with fkat_core.Run() as run:
+            for _ in run.steps(range(20)):
+                for _ in range(100_000):
+                    bytearray(1000)
+    """
+    env = {"FKAT_MEMRAY_SCHEDULE": "always", "FKAT_MEMRAY_MAX_SIZE": "100kB", "FKAT_MEMRAY_MAX_REPORT_SIZE": "10kB"}
+    job = jobs.run(script, fresh=True, FKAT_PLUGINS="memray", **env)
+    assert "a window is capped at 100 kB" in job.stderr
+    assert "more than FKAT_MEMRAY_MAX_REPORT_SIZE" in job.stderr
+    (capture,) = jobs.artifacts("memray")
+    assert memray.FileReader(capture).metadata.total_allocations >= 100_000
+    assert jobs.summary()["steps"] == 20
+
+
+@pytest.mark.parametrize("other", ["memray.Tracker('own.bin')", "cProfile.Profile()"])
+def test_it_stands_aside_for_the_jobs_own_profiler(jobs, other):
+    script = f"import cProfile, memray, fkat_core\nwith {other}, fkat_core.Run() as run: list(run.steps(range(5)))"
+    job = jobs.run(script, fresh=True, FKAT_PLUGINS="memray")
+    if sys.version_info < (3, 12) or "memray" in other:  # since then, cProfile leaves the hook free
+        assert "so this window is skipped" in job.stderr
+    assert jobs.summary()["plugin_errors"] == []
+
+
+def test_ctrl_c_is_not_swallowed_and_cuts_the_last_report(jobs):
+    script = LEAK.replace("            leak()", "            leak() if len(kept) < 4 else signal.raise_signal(2)")
+    script = script.replace("import fkat_core", "import signal, fkat_core")
+    jobs.run(script, fresh=True, FKAT_PLUGINS="memray", FKAT_MEMRAY_CONTINUOUS="1", expect=-2)
+    (capture,) = jobs.artifacts("memray", ".bin")
+    assert capture.parent.name == "train-step5-last"
+    assert leaked_by_line(capture)[jobs.line("# here")] == pytest.approx(12_000_000, abs=100)
