@@ -15,7 +15,8 @@ from fkat_doctor._switching import switch_interval
 from fkat_doctor._tripwire import Tripwire
 from fkat_doctor._workers import Workers
 
-_SPARSE, _WATCHFUL, _DENSE = 0.06, 0.012, 0.005
+_SETTLED, _SPARSE, _WATCHFUL, _DENSE = 0.12, 0.06, 0.012, 0.005
+_SETTLES_AFTER = 4.0
 _LATE = 0.03
 _HANDOVER = 5e-5  # what it costs the training thread to give up the GIL and get it back
 _CAPTURE_SECONDS = 1.5
@@ -37,6 +38,7 @@ class Sampler:
         self._baseline = 300 if run.world_size > 1 else 60  # samples still to be taken at a higher rate
         self._trains_in_train_mode = False
         self._before = self._contention_due = time.time()
+        self._settled_at = self._before + _SETTLES_AFTER
         self._jitter = 0.0
         self._caught: tuple[float, Activity, Spot] | None = None
         self._tripwire = Tripwire(self._on_trip)
@@ -102,7 +104,7 @@ class Sampler:
         if self._baseline and training and not activity.profiled and activity.step > 1:
             self._baseline -= 1
             return _WATCHFUL
-        return _SPARSE
+        return _SPARSE if now < self._settled_at or late > 0 else _SETTLED
 
     def _look(self, activity: Activity) -> Spot:
         frames = current_frames()

@@ -1,0 +1,130 @@
+"""The parts that judge, on series and stacks that are made up."""
+
+import math
+import random
+
+import pytest
+
+from fkat_core import Frame
+from fkat_core.testing import FakeRun
+from fkat_doctor._budget import Budget
+from fkat_doctor._cuda_leak import live_bytes_by_line
+from fkat_doctor._growth import Reading, Series
+from fkat_doctor._onset import find_onset, stands_above
+from fkat_doctor._profile import Sample, Samples, seconds_of
+from fkat_doctor._spots import Spot, spot_of
+from fkat_doctor._steps import Steps
+
+MB = 1_000_000
+OWN = Frame("/job/train.py", 41, "training_step")
+
+
+def library(path, function):
+    return Frame(f"/env/site-packages/{path}", 1, function)
+
+
+def growth_of(size_at, steps=200):
+    series = Series()
+    for step in range(steps):
+        series.add(Reading(step, step / 10, size_at(step)))
+    assert len(series.readings) < 200
+    return series.growth(20 * MB, 0.35, 10)
+
+
+@pytest.mark.parametrize("start", [0, 120])
+def test_steady_growth_is_measured_whenever_it_began(start):
+    noise = random.Random(0)
+    growth = growth_of(lambda step: (max(step - start, 0) + 3 * noise.random()) * MB)
+    assert growth.per_step == pytest.approx(MB, rel=0.15)
+
+
+def test_a_slow_leak_shows_in_a_long_run():
+    assert growth_of(lambda step: step * 1000, steps=100_000).per_step == pytest.approx(1000)
+
+
+@pytest.mark.parametrize(
+    "size_at",
+    [
+        lambda step: 500 * MB * (step > 100),
+        lambda step: 500 * MB * (1 - math.exp(-step / 30)),
+        lambda step: 10 * MB * (step % 8),
+        lambda step: 5 * MB * min(step, 100),
+    ],
+    ids=["jump", "warm-up", "sawtooth", "cache"],
+)
+def test_memory_that_settles_is_not_growing(size_at):
+    assert growth_of(size_at) is None
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_onset_is_found_among_noise_and_pauses(seed):
+    noise = random.Random(seed)
+    base = [1 + noise.random() / 3 + 50 * (index == 20) for index in range(100)]
+    assert find_onset([value + (index >= 60) for index, value in enumerate(base)]) == (60, False)
+    place, gradual = find_onset([value + max(index - 40, 0) / 10 for index, value in enumerate(base)])
+    assert gradual
+    assert abs(place - 40) <= 3
+
+
+def test_bursts_from_workers_are_not_a_rise():
+    assert not stands_above([9, 1] * 20, [1, 9, 1, 1, 9, 1])
+    assert stands_above([19, 1] * 20, [1, 3] * 10)
+
+
+@pytest.mark.parametrize(
+    ("below", "doing", "direct"),
+    [
+        ([], "work", True),
+        ([library("numpy/linalg/_linalg.py", "svd")], "work", True),
+        ([library("torch/nn/modules/linear.py", "forward")], "work", False),
+        ([library("torch/autograd/graph.py", "_engine_run_backward")], "backward", False),
+        ([library("torch/distributed/distributed_c10d.py", "barrier")], "peers", False),
+        ([library("torch/utils/data/dataloader.py", "_try_get_data")], "workers", False),
+        ([library("torch/utils/data/dataloader.py", "__iter__")], "worker start", False),
+        ([library("torch/serialization.py", "save")], "checkpoint", False),
+        ([library("torch/_dynamo/convert_frame.py", "_compile")], "compile", False),
+    ],
+)
+def test_what_lies_below_a_line_says_what_it_was_doing(below, doing, direct):
+    assert spot_of([library("lightning/pytorch/trainer/trainer.py", "fit"), OWN, *below]) == (OWN, doing, direct)
+
+
+def test_samples_take_bounded_room_and_keep_their_weight():
+    samples = Samples()
+    for moment in range(1, 50_001):
+        samples.add(Sample(moment, 1.0, Spot(OWN, "work", True)))
+    assert len(samples.between(0, math.inf)) < 5000
+    assert seconds_of(samples.between(0, 10_000)) == pytest.approx(10_000, rel=0.01)
+
+
+def test_steps_take_bounded_room_and_leave_out_warm_up_epoch_starts_and_validation(tmp_path):
+    steps = Steps(completed=0)
+    with FakeRun(tmp_path) as run:
+        feed = run.step_feed()
+        for _ in range(5):
+            run.simulate(1000, forward=0.5)
+            run.simulate(10, "validation", forward=9.0)
+            assert steps.add(feed.table(), long=1.0) == []
+    assert steps.count == sum(bucket.steps for bucket in steps.buckets) == 5000 - 3 - 4
+    assert len(steps.buckets) <= 256
+    assert {bucket.seconds for bucket in steps.buckets} == {0.5}
+
+
+def test_the_budget_pays_for_a_first_capture_and_then_for_its_share(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    budget = Budget(0.01)
+    assert budget.allows
+    budget.spend(1.25)
+    now[0] = 99
+    assert not budget.allows
+    now[0] = 101
+    assert budget.allows
+
+
+def test_live_cuda_blocks_are_totalled_by_the_users_line():
+    stack = [library("torch/nn/modules/linear.py", "forward"), OWN]  # innermost first
+    frames = [{"filename": file, "line": line, "name": name} for file, line, name in stack]
+    blocks = [{"size": 512, "state": state, "frames": frames} for state in ("active_allocated",) * 2 + ("inactive",)]
+    snapshot = {"segments": [{"blocks": [*blocks, {"size": 9, "state": "active_allocated"}]}]}
+    assert live_bytes_by_line(snapshot) == {OWN: 1024}
