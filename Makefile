@@ -18,11 +18,19 @@ lint: $(VENV)/.tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy $(addprefix -p ,$(PACKAGES))
 
-bench: $(VENV)/.tools
+bench: $(VENV)/.tools .venv-peers/.peers
 	$(BIN)/python tests/benchmarks/run.py $(ONLY)
 
 dist: $(VENV)/.product
 	$(BIN)/pip wheel -q --no-deps --no-build-isolation -w dist . $(addprefix ./,$(PLUGINS))
+
+# The peers borrow torch and Lightning from $(VENV). Their own requirements would replace both.
+.venv-peers/.peers: | $(VENV)/.tools
+	$(PYTHON) -m venv .venv-peers
+	$(BIN)/python -c "import sysconfig; print(sysconfig.get_path('purelib'))" \
+		> "$$(.venv-peers/bin/python -c "import sysconfig; print(sysconfig.get_path('purelib'))")/borrowed.pth"
+	.venv-peers/bin/pip install -q --no-deps traceml-ai==0.5.0 msgspec fkat==0.1.2
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

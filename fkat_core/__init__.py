@@ -22,6 +22,7 @@ from fkat_core._summary_text import summary_text
 from fkat_core._timers import Timer
 from fkat_core._units import format_bytes, format_seconds
 from fkat_core._window import Window
+from fkat_core._worker import Worker
 from fkat_core.hookspecs import hookimpl, hookspec
 
 __all__ = [
@@ -53,6 +54,7 @@ __all__ = [
     "Stop",
     "Timer",
     "Window",
+    "Worker",
     "bridge_failed",
     "crash_from_exit_status",
     "current_run",

@@ -202,7 +202,7 @@ class Driver:
         self.mark("fkat")
         count, scheduler = self._count, self._scheduler
         if self._on_batch:
-            self._on_batch(batch=batch, loss=loss)
+            self._on_batch(batch, loss)
         done = self._next_batch() if scheduler.recording else None
         if done:
             self._flags |= steps.PROFILED
@@ -215,7 +215,7 @@ class Driver:
             scheduler.after_batch(done, self._next_batch())
         if record:
             if self._on_step:
-                self._on_step(step=steps.to_step(record))
+                self._on_step(steps.to_step(record))
             control = self._control
             if not count.code:
                 control.position = (control.position >> _BATCH_BITS + _PASS_BITS) + 1 << _BATCH_BITS + _PASS_BITS

@@ -1,7 +1,7 @@
 """The values that hooks receive."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -62,6 +62,10 @@ class Artifact:
     rank: int
 
 
+def _texts(items: Iterable[str]) -> tuple[str, ...]:
+    return (items,) if isinstance(items, str) else tuple(items)
+
+
 @attrs.frozen
 class Finding:
     """A diagnosis. A later one of the same kind, rank and location replaces it."""
@@ -77,7 +81,7 @@ class Finding:
     """The text of that line."""
     phase: Phase | None = None
     advice: str = ""
-    evidence: tuple[str, ...] = attrs.field(default=(), converter=tuple)
+    evidence: tuple[str, ...] = attrs.field(default=(), converter=_texts)
     cost: float | None = None
     """Seconds of the run lost to it so far."""
     key: str | None = None

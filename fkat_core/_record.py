@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ import attrs
 from fkat_core._events import Artifact, Finding, Stage
 from fkat_core._messages import quote, say
 from fkat_core._store import layout
+from fkat_core._store.reader import Process
 from fkat_core._store.writer import Writer
 
 MAX_NAME = 250
@@ -25,6 +27,7 @@ class Record:
         self.artifacts: dict[str, Artifact] = {}
         self.shared: dict[str, Any] = {}
         self.kept: set[str] = set()  # the shared values that are in our own journal
+        self._looked_for: dict[str, tuple[float, float]] = {}
         self.posted: dict[str, object] = {}
         self._writer = writer
         self.rank = rank
@@ -100,6 +103,25 @@ class Record:
         artifact = self.artifacts[key] = Artifact(path, key, plugin, stage, step, self.rank)
         self._writer.event("artifact", key=key, plugin=plugin, stage=stage, step=step)
         return artifact
+
+    def share(self, key: str, value: object) -> None:
+        self.shared[key] = value
+        self.kept.add(key)
+        self._writer.event("shared", key=key, value=value)
+
+    def look_up(self, key: str, eagerly: bool) -> Any:
+        """Live ranks' values arrive by themselves. The folder has those of earlier attempts, and of dead ranks."""
+        now = time.monotonic()
+        first, last = self._looked_for.setdefault(key, (now, now))
+        if key not in self.shared and (eagerly or now - last >= min(now - first, 60) / 2):
+            self._looked_for[key] = first, now
+            for folder in sorted((self._writer.run_folder / layout.RANKS).glob("0/[!.]*")):
+                for event in Process(folder).events("shared"):
+                    if event["key"] == key:
+                        self.shared[key] = event.get("value")
+        if key in self.shared and key not in self.kept:
+            self.share(key, self.shared[key])  # for our watcher, whose node may have no other copy
+        return self.shared.get(key)
 
     def files(self) -> list[Path]:
         """This process's files, in an order in which a copy never refers to one that it lacks."""

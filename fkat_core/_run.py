@@ -24,7 +24,7 @@ from fkat_core._plain import PlainLoop
 from fkat_core._ranks import Place
 from fkat_core._session import Session
 from fkat_core._store import layout
-from fkat_core._store.reader import Process, RunFolder
+from fkat_core._store.reader import RunFolder
 from fkat_core._summary import current_crashes
 from fkat_core._timers import Timer
 
@@ -289,23 +289,14 @@ class Run:
 
     def share(self, key: str, value: object) -> None:
         """Make a small JSON value known to all ranks, and to later processes of the run. For rare use."""
-        self._session.record.shared[key] = value
-        self._session.writer.event("shared", key=key, value=value)
+        self._session.record.share(key, value)
         if not self.reopened:
             self._session.control.submit({"kind": "shared", "key": key, "value": value})
             self._session.control.wake()
 
     def shared(self, key: str) -> Any:
         """What some process has shared, or None so far. It may read the run folder, so not on every step."""
-        known = self._session.record.shared
-        if key not in known:
-            for folder in sorted((self.folder / layout.RANKS).glob("0/[!.]*")):
-                events = Process(folder).events("shared")
-                known.update({event["key"]: event.get("value") for event in events if event["key"] == key})
-        elif self.rank and key not in self._session.record.kept:
-            self._session.record.kept.add(key)
-            self._session.writer.event("shared", key=key, value=known[key])  # for our watcher, on this node
-        return known.get(key)
+        return self._session.record.look_up(key, eagerly=self.closing)
 
     def post(self, key: str, value: object) -> None:
         """Leave this rank's latest JSON value for `collect`. It uses the network, so call it from a timer."""

@@ -1,7 +1,6 @@
 """One process's part in a run: the parts wired together, started, and shut down in the right order."""
 
 import contextlib
-import functools
 import json
 import os
 import shutil
@@ -100,9 +99,8 @@ class Session:
             dump_thread=self._polling.native_id,
         )
         self.start_publisher(done=set())
-        for hook in ("on_batch", "on_step"):
-            if caller := self.plugins.listening(hook):
-                setattr(self.driver, f"_{hook}", functools.partial(caller, run=self._run))
+        self.driver._on_batch = self.plugins.direct_caller("on_batch", self._run)
+        self.driver._on_step = self.plugins.direct_caller("on_step", self._run)
 
     def restore(self, process: Process) -> None:
         """Take on what a process had recorded, to act for it."""

@@ -2,8 +2,8 @@
 
     Every(steps=100) & Rank(0) & ~Tag("quiet") == Schedule.parse("every 100 steps and rank 0 and not tag quiet")
 
-A schedule is a frozen value with no state. The scheduler asks it about a position in the run, and how long
-the answer will hold, so that it need not ask on every step.
+A schedule is a value with no state, and two are equal if their text is. The scheduler asks it about a position
+in the run, and how long the answer will hold, so that it need not ask on every step.
 """
 
 from __future__ import annotations
@@ -12,8 +12,6 @@ import enum
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
-
-import attrs
 
 from fkat_core._events import STAGES
 from fkat_core._messages import unknown
@@ -54,13 +52,25 @@ class _Steady(NamedTuple):
 class Schedule:
     """Combine schedules with `&`, `|` and `~`. `str()` gives the text that `parse` reads."""
 
-    __slots__ = ()
+    # Not attrs or dataclasses, which Hydra would take apart into dicts when they are nested in a table.
 
     @staticmethod
     def parse(text: str) -> Schedule:
         from fkat_core._schedule_text import parse
 
         return parse(text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schedule) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+    def __repr__(self) -> str:
+        return f"Schedule.parse({str(self)!r})"
+
+    def __str__(self) -> str:
+        return type(self).__name__.lower()
 
     def __and__(self, other: Schedule) -> Schedule:
         return _And(_joined(_And, self, other)) if isinstance(other, Schedule) else NotImplemented
@@ -112,42 +122,28 @@ def _periodic(
     return _Verdict.START if offset == 0 and starts else _Verdict.INSIDE, _Steady(length - offset)
 
 
-@attrs.frozen
 class Never(Schedule):
     """Selects nothing. The plugin still answers requests."""
 
     def _judge(self, at: _Position) -> tuple[_Verdict, _Steady]:
         return _holds(False)
 
-    def __str__(self) -> str:
-        return "never"
 
-
-@attrs.frozen
 class Always(Schedule):
     """Selects every step of every stage."""
 
     def _judge(self, at: _Position) -> tuple[_Verdict, _Steady]:
         return _holds(True)
 
-    def __str__(self) -> str:
-        return "always"
 
-
-def _optional_seconds(value: float | str | None) -> float | None:
-    return None if value is None else parse_seconds(value)
-
-
-@attrs.frozen
 class Every(Schedule):
     """A window of `length` at each multiple of `steps` or `batches`, or `seconds` after the last one."""
 
-    steps: int | None = None
-    batches: int | None = None
-    seconds: float | None = attrs.field(default=None, converter=_optional_seconds)
-    length: int = 1
-
-    def __attrs_post_init__(self) -> None:
+    def __init__(
+        self, steps: int | None = None, batches: int | None = None, seconds: float | str | None = None, length: int = 1
+    ) -> None:
+        self.steps, self.batches, self.length = steps, batches, length
+        self.seconds = None if seconds is None else round(parse_seconds(seconds), 6)
         if [self.steps, self.batches, self.seconds].count(None) != 2:
             raise ValueError("Every takes exactly one of steps, batches and seconds")
         _at_least(1, steps=self.steps, batches=self.batches, length=self.length)
@@ -176,14 +172,11 @@ class Every(Schedule):
         return f"every {period}" + (f" for {self.length}" if self.length > 1 else "")
 
 
-@attrs.frozen
 class Steps(Schedule):
     """One window, from step `first` to step `last`, both included."""
 
-    first: int
-    last: int = attrs.Factory(lambda self: self.first, takes_self=True)
-
-    def __attrs_post_init__(self) -> None:
+    def __init__(self, first: int, last: int | None = None) -> None:
+        self.first, self.last = first, first if last is None else last
         _at_least(1, **{"the first step": self.first})
         _at_least(self.first, **{"the last step": self.last})
 
@@ -194,17 +187,11 @@ class Steps(Schedule):
         return f"steps {self.first}" + (f"-{self.last}" if self.last != self.first else "")
 
 
-@attrs.frozen(init=False)
 class Cycle(Schedule):
     """torch.profiler's cycle, counted from this process's first step: skip `wait + warmup`, take `active`.
 
     `repeat=0` goes on for ever. Given a `frequency`, the length of one cycle, the wait follows from it.
     """
-
-    wait: int
-    warmup: int
-    active: int
-    repeat: int
 
     def __init__(
         self,
@@ -225,7 +212,7 @@ class Cycle(Schedule):
                     f"frequency={frequency} leaves a negative wait: it must be at least "
                     f"warmup + active = {warmup + active}"
                 )
-        self.__attrs_init__(wait or 0, warmup, active, repeat)
+        self.wait, self.warmup, self.active, self.repeat = wait or 0, warmup, active, repeat
 
     def _judge(self, at: _Position) -> tuple[_Verdict, _Steady]:
         skipped = self.wait + self.warmup
@@ -251,12 +238,9 @@ def _rank_set(ranks: Any) -> frozenset[int]:
     return found
 
 
-@attrs.frozen(init=False)
 class _RankTerm(Schedule):
-    ranks: frozenset[int]
-
     def __init__(self, ranks: int | list[int] | tuple[int, ...] | range, *more: int) -> None:
-        self.__attrs_init__(_rank_set(ranks).union(*map(_rank_set, more)))
+        self.ranks = _rank_set(ranks).union(*map(_rank_set, more))
 
     def _judge(self, at: _Position) -> tuple[_Verdict, _Steady]:
         return _holds(self._may_select(at))
@@ -305,11 +289,11 @@ def _stage_name(name: str) -> str:
     return name
 
 
-@attrs.frozen
 class InStage(Schedule):
     """Selects one stage. Beside it, step terms count that stage's batches."""
 
-    stage: str = attrs.field(converter=_stage_name)
+    def __init__(self, stage: str) -> None:
+        self.stage = _stage_name(stage)
 
     def _judge(self, at: _Position) -> tuple[_Verdict, _Steady]:
         return _holds(at.stage == self.stage)
@@ -318,13 +302,11 @@ class InStage(Schedule):
         return f"stage {self.stage}"
 
 
-@attrs.frozen
 class Tag(Schedule):
     """Selects the steps during which the run has this tag, in any letter case."""
 
-    name: str
-
-    def __attrs_post_init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self.name = name
         if not self.name.strip() or '"' in self.name:
             raise ValueError(f"a tag needs a name without double quotes, not {self.name!r}")
 
@@ -335,9 +317,9 @@ class Tag(Schedule):
         return f"tag {self.name}" if self.name.isidentifier() else f'tag "{self.name}"'
 
 
-@attrs.frozen
 class _Combination(Schedule):
-    parts: tuple[Schedule, ...]
+    def __init__(self, parts: tuple[Schedule, ...]) -> None:
+        self.parts = parts
 
     def _terms(self) -> Iterator[Schedule]:
         for part in self.parts:
@@ -374,9 +356,9 @@ class _Or(_Combination):
         return " or ".join(map(str, self.parts))
 
 
-@attrs.frozen
 class _Not(Schedule):
-    part: Schedule
+    def __init__(self, part: Schedule) -> None:
+        self.part = part
 
     def _judge(self, at: _Position) -> tuple[_Verdict, _Steady]:
         verdict, steady = self.part._judge(at)

@@ -20,7 +20,7 @@ class LightningBridge(Bridge):
         self.single_process = trainer.world_size == 1
         self._max_steps: int | None = None
 
-    @property
+    @property  # type: ignore[misc]
     def optimizers(self) -> Sequence[Any]:
         return list(self.trainer.optimizers)
 

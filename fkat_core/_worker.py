@@ -1,0 +1,67 @@
+"""Calls into another process, for a sink whose client library must not be imported into the job."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+class Worker:
+    """Runs `python -m MODULE OUR_PID ARGUMENTS...` from the first call on, and again if it has died.
+
+    The module reads lines of `[method, arguments]`, and answers each with `{"result": ...}` or
+    `{"error": "..."}`. It ends when its input does. `environment` is laid over ours, where None removes.
+    """
+
+    def __init__(self, module: str, arguments: Sequence[str], environment: Mapping[str, str | None]) -> None:
+        self._module = module
+        self._arguments = arguments
+        self._environment = environment
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def call(self, method: str, *arguments: object) -> Any:
+        process = self._process = self._process or self._start()
+        assert process.stdin
+        assert process.stdout
+        try:
+            process.stdin.write(_line(method, arguments))
+            process.stdin.flush()
+            answer = json.loads(process.stdout.readline())
+        except (OSError, ValueError):
+            self.kill()
+            raise ChildProcessError(f"{self._module} ended with status {process.returncode}") from None
+        if "error" in answer:
+            raise RuntimeError(answer["error"])
+        return answer["result"]
+
+    def finish(self, method: str, *arguments: object) -> None:
+        """If it is running, make a last call and wait for it to end."""
+        process, self._process = self._process, None
+        if process:
+            process.communicate(_line(method, arguments))
+            if process.returncode:
+                raise ChildProcessError(f"{self._module} ended with status {process.returncode}")
+
+    def kill(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with contextlib.suppress(OSError), process:
+                process.kill()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("FKAT_", "_FKAT_"))}
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", self._module, str(os.getpid()), *self._arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env={name: value for name, value in {**inherited, **self._environment}.items() if value is not None},
+            start_new_session=True,  # a signal to the job's group must leave it for the last deliveries
+        )
+
+
+def _line(method: str, arguments: Sequence[object]) -> bytes:
+    return json.dumps([method, arguments]).encode() + b"\n"

@@ -1,0 +1,62 @@
+"""What fkat with every plugin costs a distilgpt2 fine-tune, outside profile windows.
+
+Half a percent is below the noise between two runs. So beside the ratio of step times from fits in turns, this
+counts fkat's work itself: its time on the training thread, and the CPU time of its threads and its watcher.
+"""
+
+import contextlib
+import io
+import itertools
+import logging
+import runpy
+import statistics
+import threading
+import time
+from pathlib import Path
+
+import lightning
+import psutil
+import torch
+from torch.utils.data import DataLoader
+
+import fkat_core
+
+SKIPPED, STEPS, ROUNDS = 14, 20, 3
+example = runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/finetune.py"))
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+
+
+def background_seconds():
+    """From the scheduler's own count, in nanoseconds."""
+    threads = [f"self/task/{thread.native_id}" for thread in threading.enumerate() if thread.name.startswith("fkat")]
+    watchers = [child.pid for child in psutil.Process().children() if "_watcher" in str(child.cmdline())]
+    return sum(int(Path(f"/proc/{task}/schedstat").read_text().split()[0]) for task in [*threads, *watchers]) / 1e9
+
+
+class Timed(example["LanguageModel"]):
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx >= SKIPPED:
+            self.marks.append((time.perf_counter(), background_seconds()))
+
+
+def fit():
+    model.marks = []
+    data = DataLoader(torch.randint(50_000, (2 * (SKIPPED + STEPS + 1), 64)), batch_size=2)
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    lightning.Trainer(max_epochs=1, accelerator="cpu", **quiet).fit(model, data)
+    walls, background = zip(*model.marks, strict=True)
+    steps = [later - earlier for earlier, later in itertools.pairwise(walls)]
+    return statistics.median(steps), (background[-1] - background[0]) / STEPS
+
+
+model, ratios, shares = Timed(), [], []
+for _ in range(ROUNDS):
+    plain, _ = fit()
+    with contextlib.redirect_stderr(io.StringIO()), fkat_core.Run() as run:
+        observed, background = fit()
+    own = [step.phases["fkat"] for table in fkat_core.RunFolder(run.folder).ranks[0].steps() for step in table]
+    ratios.append(observed / plain)
+    shares.append((statistics.mean(own[SKIPPED:]) / plain, background / plain))
+print(f"a step takes {plain:.2f} s; observed / plain: {', '.join(f'{ratio:.3f}' for ratio in ratios)}")
+on_thread, beside = map(statistics.median, zip(*shares, strict=True))
+print(f"fkat's own work: {on_thread:.3%} of a step on the training thread, {beside:.3%} of a core beside it")

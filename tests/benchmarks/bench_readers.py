@@ -1,0 +1,59 @@
+"""`fkat summary` and `fkat report` on long and on wide runs, simulated by repeating a real process's folder."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+
+from fkat_core.testing import FakeRun
+
+SLOW_STEP = 7_777
+
+
+def long_run(name, steps):
+    with FakeRun("runs", run_id=name) as run:
+        for step in run.steps(range(1, steps + 1)):
+            run.clock.advance(5 if step == SLOW_STEP else 0.1 + step % 7 / 1000)
+    return run
+
+
+def wide_run(name, ranks, steps):
+    run = long_run(name, steps)
+    description = json.loads((run.process_folder / "process.json").read_text())
+    for rank in reversed(range(ranks)):
+        folder = run.folder / "ranks" / str(rank) / run.process_folder.name
+        if rank:
+            shutil.copytree(run.process_folder, folder, copy_function=os.link)
+        (folder / "process.json").unlink()
+        (folder / "process.json").write_text(json.dumps(description | {"rank": rank, "world_size": ranks}))
+    return run
+
+
+def measure(*arguments):
+    # A launcher of its own, as a child's peak memory starts from its parent's.
+    code = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss)"
+    began = time.perf_counter()
+    command = [sys.executable, "-S", "-c", code, sys.executable, "-m", "fkat_core", *map(str, arguments)]
+    peak = subprocess.run(command, capture_output=True, check=True).stdout.split()[-1]
+    return f"{time.perf_counter() - began:.1f} s, {int(peak) / 1000:.0f} MB"
+
+
+cases = {
+    "1,000,000 steps": lambda: long_run("long", 10**6),
+    "1,024 ranks of 10,000 steps": lambda: wide_run("wide", 1024, 10_000),
+    "10,000,000 steps": lambda: long_run("longer", 10**7),
+    "10,240 ranks of 10,000 steps": lambda: wide_run("wider", 10_240, 10_000),
+}
+for index, (label, make) in enumerate(cases.items()):
+    folder = make().folder
+    print(f"{label}: summary {measure('summary', folder)}", end="", flush=True)
+    if index < 2:
+        cost, page = measure("report", folder), (folder / "report.html").read_text()
+        data = json.loads(re.search(r'<script id="data"[^>]*>(.*?)</script>', page)[1])
+        visible = [step["step"] for step in data["times"]["slowest"] if step["ms"] > 1000] == [SLOW_STEP]
+        print(f"; report {cost}, a page of {len(page) / 1e6:.1f} MB, slow step shown: {visible}", end="")
+    print()
+    shutil.rmtree(folder)

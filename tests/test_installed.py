@@ -1,0 +1,98 @@
+"""The product as users get it: built, and installed outside the checkout."""
+
+import gzip
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import memray
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PLUGINS = sorted(path.name for path in ROOT.glob("plugins/fkat-*"))
+
+
+def call(*command, **options):
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def environment(folder, *requirements):
+    """A new virtual environment's Python."""
+    call(sys.executable, "-m", "uv", "venv", "--python", sys.executable, folder)
+    call(sys.executable, "-m", "uv", "pip", "install", "--python", folder / "bin/python", *requirements)
+    return folder / "bin/python"
+
+
+@pytest.fixture(scope="session")
+def wheels(tmp_path_factory):
+    from flit_core.wheel import make_wheel_in
+
+    folder = tmp_path_factory.mktemp("dist")
+    sources = {"fkat-core": ROOT} | {name: ROOT / "plugins" / name for name in PLUGINS}
+    return {name: make_wheel_in(source / "pyproject.toml", folder).file for name, source in sources.items()}
+
+
+@pytest.mark.parametrize("name", PLUGINS)
+def test_each_distribution_works_alone_beside_the_core_and_pulls_no_torch(tmp_path, jobs, wheels, name):
+    python = environment(tmp_path / "env", wheels["fkat-core"], wheels[name])
+    script = """
+        import importlib.metadata, fkat_core
+        with fkat_core.Run() as run:
+            list(run.steps(range(3)))
+        print(*(found.name.replace("_", "-") for found in importlib.metadata.distributions()))
+    """
+    installed = set(jobs.start_command(python, jobs.write(script), PYTHONPATH=None).wait().stdout.split())
+    assert {found for found in installed if found.startswith(("fkat", "torch", "lightning"))} == {"fkat-core", name}
+    assert (jobs.summary()["steps"], jobs.summary()["plugin_errors"]) == (3, [])
+    if name == "fkat-report":
+        assert call(python, "-m", "fkat_core", "report").endswith("report.html\n")
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+def test_it_installs_from_a_git_url(tmp_path, jobs):
+    url = f"git+{ROOT.as_uri()}"
+    python = environment(tmp_path / "env", url, f"{url}#subdirectory=plugins/fkat-crash")
+    script = jobs.write("import os, fkat_core\nwith fkat_core.Run(): os.abort()")
+    job = jobs.start_command(python.with_name("fkat"), "run", script, PYTHONPATH=None).wait(-6)
+    assert "ended by SIGABRT" in job.stderr
+
+
+@pytest.mark.timeout(900)
+def test_an_unchanged_fine_tuning_script_on_two_ranks_with_every_plugin(tmp_path, jobs, wheels):
+    python = environment(tmp_path / "env", "--no-deps", *wheels.values())
+    # torch and the other libraries are borrowed, and come after the wheels on the path.
+    (next(tmp_path.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    command = [shutil.copy(ROOT / "docs/examples/finetune.py", tmp_path), "--devices=2", "--steps=9", "--length=16"]
+    plain = jobs.start_command(python, *command, PYTHONPATH=None).wait(patience=400)
+    assert not jobs.run_folder.exists()
+    observed = jobs.start_command(python.with_name("fkat"), "run", *command, PYTHONPATH=None, FKAT_FSSPEC_URL="mirror")
+    observed.wait(patience=400)
+
+    assert observed.stdout.splitlines()[-1] == plain.stdout.splitlines()[-1]
+    assert "weights " in plain.stdout.splitlines()[-1]
+    summary = jobs.summary()
+    assert (summary["status"], summary["steps"], summary["batches"]["test"]) == ("finished", 9, 2)
+    assert summary["plugin_errors"] == []
+    assert summary["metrics"]["flops/step"] > 1e9
+    for rank in (0, 1):
+        (capture,) = jobs.artifacts("memray", ".bin", rank=rank)
+        assert memray.FileReader(capture).metadata.total_allocations > 100
+        (trace,) = jobs.artifacts("torchprof", ".pt.trace.json.gz", rank=rank)
+        assert json.loads(gzip.decompress(trace.read_bytes()))["distributedInfo"]["rank"] == rank
+        (calls,) = jobs.artifacts("viztracer", ".json.gz", rank=rank)
+        assert b"training_step" in gzip.decompress(calls.read_bytes())
+    assert call("diff", "-r", tmp_path / "mirror", tmp_path / "fkat-runs") == ""
+    assert jobs.survivors() == []
+
+
+def test_the_demo_finds_its_flaw_and_writes_the_report(jobs):
+    job = jobs.fkat("demo")
+    (finding,) = [finding for finding in jobs.summary()["findings"] if finding["kind"] == "input_bound"]
+    assert finding["location"] == jobs.line("re.sub", "fkat-runs/demo.py")
+    assert finding["location"] in job.stderr
+    assert Path(job.stdout.splitlines()[-1]).read_text().count("cleaned = re.sub") >= 1
