@@ -78,7 +78,8 @@ class HostLeak:
         elif is_awaited and not (final and run.closing and self._is_overdue()):
             is_leak = growth.size > min(_UNDENIABLE, room[0] / 4) or (is_plain and growth.evenness > 0.85)
         else:
-            is_leak = is_plain or growth.size > _UNDENIABLE
+            fits = growth.evenness > 0.85 and 0.7 < per_step / growth.per_step < 1.4  # in an earlier window
+            is_leak = is_plain or fits or growth.size > _UNDENIABLE
         if not is_leak:
             return None
         self._reported = True

@@ -72,7 +72,7 @@ class Pauses:
         neighbours = [*before, *after]
         if len(neighbours) < 3:
             return None
-        sides: list[Sequence[int]] = [side for side in (before, after) if len(side) >= 3] or [neighbours]
+        sides: list[Sequence[int]] = [side for side in (before, before[-3:], after) if len(side) >= 3] or [neighbours]
         usual = max(quantile(map(steps.own_seconds, side)) for side in sides)
         ignored = self._ignored_phases(step, neighbours, input_bound)
         grown = {
@@ -115,7 +115,7 @@ class Pauses:
         automatic = cause == "gc" and not (line and "collect(" in line.source)
         evidence = [f"The step took {format_seconds(step.seconds)}", *listing(lines, "the sampled time")]
         if cause == "gc" and collections:
-            evidence.append(f"{len(collections)} garbage collection(s) took {format_seconds(sum(collections))}")
+            evidence.append(f"Garbage collection took {format_seconds(sum(collections))} of it")
         convincing = not automatic or earned > _USUAL_COLLECTION + self._shortest / 2
         return _Pause(sample.step, excess, usual, sample.phase, cause, line, evidence, convincing)
 

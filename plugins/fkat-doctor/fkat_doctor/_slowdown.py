@@ -17,6 +17,7 @@ _FEWEST_BEFORE, _FEWEST_AFTER = 4, 6
 _LEAST_GROWTH = 0.002
 _LEAST_RATIO = 1.3
 _LEAST_SPREAD_RATIO = 3.0
+_CAUSES = {"gc": ", in garbage collection", "compile": ", in recompilation"}
 
 
 class _Period(NamedTuple):
@@ -75,13 +76,12 @@ class Slowdown:
         first, how = buckets[onset].first, "have grown steadily" if gradual else "jumped"
         line = hottest(lines)[0]
         sample = typical_of(after.samples, line)
-        cause = {"gc": ", in garbage collection", "compile": ", in recompilation"}.get(
-            sample.spot.doing if sample else ""
-        )
+        cause = _CAUSES.get(sample.spot.doing, "") if sample else ""
+        grown = "Other work in the step" if phase == "other" else f"The {phase} phase"
         return Finding(
             "slowdown",
             f"From step {first}, steps {how} from {format_seconds(before.seconds)} to {format_seconds(after.seconds)}. "
-            f"The {phase} phase grew by {format_seconds(after.phases[phase] - before.phases[phase])}{cause or ''}.",
+            f"{grown} grew by {format_seconds(after.phases[phase] - before.phases[phase])}{cause}.",
             self._case.run.rank,
             first,
             phase=phase,

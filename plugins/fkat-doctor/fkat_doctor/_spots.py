@@ -89,13 +89,15 @@ class SpotReader:
 
 
 def _frame_at(frame: FrameType, offset: int) -> Frame:
-    """A loop's jump back, where threads often change, may have no line. It gets the one before."""
+    """Threads often change at a loop's jump back, which may have no line, and on entry, whose line is the `def`.
+
+    The first gets the line before. The second gets the last line, which the call before it has just left.
+    """
     code = frame.f_code
-    found = code.co_firstlineno
-    for start, _, line in code.co_lines():
-        if start > offset:
-            break
-        found = line or found
+    lines = [(start, line) for start, _, line in code.co_lines() if line]
+    found = next((line for start, line in reversed(lines) if start <= offset), code.co_firstlineno)
+    if found == code.co_firstlineno and not code.co_name.startswith("<"):
+        found = max((line for _, line in lines), default=found)
     return Frame(code.co_filename, found, code.co_name)
 
 

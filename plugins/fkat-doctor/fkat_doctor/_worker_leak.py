@@ -37,7 +37,7 @@ class WorkerLeak:
         if not (final or is_ripe(growth, room[0])):
             return None
         faults = self._workers.between(self._began, time.time()).page_faults
-        evidence = ["The figure is the workers' unshared memory (USS)", *listing(faults, "the workers' new pages")]
+        evidence = ["The figure is the workers' unshared memory (USS)", *listing(faults, "the workers' growth")]
         line = (
             max(faults, key=faults.__getitem__) if faults else hottest(self._workers.between(0, time.time()).lines)[0]
         )

@@ -1,6 +1,7 @@
 """The quick part of the benchmark in tests/benchmarks/planted."""
 
 import pytest
+
 from benchmarks import planted
 
 # What `fkat run` does, for a job that is forked with torch already imported.
