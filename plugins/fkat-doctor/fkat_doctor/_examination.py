@@ -3,10 +3,10 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterable
 from pathlib import Path
 
-from fkat_core import Finding, Run
+from fkat_core import Run
+from fkat_doctor._announcer import Announcer
 from fkat_doctor._budget import Budget
 from fkat_doctor._case import Case
 from fkat_doctor._cuda_leak import CudaLeak
@@ -20,7 +20,7 @@ from fkat_doctor._worker_leak import WorkerLeak
 from fkat_doctor._workers import Workers
 
 _QUICKEST, _SLOWEST = 0.1, 1.0
-_FIRST_UPDATE = 2.0
+_PATIENCE = 5.0
 
 
 class Examination:
@@ -36,7 +36,7 @@ class Examination:
         self._sampler = Sampler(run, self._budget, workers)
         self._worker_leak = WorkerLeak(run, workers, self._sampler)
         self._cuda_leak = CudaLeak(run)
-        self._said: dict[object, tuple[Finding, float, float]] = {}  # and when, and the wait before an update
+        self._announcer = Announcer(run)
         self._lock = threading.Lock()
         self._read_at, self._read_when, self._disturbed = 0, 0.0, False
         self._open_case()
@@ -65,23 +65,29 @@ class Examination:
         self.reading_due = time.monotonic() + min((now - self._timing.case.began) / 100, _SLOWEST)
 
     def check(self, final: bool = False) -> None:
-        with self._lock, contextlib.ExitStack() as on_error:
-            on_error.callback(self._sampler.close)  # our timers stop with the plugin, perhaps in mid-capture
+        if not self._lock.acquire(timeout=_PATIENCE):
+            return  # the timer is stuck on the network, which must not hold up the job
+        try:
             self._timer.interval = min(max((time.time() - self._timing.case.began) / 20, _QUICKEST), _SLOWEST)
-            self._say(self._timing.check(final), final)
-            checks = (self.loss, self._host_leak, self._worker_leak, self._cuda_leak)
-            self._say(filter(None, (one.check(final) for one in checks)), final)
-            on_error.pop_all()
+            others = (one.check(final) for one in (self.loss, self._host_leak, self._worker_leak, self._cuda_leak))
+            self._announcer.say([*self._timing.check(final), *filter(None, others)], final)
+        except Exception:
+            self._sampler.close()  # our timers stop with the plugin, perhaps in the middle of a capture
+            raise
+        finally:
+            self._lock.release()
 
     def add_memray_report(self, path: Path, last_step: int) -> None:
         with self._lock:
             self._host_leak.add_report(path, last_step)
             if finding := self._host_leak.check(final=self._run.closing):
-                self._say([finding], final=True)
+                self._announcer.say([finding], at_once=True)
 
     def finish(self) -> None:
         try:
             self._sampler.close()
+            with contextlib.suppress(RuntimeError):  # the device may be what has failed
+                self.loss.collect()
             self.check(final=True)
         finally:
             self._garbage.close()
@@ -98,14 +104,3 @@ class Examination:
 
     def _current_subject(self) -> tuple[int, int]:
         return id(self._run.bridge.model), id(self._run.bridge.trainer)
-
-    def _say(self, findings: Iterable[Finding], final: bool) -> None:
-        """Updates come ever more rarely, as each is written down and sent to the sinks."""
-        now = time.monotonic()
-        for finding in findings:
-            identity = finding.kind, finding.rank, finding.key or finding.location
-            before, when, wait = self._said.get(identity, (None, 0.0, _FIRST_UPDATE / 2))
-            is_news = before is None or before.location != finding.location or finding.kind == "slow_step"
-            if finding != before and (final or now > when + wait or (is_news and wait < 60)):
-                self._said[identity] = finding, now, min(2 * wait, 600.0)
-                self._run.add_finding(finding)

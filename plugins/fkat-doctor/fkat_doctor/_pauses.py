@@ -109,7 +109,7 @@ class Pauses:
             if at_line < excess / 2 or _is_more_work(grown, excess):
                 return None
             if not sample.spot.direct:  # time inside a library is more often the machine's doing
-                earned = (earned - sum(collections) - lost.to_fkat / (1 - lost.share)) / (4 if lost.share < 0.2 else 8)
+                earned = (earned - sum(collections) - lost.to_fkat / (1 - lost.share)) / (4 if lost.share < 0.2 else 12)
         if earned < self._shortest / 2.5:
             return None
         automatic = cause == "gc" and not (line and "collect(" in line.source)

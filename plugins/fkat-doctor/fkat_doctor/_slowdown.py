@@ -17,6 +17,7 @@ _FEWEST_BEFORE, _FEWEST_AFTER = 4, 6
 _LEAST_GROWTH = 0.002
 _LEAST_RATIO = 1.3
 _LEAST_SPREAD_RATIO = 3.0
+_BUSY = 0.2
 _CAUSES = {"gc": ", in garbage collection", "compile": ", in recompilation"}
 
 
@@ -66,12 +67,15 @@ class Slowdown:
             return None
         before, after = self._period(buckets[:before_ends]), self._period(buckets[after_starts:])
         growth = after.seconds - before.seconds
-        if growth < max(_LEAST_GROWTH, before.seconds * (_LEAST_RATIO - 1)):
+        waits = quantile(self._case.steps.recent["wait"][-2 * _FEWEST_AFTER :])  # which would take up the growth
+        if growth < max(_LEAST_GROWTH, (before.seconds + waits) * (_LEAST_RATIO - 1)):
             return None
         self.phase = phase
         self._case.sampler.capture("slowdown")
         cost = sum(min(bucket.seconds - before.seconds, 2 * growth) * bucket.steps for bucket in buckets[onset:])
-        if cost < (0.2 if final else 1.0) or not (lines := self._grown_lines(before, after, phase)):
+        if cost * (1 - after.queued) < (0.15 if final else 1.0) or not (
+            lines := self._grown_lines(before, after, phase)
+        ):
             return None
         first, how = buckets[onset].first, "have grown steadily" if gradual else "jumped"
         line = hottest(lines)[0]
@@ -150,10 +154,11 @@ class Slowdown:
         doubtful = not sample.spot.direct and sample.spot.doing not in ("gc", "compile")
         least = max(growth / 2, _LEAST_GROWTH, (after.seconds - unexplained) * (1.0 if doubtful else 0.25))
         if unexplained > least and at_line > unexplained / 2 and earned > (2 if doubtful else 1.2):
-            return {} if doubtful and got_busier and earned < 2 * _LEAST_SPREAD_RATIO else lines
+            stands_out = sample.spot.doing == "work" and earned > _LEAST_SPREAD_RATIO * (1 + got_busier)
+            return lines if not doubtful or stands_out or not (got_busier or after.queued > _BUSY) else {}
         own_share = seconds_of(own) / seconds_of(after.samples)
         lost = case.sampler.contention.between(after.start, after.end)
-        is_quiet = not got_busier and lost.to_fkat < 0.1 * lost.within
+        is_quiet = not got_busier and after.queued < _BUSY and lost.to_fkat < 0.1 * lost.within
         more_work = after.seconds * after.on_cpu / (before.seconds * before.on_cpu) if before.on_cpu else earned
         if is_quiet and min(earned, more_work) * own_share > _LEAST_SPREAD_RATIO and growth > 0.005:
             return {line: cost - earlier.get(line, 0.0) for line, cost in after.lines(suspects).items()}

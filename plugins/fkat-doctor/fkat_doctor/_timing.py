@@ -50,9 +50,9 @@ class Timing:
         is_slowdown = self._slowdown.phase == "input" and (slowdown or not final)
         if starved and (is_slowdown or (starved.cost or 0) < (0.15 if final else 2.0)):
             starved = None
-        if self._ranks:
+        if self._ranks and not case.run.crash:  # after which the store may not answer
             self._ranks.post(stretch, starved)
             if case.run.rank == 0:
                 yield from self._ranks.compare(final)
-        elif starved:
+        elif starved and case.run.rank == 0:
             yield starved
