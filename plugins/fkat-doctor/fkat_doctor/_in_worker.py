@@ -9,14 +9,18 @@ import select
 import socket
 import time
 from collections import defaultdict
+from types import FrameType
 
 from fkat_core import Frame
 from fkat_doctor._contention import QueueClock
-from fkat_doctor._spots import SpotReader, current_frames
+from fkat_doctor._spots import Spot, SpotReader, current_frames
 from fkat_doctor._switching import switch_interval
+from fkat_doctor._tripwire import Tripwire
 
 TIME, MEMORY = b"t", b"m"
+"""A request is one of these, followed by the time at which it was made."""
 _INTERVALS = {TIME: 0.005, MEMORY: 0.0002}
+_LATE = 0.003
 _REPORT_EVERY = 0.05
 _MAX_LINES = 12
 
@@ -29,56 +33,74 @@ def start(channel: socket.socket) -> None:
 
 def _serve(channel: socket.socket, main: int, native_id: int) -> None:
     try:
-        _send(channel, {})
-        gate, reader, queue = select.poll(), SpotReader(top="_worker_loop"), QueueClock(native_id)
-        gate.register(channel, select.POLLIN)
-        while True:
-            try:
-                mode = channel.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-            except BlockingIOError:
-                switch_interval.shorten(False)
-                if gate.poll()[0][1] != select.POLLIN:
-                    return
-                continue
-            switch_interval.shorten(True)
-            _send(channel, _sample(reader, main, queue, mode))
+        _WorkerSampler(channel, main, native_id).serve()
     except Exception:  # whatever has gone wrong here, the worker must not hear of it
         switch_interval.shorten(False)
 
 
-def _sample(reader: SpotReader, main: int, queue: QueueClock, mode: bytes) -> dict[str, object]:
-    """Seconds and page faults by line, and the seconds in which the worker made batches."""
-    lines: dict[Frame, list[float]] = defaultdict(lambda: [0.0, 0])
-    began = before = time.time()
-    queued, faults, busy = queue.read(), _page_faults(), 0.0
-    while before - began < _REPORT_EVERY:
-        time.sleep(_INTERVALS[mode])
-        frame = innermost = current_frames().get(main)
-        line = reader.read(innermost).frame
-        now, faults_now = time.time(), _page_faults()
-        while frame and not (frame.f_code.co_name == "fetch" and frame.f_code.co_filename.endswith("fetch.py")):
-            frame = frame.f_back
-        if frame:
-            busy += now - before
-            if line:
-                lines[line][0] += now - before
-                lines[line][1] += (faults_now - faults) * (mode == MEMORY)
-        frame = innermost = None  # or the batch would live as long as we sleep
-        before, faults = now, faults_now
-    top = sorted(lines.items(), key=lambda item: -item[1][mode == MEMORY])[:_MAX_LINES]
-    return {
-        "time": before,
-        "seconds": before - began,
-        "busy": busy,
-        "queued": queue.read() - queued,
-        "lines": [[*line, *costs] for line, costs in top],
-    }
+class _WorkerSampler:
+    def __init__(self, channel: socket.socket, main: int, native_id: int) -> None:
+        self._channel = channel
+        self._main = main
+        self._queue = QueueClock(native_id)
+        self._reader = SpotReader(in_worker=True)
+        self._tripwire: Tripwire | None = None
+        self._caught: Spot | None = None
+        self._seen_until = time.time()
+
+    def serve(self) -> None:
+        self._send({})
+        gate = select.poll()
+        gate.register(self._channel, select.POLLIN)
+        while gate.poll()[0][1] == select.POLLIN:
+            self._caught = self._look()  # at once, as a call that held the GIL may just have returned
+            switch_interval.shorten(True)
+            with contextlib.suppress(BlockingIOError):
+                while request := self._channel.recv(64, socket.MSG_PEEK | socket.MSG_DONTWAIT):
+                    self._send(self._sample(request[:1], max(float(request[1:]), self._seen_until)))
+            switch_interval.shorten(False)
+
+    def _sample(self, mode: bytes, began: float) -> dict[str, object]:
+        """Seconds and page faults by line, and the seconds in which the worker made batches."""
+        tripwire = self._tripwire = self._tripwire or Tripwire(self._on_trip)
+        lines: dict[Frame, list[float]] = defaultdict(lambda: [0.0, 0])
+        before, queued, faults, busy = began, self._queue.read(), _page_faults(), 0.0
+        while before - began < _REPORT_EVERY:
+            tripwire.set(_INTERVALS[mode] + _LATE)
+            if self._caught is None:
+                time.sleep(_INTERVALS[mode])
+            spot, self._caught = self._caught or self._look(), None
+            now, faults_now = time.time(), _page_faults()
+            is_locked_out = now - before > 4 * _REPORT_EVERY  # by a call that held the GIL, wherever that was
+            # The first full collection after a fork is slow in any worker.
+            if spot.doing != "gc" and (spot.doing != "idle" or is_locked_out):
+                busy += now - before
+                if spot.frame:
+                    lines[spot.frame][0] += now - before
+                    lines[spot.frame][1] += (faults_now - faults) * (mode == MEMORY)
+            before, faults = now, faults_now
+        self._seen_until = before
+        top = sorted(lines.items(), key=lambda item: -item[1][mode == MEMORY])[:_MAX_LINES]
+        return {
+            "time": before,
+            "seconds": before - began,
+            "busy": busy,
+            "queued": self._queue.read() - queued,
+            "lines": [[*line, *costs] for line, costs in top],
+        }
+
+    def _look(self) -> Spot:
+        frames = current_frames()
+        del frames[_thread.get_ident()]  # our own would make a cycle, which keeps the batch alive
+        return self._reader.read(frames.get(self._main))
+
+    def _on_trip(self, frame: FrameType) -> None:
+        self._caught = self._caught or self._reader.read(frame)
+
+    def _send(self, message: dict[str, object]) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._channel.send(json.dumps({"pid": os.getpid(), **message}).encode(), socket.MSG_DONTWAIT)
 
 
 def _page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-
-
-def _send(channel: socket.socket, message: dict[str, object]) -> None:
-    with contextlib.suppress(BlockingIOError):
-        channel.send(json.dumps({"pid": os.getpid(), **message}).encode(), socket.MSG_DONTWAIT)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from fkat_core import Finding, Frame, Phase, Step, format_seconds
 from fkat_doctor._case import Case
 from fkat_doctor._profile import Sample, by_line, hottest, listing, place, seconds_of, typical_of
+from fkat_doctor._spots import ROUTINE
 from fkat_doctor._steps import OWN_PHASES, quantile
 
-_ROUTINE = ("checkpoint", "evaluation", "worker start")
 _BEFORE, _AFTER = 24, 8
 _MAX_PLACES = 12
 _USUAL_COLLECTION = 0.5  # with torch and a trainer imported, any job has a full collection this long now and then
@@ -86,7 +86,7 @@ class Pauses:
             return None
         start = step.time - step.seconds
         samples = [sample for sample in self._samples(start, step.time) if sample.phase in grown]
-        suspects = [sample for sample in samples if sample.spot.doing not in _ROUTINE and not case.is_waiting(sample)]
+        suspects = [sample for sample in samples if sample.spot.doing not in ROUTINE and not case.is_waiting(sample)]
         excess -= seconds_of(samples) - seconds_of(suspects)
         lines = by_line(suspects)
         line, at_line = hottest(lines)
@@ -100,16 +100,19 @@ class Pauses:
         earned = excess - min(lost.queued, excess * lost.share * 1.25)
         if cause == "workers":
             profile = case.workers.between(start, step.time)
-            if not profile.lines and (excess < 4 * self._shortest or len(before) < _BEFORE or profile.seconds):
+            in_worker, at_line = hottest(profile.lines)
+            was_busy = profile.busy * profile.seconds > excess / 2 if profile.seconds else len(before) == _BEFORE
+            if at_line > excess / 4:
+                line, lines = in_worker, profile.lines
+            elif excess < 3 * self._shortest or not was_busy:
                 return None  # a worker that was still starting, or had no core
-            lines = profile.lines or lines
-            line, earned = hottest(lines)[0], excess * (1 - profile.queued * (len(case.workers.pids) or 1))
-            earned = max(earned, excess / 5 * (profile.busy > 0))
+            earned -= min(profile.queued * profile.seconds, 0.9 * earned)
         elif not cause:
-            if at_line < excess / 2 or _is_more_work(grown, excess):
+            if _is_more_work(grown, excess):
                 return None
-            if not sample.spot.direct:  # time inside a library is more often the machine's doing
-                earned = (earned - sum(collections) - lost.to_fkat / (1 - lost.share)) / (4 if lost.share < 0.2 else 12)
+            if not sample.spot.direct or at_line < excess / 2:  # which is more often the machine's doing
+                earned -= sum(collections) + lost.to_fkat / (1 - lost.share)
+                earned /= 4 if lost.share < 0.2 else 12
         if earned < self._shortest / 2.5:
             return None
         automatic = cause == "gc" and not (line and "collect(" in line.source)

@@ -11,6 +11,7 @@ import attrs
 from fkat_core import Finding, Frame, format_seconds
 from fkat_doctor._case import Case
 from fkat_doctor._profile import are_neighbours, by_line, hottest, listing, place, seconds_of, sharpest, typical_of
+from fkat_doctor._spots import ROUTINE
 from fkat_doctor._steps import Stretch, quantile
 
 SHORTEST_DELAY = 0.005
@@ -31,7 +32,8 @@ class Ranks:
     def post(self, stretch: Stretch, input_bound: Finding | None) -> None:
         case = self._case
         marks_waits = stretch.means["wait"] > 0
-        own = [sample for sample in stretch.samples if not sample.waits_for_peers(in_backward=not marks_waits)]
+        working = (sample for sample in stretch.samples if sample.spot.doing not in ROUTINE)
+        own = [sample for sample in working if not sample.waits_for_peers(in_backward=not marks_waits)]
         scale = stretch.seconds / (seconds_of(stretch.samples) or 1)
         lines = []
         for line, seconds in sorted(by_line(own, scale).items(), key=lambda item: -item[1])[:_LINES_POSTED]:
@@ -89,9 +91,8 @@ def _judge(rank: int, one: Bulletin, peers: list[Bulletin]) -> Finding | None:
     if delay < max(SHORTEST_DELAY, 0.15 * one["seconds"], 2 * sampling_error) or not one["lines"]:
         return None
     details = {Frame(*line): rest for line, *rest in one["lines"]}
-    theirs = [{Frame(*line): seconds for line, seconds, *_ in peer["lines"]} for peer in peers]
     # Nodes may keep the script in different folders.
-    names = [{(line.function, line.line): seconds for line, seconds in lines.items()} for lines in theirs]
+    names = [{(function, number): seconds for (_, number, function), seconds, *_ in p["lines"]} for p in peers]
     extra = {
         line: seconds - quantile(lines.get((line.function, line.line), 0.0) for lines in names)
         for line, (seconds, *_) in details.items()
@@ -101,9 +102,8 @@ def _judge(rank: int, one: Bulletin, peers: list[Bulletin]) -> Finding | None:
         return None
     _, phase, direct, where = details[line]
     whole = sum(seconds for other, (seconds, *_) in details.items() if are_neighbours(line, other))
-    at_one_line = at_line > max(delay / 2, 0.6 * whole) and earned - usually_earned > SHORTEST_DELAY * (
-        0.5 if direct else 3
-    )
+    least = SHORTEST_DELAY * (0.5 if direct else 3)
+    at_one_line = at_line > max(delay / 3, 0.6 * whole) and earned - usually_earned > least
     # With batches of varying size, a few steps prove little.
     everywhere = earned > usually_earned * (1.6 + 20 / one["steps"]) and earned - usually_earned > 3 * SHORTEST_DELAY
     if not (at_one_line or everywhere):

@@ -11,6 +11,7 @@ from fkat_core import Finding, Frame, Phase, format_seconds
 from fkat_doctor._case import Case
 from fkat_doctor._onset import find_onset, stands_above
 from fkat_doctor._profile import Sample, by_line, hottest, listing, place, seconds_of, sharpest, typical_of
+from fkat_doctor._spots import ROUTINE
 from fkat_doctor._steps import OWN_PHASES, Bucket, mean, quantile
 
 _FEWEST_BEFORE, _FEWEST_AFTER = 4, 6
@@ -121,7 +122,7 @@ class Slowdown:
             for sample in self._case.sampler.samples.between(start, end)
             if sample.phase in phases
             and not sample.profiled
-            and sample.spot.doing not in ("evaluation", "checkpoint", "worker start")
+            and sample.spot.doing not in ROUTINE
             and not any(pause.start < sample.time <= pause.end for pause in pauses)
         ]
         lost = self._case.sampler.contention.between(start, end)
@@ -153,7 +154,7 @@ class Slowdown:
         # Inside a library, and above all in its thread pools, a busy machine does not slow everything alike.
         doubtful = not sample.spot.direct and sample.spot.doing not in ("gc", "compile")
         least = max(growth / 2, _LEAST_GROWTH, (after.seconds - unexplained) * (1.0 if doubtful else 0.25))
-        if unexplained > least and at_line > unexplained / 2 and earned > (2 if doubtful else 1.2):
+        if unexplained > least and at_line > unexplained / 3 and earned > (2 if doubtful else 1.2):
             stands_out = sample.spot.doing == "work" and earned > _LEAST_SPREAD_RATIO * (1 + got_busier)
             return lines if not doubtful or stands_out or not (got_busier or after.queued > _BUSY) else {}
         own_share = seconds_of(own) / seconds_of(after.samples)

@@ -23,7 +23,9 @@ Doing = Literal[
     "evaluation",
     "compile",
     "gc",
+    "idle",  # a worker that is not making a batch
 ]
+ROUTINE: tuple[Doing, ...] = ("checkpoint", "evaluation", "worker start")
 
 _MACHINERY = re.compile(r"-packages/(torch|lightning\w*|pytorch_lightning|transformers|accelerate|deepspeed|megatron)/")
 _PLAIN_OPERATIONS = re.compile(r"/torch/(functional|nn/functional|_tensor|_jit_internal)\.py$")
@@ -63,8 +65,8 @@ def current_frames() -> dict[int, FrameType]:
 class SpotReader:
     """A loop passes through the same few stacks again and again, so each is worked out once."""
 
-    def __init__(self, top: str | None = None) -> None:
-        self._top = top
+    def __init__(self, in_worker: bool = False) -> None:
+        self._in_worker = in_worker
         self._known: dict[int, Spot] = {}
         self._trusts_names = True
 
@@ -74,9 +76,9 @@ class SpotReader:
         self._known.clear()
 
     def read(self, innermost: FrameType | None) -> Spot:
-        """Frames from the function named `top` outwards are left out."""
+        top = "_worker_loop" if self._in_worker else None  # a forked one has its parent's stack above that
         stack, key, frame = [], [], innermost
-        while frame is not None and (code := frame.f_code).co_name != self._top:
+        while frame is not None and (code := frame.f_code).co_name != top:
             stack.append(frame)
             key.append((code.co_filename, code.co_firstlineno, frame.f_lasti))
             frame = frame.f_back
@@ -84,7 +86,10 @@ class SpotReader:
             if len(self._known) >= 4096:
                 self._known.clear()
             lines = [_frame_at(frame, offset) for frame, (_, _, offset) in zip(stack, key, strict=True)]
-            spot = self._known[digest] = spot_of(lines[::-1], self._trusts_names)
+            spot = spot_of(lines[::-1], self._trusts_names)
+            if self._in_worker and not (lines and lines[-1].function == "fetch"):
+                spot = spot._replace(doing="idle")
+            self._known[digest] = spot
         return spot
 
 

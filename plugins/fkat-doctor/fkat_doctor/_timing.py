@@ -30,7 +30,7 @@ class Timing:
         long_steps = case.steps.add(table, self._min_pause)
         if recent := case.steps.recent["seconds"][-32:]:
             case.sampler.overdue_after = 2 * quantile(recent) + self._min_pause / 3
-        if final or long_steps or (len(table) and now >= self._trends_due):
+        if final or (len(table) and now >= self._trends_due):
             self._trends_due = now + min((now - case.began) / 20, 5.0)
             yield from self._check_trends(final)
         yield from self._pauses.check(long_steps, final, self._input_heavy)

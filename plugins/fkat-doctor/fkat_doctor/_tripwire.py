@@ -5,6 +5,7 @@ sampler gets its turn. So a timer of the C library, which needs no GIL, leaves t
 The main thread makes it as soon as the native call returns, still on that line.
 """
 
+import _thread
 import contextlib
 import ctypes
 import os
@@ -16,7 +17,7 @@ from types import FrameType
 _SIGEV_THREAD = 2
 _MACHINES = ("x86_64", "aarch64")
 _PendingCall = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
-_listeners: list[Callable[[FrameType], None]] = []
+_listeners: dict[Callable[[FrameType], None], int] = {}  # with the process of each, as a fork inherits them
 
 
 class _Event(ctypes.Structure):
@@ -32,13 +33,20 @@ class _Event(ctypes.Structure):
 
 
 def _on_main_thread(_: object) -> int:
-    with contextlib.suppress(Exception):
-        for listener in _listeners:
-            listener(sys._getframe(1))
+    try:
+        for listener, process in _listeners.items():
+            if process == os.getpid():
+                listener(sys._getframe(1))
+    except Exception:
+        pass
+    except BaseException as error:  # a signal handler's, such as Ctrl-C, which ctypes would swallow
+        arguments = ctypes.c_ulong(_thread.get_ident()), ctypes.py_object(type(error))
+        _thread.start_new_thread(ctypes.pythonapi.PyThreadState_SetAsyncExc, arguments)
     return 0
 
 
-_callback = _PendingCall(_on_main_thread)  # never freed, since a call may still be pending when a run ends
+_callback = _PendingCall(_on_main_thread)
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_callback))  # a call may still be pending when the interpreter ends
 
 
 class Tripwire:
@@ -57,7 +65,7 @@ class Tripwire:
             event, timer = _Event(argument=call, how=_SIGEV_THREAD, function=add), ctypes.c_void_p()
             if self._library.timer_create(time.CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(timer)) == 0:
                 self._timer = timer
-                _listeners.append(listener)
+                _listeners[listener] = os.getpid()
 
     def set(self, seconds: float) -> None:
         """It trips unless it is set again within this time. Zero disarms it."""
@@ -69,4 +77,4 @@ class Tripwire:
         timer, self._timer = self._timer, None
         if timer is not None:
             self._library.timer_delete(timer)
-            _listeners.remove(self._listener)
+            del _listeners[self._listener]

@@ -11,6 +11,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from types import FrameType
@@ -57,7 +58,7 @@ class Workers:
         if mode != self._mode:
             with contextlib.suppress(OSError):
                 if mode:
-                    self._ours.send(mode)
+                    self._ours.send(b"%s%f" % (mode, time.time()))
                 if self._mode:
                     self._theirs.recv(1)
             self._mode = mode
