@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from fkat_core import Run
-from fkat_doctor._garbage import GarbageTimer
 from fkat_doctor._profile import Sample
 from fkat_doctor._sampler import Sampler
 from fkat_doctor._steps import Steps
@@ -17,7 +16,6 @@ class Case(NamedTuple):
     steps: Steps
     sampler: Sampler
     workers: Workers
-    garbage: GarbageTimer
     began: float
 
     def is_waiting(self, sample: Sample) -> bool:

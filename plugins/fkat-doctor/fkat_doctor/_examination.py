@@ -10,7 +10,6 @@ from fkat_doctor._announcer import Announcer
 from fkat_doctor._budget import Budget
 from fkat_doctor._case import Case
 from fkat_doctor._cuda_leak import CudaLeak
-from fkat_doctor._garbage import GarbageTimer
 from fkat_doctor._host_leak import HostLeak
 from fkat_doctor._loss import LossWatch
 from fkat_doctor._sampler import Sampler
@@ -32,7 +31,6 @@ class Examination:
         self._workers = workers
         self._min_pause = min_pause
         self._budget = Budget(budget)
-        self._garbage = GarbageTimer()
         self._sampler = Sampler(run, self._budget, workers)
         self._worker_leak = WorkerLeak(run, workers, self._sampler)
         self._cuda_leak = CudaLeak(run)
@@ -90,15 +88,12 @@ class Examination:
                 self.loss.collect()
             self.check(final=True)
         finally:
-            self._garbage.close()
             self._cuda_leak.close()
 
     def _open_case(self) -> None:
         run, now = self._run, time.time()
         self._subject = self._current_subject()
-        self._timing = Timing(
-            Case(run, Steps(run.step), self._sampler, self._workers, self._garbage, now), self._min_pause
-        )
+        self._timing = Timing(Case(run, Steps(run.step), self._sampler, self._workers, now), self._min_pause)
         self._host_leak = HostLeak(run, self._budget)
         self._warm_after, self._read_at, self._read_when, self._disturbed = run.step + WARM_UP, 0, now, False
 

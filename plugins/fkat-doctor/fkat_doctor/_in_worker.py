@@ -13,6 +13,7 @@ from types import FrameType
 
 from fkat_core import Frame
 from fkat_doctor._contention import QueueClock
+from fkat_doctor._garbage import FullCollections
 from fkat_doctor._spots import Spot, SpotReader, current_frames
 from fkat_doctor._switching import switch_interval
 from fkat_doctor._tripwire import Tripwire
@@ -44,6 +45,7 @@ class _WorkerSampler:
         self._main = main
         self._queue = QueueClock(native_id)
         self._reader = SpotReader(in_worker=True)
+        self._collections = FullCollections()
         self._tripwire: Tripwire | None = None
         self._caught: Spot | None = None
         self._seen_until = time.time()
@@ -73,7 +75,8 @@ class _WorkerSampler:
             now, faults_now = time.time(), _page_faults()
             is_locked_out = now - before > 4 * _REPORT_EVERY  # by a call that held the GIL, wherever that was
             # The first full collection after a fork is slow in any worker.
-            if spot.doing != "gc" and (spot.doing != "idle" or is_locked_out):
+            was_collecting = self._collections.any_since_last_asked() and is_locked_out
+            if not was_collecting and (spot.doing != "idle" or is_locked_out):
                 busy += now - before
                 if spot.frame:
                     lines[spot.frame][0] += now - before

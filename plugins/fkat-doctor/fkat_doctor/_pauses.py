@@ -94,9 +94,9 @@ class Pauses:
             return None
 
         lost = case.sampler.contention.between(start, step.time)
-        collections = case.garbage.between(start, step.time)
+        collecting = seconds_of(sample for sample in suspects if sample.spot.doing == "gc")
         cause = sample.spot.doing if sample.spot.doing in _CAUSES else ""
-        cause = "gc" if sum(collections) > excess / 2 and cause != "compile" else cause
+        cause = "gc" if collecting > excess / 2 and cause != "compile" else cause
         earned = excess - min(lost.queued, excess * lost.share * 1.25)
         if cause == "workers":
             profile = case.workers.between(start, step.time)
@@ -111,14 +111,14 @@ class Pauses:
             if _is_more_work(grown, excess):
                 return None
             if not sample.spot.direct or at_line < excess / 2:  # which is more often the machine's doing
-                earned -= sum(collections) + lost.to_fkat / (1 - lost.share)
+                earned -= collecting + lost.to_fkat / (1 - lost.share)
                 earned /= 4 if lost.share < 0.2 else 12
         if earned < self._shortest / 2.5:
             return None
         automatic = cause == "gc" and not (line and "collect(" in line.source)
         evidence = [f"The step took {format_seconds(step.seconds)}", *listing(lines, "the sampled time")]
-        if cause == "gc" and collections:
-            evidence.append(f"Garbage collection took {format_seconds(sum(collections))} of it")
+        if cause == "gc":
+            evidence.append(f"Full garbage collections took about {format_seconds(collecting)} of it")
         convincing = not automatic or earned > _USUAL_COLLECTION + self._shortest / 2
         return _Pause(sample.step, excess, usual, sample.phase, cause, line, evidence, convincing)
 

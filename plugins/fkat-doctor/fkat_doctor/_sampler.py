@@ -9,8 +9,9 @@ from fkat_core import Activity, Run
 from fkat_doctor import _in_worker
 from fkat_doctor._budget import Budget
 from fkat_doctor._contention import Contention
+from fkat_doctor._garbage import FullCollections
 from fkat_doctor._profile import Sample, Samples, cuda_in_use
-from fkat_doctor._spots import Spot, SpotReader, current_frames
+from fkat_doctor._spots import ROUTINE, Spot, SpotReader, current_frames
 from fkat_doctor._switching import switch_interval
 from fkat_doctor._tripwire import Tripwire
 from fkat_doctor._workers import Workers
@@ -34,6 +35,7 @@ class Sampler:
         self._budget = budget
         self._workers = workers
         self._reader = SpotReader()
+        self._collections = FullCollections()
         self._captures: dict[str, tuple[float, float]] = {}  # by topic: when it ends, and the rest after it
         self._baseline = 300 if run.world_size > 1 else 60  # samples still to be taken at a higher rate
         self._trains_in_train_mode = False
@@ -85,6 +87,9 @@ class Sampler:
         if now > self._before and activity.stage:
             spot, precise = self._in_context(spot, activity), switch_interval.is_short
             seconds, self._before = now - self._before, now
+            is_late = seconds > self._timer.interval + _LATE / 2
+            if self._collections.any_since_last_asked() and is_late and spot.doing not in (*ROUTINE, "compile"):
+                spot = spot._replace(doing="gc")
             self.samples.add(Sample(now, seconds, spot, activity.step, activity.phase, activity.profiled, precise))
 
     def _choose_interval(self, activity: Activity, now: float) -> float:

@@ -43,7 +43,6 @@ _MARKERS: dict[str, tuple[Doing, tuple[str, ...]]] = {
     "_dynamo/convert_frame.py": ("compile", ("_compile",)),
     "_inductor/compile_fx.py": ("compile", ("compile_fx_inner",)),
     "data/dataloader.py": ("worker start", ("__iter__", "_reset", "_shutdown_workers")),
-    "fkat_doctor/_garbage.py": ("gc", ("_on_collection",)),
 }
 
 

@@ -227,3 +227,27 @@ def test_ctrl_c_is_not_lost_if_it_falls_into_the_tripwires_call(jobs):
         expect=None,
     )
     assert job.stderr.rstrip().endswith("KeyboardInterrupt")
+
+
+def test_memray_windows_survive_the_doctor_amid_constant_garbage_collection(jobs):
+    """Python's debug allocator turns any use of a dead frame into a crash."""
+    jobs.run(
+        """
+        import gc
+        import fkat_core
+
+        fkat_core.Window.report_with = lambda *_, **__: None
+        gc.set_threshold(5, 10**6, 10**6)
+
+        def descend(depth):
+            lists, buffer = [[number] for number in range(20)], bytearray(2000)
+            return descend(depth - 1) if depth else sum(number for number in range(30))
+
+        with fkat_core.Run(plugins="doctor,memray", memray={"schedule": "every 4 steps for 3"}) as run:
+            for _ in run.steps(range(100)):
+                list(descend(8) for _ in range(6))
+        """,
+        fresh=True,
+        PYTHONMALLOC="debug",
+    )
+    assert len(jobs.artifacts("memray", "capture.bin")) >= 20
