@@ -50,13 +50,11 @@ class Pauses:
         self._case = case
         self._shortest = shortest
         self._waiting: list[Step] = []
-        self._had_workers = False
         self._places: dict[object, _Place] = {}
 
     def check(self, long_steps: list[Step], final: bool, input_bound: bool) -> Iterator[Finding]:
         """A step is judged once some have followed it, as it may be the first of a slowdown."""
         self._waiting += long_steps
-        self._had_workers |= bool(self._case.workers.pids)
         while self._waiting:
             step = self._waiting[0]
             before, after = self._case.steps.around(step.time, _BEFORE, _AFTER)
@@ -130,7 +128,7 @@ class Pauses:
                 return ("input", "other") if step.phases["forward"] else ("input",)
         # With N workers that cannot keep up, it is every Nth step that waits.
         common_wait = quantile(
-            (steps.recent["input"][index] for index in neighbours), 1.0 if self._had_workers else 0.8
+            (steps.recent["input"][index] for index in neighbours), 1.0 if self._case.workers.most else 0.8
         )
         return ("input",) if input_bound and common_wait > step.phases["input"] / 3 else ()
 

@@ -64,6 +64,10 @@ class Slowdown:
         after_starts = len(values) - max(rising // 3, _FEWEST_AFTER) if gradual else onset
         if before_ends < _FEWEST_BEFORE or rising < _FEWEST_AFTER or after_starts < before_ends:
             return None
+        # Workers get ahead during start-up and profiled steps, and the steps that use up their lead are quick.
+        workers, ordinary_before = self._case.workers.most, buckets[onset].first - self._case.steps.buckets[0].first
+        if phase == "input" and workers and ordinary_before < 4 * (workers + 1):
+            return None
         if not stands_above(values[after_starts:], values[:before_ends]):
             return None
         before, after = self._period(buckets[:before_ends]), self._period(buckets[after_starts:])

@@ -39,6 +39,8 @@ class Workers:
     def __init__(self) -> None:
         self.pids: set[int] = set()
         """Those who read it drop the ones that have ended."""
+        self.most = 0
+        """The most that there have been at once."""
         self._ours, self._theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         for end in (self._ours, self._theirs):
             end.setblocking(False)
@@ -68,6 +70,7 @@ class Workers:
             while True:
                 report = json.loads(self._ours.recv(65536))
                 self.pids.add(report["pid"])
+                self.most = max(self.most, len(self.pids))
                 if "lines" in report:
                     self._reports.append(report)
 

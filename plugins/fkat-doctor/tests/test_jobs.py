@@ -233,9 +233,10 @@ def test_memray_windows_survive_the_doctor_amid_constant_garbage_collection(jobs
     """Python's debug allocator turns any use of a dead frame into a crash."""
     jobs.run(
         """
-        import gc
+        import gc, sys
         import fkat_core
 
+        sys.setswitchinterval(1e-4)
         fkat_core.Window.report_with = lambda *_, **__: None
         gc.set_threshold(5, 10**6, 10**6)
 
