@@ -2,7 +2,7 @@
 
 import time
 
-_FIRST_CAPTURE = 0.25
+_FIRST_CAPTURE = 0.5
 _LONGEST_SAVING = 3600.0
 
 

@@ -76,7 +76,7 @@ class Slowdown:
         if growth < max(_LEAST_GROWTH, (before.seconds + waits) * (_LEAST_RATIO - 1)):
             return None
         self.phase = phase
-        self._case.sampler.capture("slowdown")
+        self._case.sampler.capture(f"slowdown in {phase}")
         cost = sum(min(bucket.seconds - before.seconds, 2 * growth) * bucket.steps for bucket in buckets[onset:])
         if cost * (1 - after.queued) < (0.15 if final else 1.0) or not (
             lines := self._grown_lines(before, after, phase)

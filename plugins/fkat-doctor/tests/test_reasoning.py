@@ -115,7 +115,7 @@ def test_the_budget_pays_for_a_first_capture_and_then_for_its_share(monkeypatch)
     monkeypatch.setattr("time.monotonic", lambda: now[0])
     budget = Budget(0.01)
     assert budget.allows
-    budget.spend(1.25)
+    budget.spend(1.5)
     now[0] = 99
     assert not budget.allows
     now[0] = 101
