@@ -14,7 +14,7 @@ from fkat_core._messages import SettingsError, StandAside, printable, redact
 from fkat_core._options import Bytes, Seconds, option
 from fkat_core._ranks import Place
 from fkat_core._run import Run, bridge_failed, current_run, opted_in, script_id, script_run
-from fkat_core._stacks import Frame, format_stack, frames_of, parse_dump, parse_stack, user_frame
+from fkat_core._stacks import Frame, current_frames, format_stack, frames_of, parse_dump, parse_stack, user_frame
 from fkat_core._store.reader import Process, RunFolder, RunFolderError
 from fkat_core._store.steps import StepTable
 from fkat_core._summary import summarize
@@ -57,6 +57,7 @@ __all__ = [
     "Worker",
     "bridge_failed",
     "crash_from_exit_status",
+    "current_frames",
     "current_run",
     "find_run",
     "format_bytes",

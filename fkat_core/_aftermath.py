@@ -27,6 +27,7 @@ def report_crash(process_folder: str | os.PathLike[str], crash: Crash, *, delive
     """
     process = Process(Path(process_folder))
     writer = Writer(process.folder)
+    crash = attrs.evolve(crash, host=process.host, pid=process.pid)
     is_news = process.crash is None and not process.last_event("end")
     if is_news and crash.exit_code == 0:
         writer.event("end", status="stopped" if process.stop else "finished")

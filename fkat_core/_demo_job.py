@@ -44,6 +44,7 @@ class Transformer(nn.Module):
 
 def main() -> None:
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # more only wait for each other on a model this small
     model = Transformer()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     for step, (inputs, targets) in enumerate(DataLoader(Manual(), BATCH), start=1):

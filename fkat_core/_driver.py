@@ -34,7 +34,7 @@ class Activity(NamedTuple):
     seconds: float
     """Since the last step, epoch or stage ended."""
     thread: int
-    """The training thread's key in `sys._current_frames()`."""
+    """The training thread's key in `current_frames()`."""
     profiled: bool
 
 

@@ -106,6 +106,8 @@ class Crash:
     stuck: bool = False
     """The rank had stopped making progress."""
     time: float = attrs.field(factory=time.time)
+    host: str | None = None
+    pid: int | None = None
 
 
 @attrs.frozen

@@ -124,6 +124,8 @@ def convert(value: object, kind: Any, base: Path | None = None) -> Any:
             raise ValueError(f"expected text, not a {type(value).__name__}")
         if "\0" in str(value):
             raise ValueError("it holds a NUL character")
+        if kind is Path and re.match(r"\w{2,}://", str(value)):
+            raise ValueError("expected a local path. To copy the run to a URL, set FKAT_FSSPEC_URL")
         return str(value) if kind is str else (base or Path.cwd()) / os.path.expanduser(str(value))
     return value
 
@@ -142,6 +144,7 @@ def _convert_union(value: object, kinds: tuple[Any, ...], base: Path | None) -> 
 
 
 def _choice(value: object, choices: tuple[Any, ...]) -> Any:
+    value = getattr(value, "name", value) if hasattr(type(value), "__members__") else value  # pybind's enums too
     by_name = {normal(choice): choice for choice in choices}
     if normal(value) in by_name:
         return by_name[normal(value)]

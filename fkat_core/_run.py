@@ -245,19 +245,20 @@ class Run:
 
     def every(self, seconds: float, function: Callable[[], object]) -> Timer:
         """Call a function on a clock, on its own thread, until the run ends or the plugin fails."""
-        plugin = calling.get()
-        if plugin is None:
-            raise RuntimeError("run.every is for plugins, and is called from one of their hooks")
-        timer = Timer(plugin.name, seconds, lambda: plugin.active and plugin.guard("a timer", function))
-        self._session.timers.append(timer)
+        name, guarded = _as_calling_plugin("every", function)
+        self._session.timers.append(timer := Timer(name, seconds, guarded, self._session.on_wake))
         return timer
 
     def watch_phases(self, function: Callable[[Phase], object]) -> None:
         """Call a function on the training thread whenever a phase begins. It is paid for on every step."""
-        plugin = calling.get()
-        if plugin is None:
-            raise RuntimeError("run.watch_phases is for plugins, and is called from one of their hooks")
-        self.driver._phase_watchers += (lambda phase: plugin.active and plugin.guard("a phase", function, phase),)
+        self.driver._phase_watchers += (_as_calling_plugin("watch_phases", function)[1],)
+
+    def watch_wakeups(self, function: Callable[[], object]) -> None:
+        """Call a function first thing whenever any timer's thread wakes.
+
+        After native code has held the GIL, only the first thread to get it finds training still on that line.
+        """
+        self._session.wake_watchers.append(_as_calling_plugin("watch_wakeups", function)[1])
 
     def watch_tags(self, seconds: float) -> None:
         """From `on_start`: have sinks poll their tags at least this often, for `run.tags` on every rank."""
@@ -368,6 +369,14 @@ class Run:
         self.finish()
         if not session.driver._has_begun and not session.crash:
             session.discard()
+
+
+def _as_calling_plugin(service: str, function: Callable[..., object]) -> tuple[str, Callable[..., object]]:
+    """The plugin's name, and the function behind its guard."""
+    plugin = calling.get()
+    if plugin is None:
+        raise RuntimeError(f"run.{service} is for plugins, and is called from one of their hooks")
+    return plugin.name, lambda *arguments: plugin.active and plugin.guard(f"run.{service}", function, *arguments)
 
 
 def current_run() -> Run | None:

@@ -4,8 +4,8 @@ import contextlib
 import json
 import os
 import shutil
+import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -30,7 +30,7 @@ from fkat_core._ranks import Place
 from fkat_core._record import Record
 from fkat_core._reporter import Reporter, child_environment
 from fkat_core._scheduler import Scheduler
-from fkat_core._stacks import format_stack, frames_of, user_frame
+from fkat_core._stacks import current_frames, format_stack, frames_of, user_frame
 from fkat_core._steering import Steering
 from fkat_core._store import layout
 from fkat_core._store.reader import Process
@@ -66,6 +66,7 @@ class Session:
         self.pid = os.getpid()
         self.watcher: subprocess.Popen[bytes] | None = None
         self.timers: list[Timer] = []
+        self.wake_watchers: list[Callable[[], object]] = []
         self.record = Record(writer, place.rank)
         self.plugins = Plugins(loaded, writer)
         self.pulse = Pulse()
@@ -212,11 +213,11 @@ class Session:
         self._record_crash(crash)
         self.driver._abandon()
         self.signals.disarm()
-        self.plugins.hook.on_crash(run=self._run, crash=crash)
+        self.plugins.hook.on_crash(run=self._run, crash=self.crash)
 
     def abort(self, message: str, exit_code: int) -> NoReturn:
         """From a background thread: the training thread is stuck."""
-        frames = frames_of(sys._current_frames().get(self.driver._thread))
+        frames = frames_of(current_frames().get(self.driver._thread))
         own, heard = user_frame(frames), self.steering.stop_heard
         signal = "SIGTERM" if "SIGTERM" in (self.signals.caught, heard and heard.signal) else None
         self.dumps.dump()
@@ -232,7 +233,7 @@ class Session:
         )
         try:
             self._record_crash(crash)
-            self.plugins.hook.on_crash(run=self._run, crash=crash)
+            self.plugins.hook.on_crash(run=self._run, crash=self.crash)
             self.finish(aborting=True)
         finally:
             os._exit(exit_code)
@@ -344,6 +345,7 @@ class Session:
         }
 
     def _record_crash(self, crash: Crash) -> None:
+        crash = attrs.evolve(crash, host=socket.gethostname(), pid=self.pid)
         self.crash, self.status = crash, "failed"
         self.writer.event("crash", **attrs.asdict(crash))
 
@@ -357,6 +359,10 @@ class Session:
             if self.place.rank == 0:
                 say(f"stopping after step {now.step} ({stop.reason}).")
 
+    def on_wake(self) -> None:
+        for watcher in self.wake_watchers:
+            watcher()
+
     def _poll(self) -> None:
         self.steering.poll()
         self._polling.interval = self.steering.interval
@@ -368,7 +374,7 @@ class Session:
             except Exception as error:
                 self.writer.blame("core", f"error on its {name} thread: {describe(error)}", error)
 
-        self._own_timers.append(Timer(name, interval, guarded))
+        self._own_timers.append(Timer(name, interval, guarded, self.on_wake))
         return self._own_timers[-1]
 
     def discard(self) -> None:

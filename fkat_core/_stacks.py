@@ -1,10 +1,14 @@
 """Python stacks: reading faulthandler's dumps, and finding the user's own line in them."""
 
 import functools
+import gc
 import linecache
+import operator
 import os
 import re
+import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Iterable, Sequence
 from types import FrameType
@@ -38,6 +42,17 @@ class Frame(NamedTuple):
     @property
     def source(self) -> str:
         return linecache.getline(self.file, self.line).strip()[:300]
+
+
+def current_frames() -> dict[int, FrameType]:
+    """The other threads' frames. A garbage collection inside `sys._current_frames` can deadlock Python 3.11."""
+    if sys.version_info < (3, 12) and gc.isenabled():
+        _, frames, _ = map(operator.call, (gc.disable, sys._current_frames, gc.enable))  # no thread runs in between
+    else:
+        frames = sys._current_frames()
+    assert frames is not None
+    del frames[threading.get_ident()]  # our own would make a cycle, which keeps the job's tensors alive
+    return frames
 
 
 def frames_of(frame: FrameType | None) -> list[Frame]:

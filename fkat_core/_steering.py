@@ -1,6 +1,5 @@
 """What the messages between ranks mean: stop, profile, tags, shared values and stack dumps."""
 
-import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +13,7 @@ from fkat_core._messages import unknown
 from fkat_core._ranks import Place
 from fkat_core._record import Record
 from fkat_core._scheduler import Scheduler
-from fkat_core._stacks import format_stack, frames_of
+from fkat_core._stacks import current_frames, format_stack, frames_of
 from fkat_core._store.writer import Writer
 
 POLL_INTERVAL = 0.2
@@ -132,7 +131,7 @@ class Steering:
 
     def _own_stack(self) -> dict[str, Any]:
         activity = self._driver._activity()
-        stack = format_stack(frames_of(sys._current_frames().get(activity.thread)))
+        stack = format_stack(frames_of(current_frames().get(activity.thread)))
         return {"stage": activity.stage, "step": activity.step, "phase": activity.phase, "stack": stack}
 
     def _answer_stacks(self) -> None:

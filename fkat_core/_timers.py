@@ -7,9 +7,12 @@ from collections.abc import Callable
 class Timer:
     """Calls a function every `interval` seconds, on a thread of its own. The interval may be changed."""
 
-    def __init__(self, name: str, interval: float, function: Callable[[], object]) -> None:
+    def __init__(
+        self, name: str, interval: float, function: Callable[[], object], on_wake: Callable[[], object]
+    ) -> None:
         self.interval = interval
         self._function = function
+        self._on_wake = on_wake
         self._wake = threading.Event()
         self._cancelled = False
         self._thread = threading.Thread(target=self._loop, name=f"fkat-{name}", daemon=True)
@@ -32,4 +35,5 @@ class Timer:
             self._wake.wait(min(self.interval, threading.TIMEOUT_MAX))
             self._wake.clear()
             if not self._cancelled:
+                self._on_wake()
                 self._function()

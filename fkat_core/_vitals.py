@@ -1,6 +1,7 @@
 """The core's own background chores: signs of life, memory, and step times as metrics for the sinks."""
 
 import sys
+import threading
 import time
 from itertools import compress
 
@@ -10,7 +11,7 @@ from fkat_core._events import PHASES
 from fkat_core._messages import say
 from fkat_core._pulse import Pulse
 from fkat_core._record import Record
-from fkat_core._stacks import frames_of
+from fkat_core._stacks import current_frames, frames_of
 from fkat_core._store.writer import Writer
 from fkat_core._termination import Signals, StackDumps
 from fkat_core._units import format_seconds
@@ -58,7 +59,8 @@ class Vitals:
     def keep_last_stack(self) -> None:
         """SIGKILL and `os._exit` leave no stack, so the watcher gets the last one that we saw."""
         self._keeps_stack = True
-        frames = frames_of(sys._current_frames().get(self._driver._thread))
+        thread = self._driver._thread
+        frames = frames_of(sys._getframe(1) if thread == threading.get_ident() else current_frames().get(thread))
         self._pulse.keep_stack("".join(f'File "{file}", line {line}, in {name}\n' for file, line, name in frames))
 
     def log_step_times(self) -> None:

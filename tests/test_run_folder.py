@@ -16,10 +16,18 @@ from fkat_core.testing import FakeRun
 FIXTURES = Path(__file__).parent / "formats"
 
 
+def without_new_keys(found, expected):
+    if isinstance(expected, dict):
+        return {key: without_new_keys(found[key], value) for key, value in expected.items()}
+    if isinstance(expected, list):
+        return [without_new_keys(*pair) for pair in zip(found, expected, strict=True)]
+    return found
+
+
 def test_a_folder_of_format_1_opens_whole():
     summary = summarize(FIXTURES / "1")
     expected = json.loads((FIXTURES / "1.json").read_text())
-    assert {key: json.loads(json.dumps(summary[key])) for key in expected} == expected
+    assert without_new_keys(json.loads(json.dumps(summary)), expected) == expected
     assert all((FIXTURES / "1" / artifact["path"]).is_file() for artifact in summary["artifacts"])
 
 

@@ -167,7 +167,7 @@ class Process:
                 crashes = [crash for crash in crashes if event.get("cause", crash["cause"]) != crash["cause"]]
         if any(event.get("status") in ("finished", "stopped") for event in self.events("closing")):
             crashes = [crash for crash in crashes if crash["cause"] != "hang"]
-        return from_event(Crash, crashes[0]) if crashes else None
+        return from_event(Crash, crashes[0] | {"host": self.host, "pid": self.pid}) if crashes else None
 
     @property
     def stop(self) -> dict[str, Any] | None:

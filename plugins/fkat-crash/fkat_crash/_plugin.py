@@ -47,15 +47,12 @@ class CrashWatch:
 
     @hookimpl
     def on_crash(self, run: Run, crash: Crash) -> None:
-        process = Process(run.process_folder)
         stem = f"crashes/rank{run.rank}-step{crash.step}-{time.time_ns() // 1_000_000}"
-        report = attrs.asdict(crash) | {"pid": process.pid, "host": process.host, "last_steps": _last_steps(process)}
+        report = attrs.asdict(crash) | {"last_steps": _last_steps(Process(run.process_folder))}
         run.log_artifact(f"{stem}.json", json.dumps(report, indent=1).encode())
         # Every rank names the culprit and not itself, so that the last one to write does no harm.
         if culprit := run.culprit():
             details = attrs.asdict(culprit) | {"stack": culprit.stack[-5000:], "message": culprit.message[:2000]}
-            if culprit.rank == run.rank:
-                details |= {"pid": process.pid, "host": process.host}
             run.set_tags({self._options.error_tag: culprit.message[:2000], self._options.info_tag: json.dumps(details)})
         if crash.cause == "oom" and (state := _cuda_allocator_state()):
             run.log_artifact(f"{stem}.cuda.json", json.dumps(state, default=str).encode())

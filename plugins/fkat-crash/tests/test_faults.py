@@ -61,7 +61,8 @@ def test_a_death_is_blamed_on_its_rank_and_step(jobs, name):
     if name not in ("SIGKILL", "os._exit"):
         assert crash["location"] == jobs.line("# here")
     assert summary["tags"]["error"] == crash["message"]
-    assert json.loads(summary["tags"]["crash_info"])["rank"] == rank
+    info = json.loads(summary["tags"]["crash_info"])
+    assert (info["rank"], info["pid"]) == (rank, ranks[rank].pid)
     (report,) = jobs.artifacts("crash", rank=rank)
     last_steps = json.loads(report.read_text())["last_steps"]
     assert [step["number"] for step in last_steps] == [1, 2, 3, 4]

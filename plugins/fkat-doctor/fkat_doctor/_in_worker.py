@@ -9,19 +9,16 @@ import select
 import socket
 import time
 from collections import defaultdict
-from types import FrameType
 
-from fkat_core import Frame
+from fkat_core import Frame, current_frames
 from fkat_doctor._contention import QueueClock
 from fkat_doctor._garbage import FullCollections
-from fkat_doctor._spots import Spot, SpotReader, current_frames
+from fkat_doctor._spots import Spot, SpotReader
 from fkat_doctor._switching import switch_interval
-from fkat_doctor._tripwire import Tripwire
 
 TIME, MEMORY = b"t", b"m"
 """A request is one of these, followed by the time at which it was made."""
 _INTERVALS = {TIME: 0.005, MEMORY: 0.0002}
-_LATE = 0.003
 _REPORT_EVERY = 0.05
 _MAX_LINES = 12
 
@@ -46,7 +43,6 @@ class _WorkerSampler:
         self._queue = QueueClock(native_id)
         self._reader = SpotReader(in_worker=True)
         self._collections = FullCollections()
-        self._tripwire: Tripwire | None = None
         self._caught: Spot | None = None
         self._seen_until = time.time()
 
@@ -64,11 +60,9 @@ class _WorkerSampler:
 
     def _sample(self, mode: bytes, began: float) -> dict[str, object]:
         """Seconds and page faults by line, and the seconds in which the worker made batches."""
-        tripwire = self._tripwire = self._tripwire or Tripwire(self._on_trip)
         lines: dict[Frame, list[float]] = defaultdict(lambda: [0.0, 0])
         before, queued, faults, busy = began, self._queue.read(), _page_faults(), 0.0
         while before - began < _REPORT_EVERY:
-            tripwire.set(_INTERVALS[mode] + _LATE)
             if self._caught is None:
                 time.sleep(_INTERVALS[mode])
             spot, self._caught = self._caught or self._look(), None
@@ -93,12 +87,7 @@ class _WorkerSampler:
         }
 
     def _look(self) -> Spot:
-        frames = current_frames()
-        del frames[_thread.get_ident()]  # our own would make a cycle, which keeps the batch alive
-        return self._reader.read(frames.get(self._main))
-
-    def _on_trip(self, frame: FrameType) -> None:
-        self._caught = self._caught or self._reader.read(frame)
+        return self._reader.read(current_frames().get(self._main))
 
     def _send(self, message: dict[str, object]) -> None:
         with contextlib.suppress(BlockingIOError):

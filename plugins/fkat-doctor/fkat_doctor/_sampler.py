@@ -5,15 +5,14 @@ import threading
 import time
 from types import FrameType
 
-from fkat_core import Activity, Run
+from fkat_core import Activity, Run, current_frames
 from fkat_doctor import _in_worker
 from fkat_doctor._budget import Budget
 from fkat_doctor._contention import Contention
 from fkat_doctor._garbage import FullCollections
 from fkat_doctor._profile import Sample, Samples, cuda_in_use
-from fkat_doctor._spots import ROUTINE, Spot, SpotReader, current_frames
+from fkat_doctor._spots import ROUTINE, Spot, SpotReader
 from fkat_doctor._switching import switch_interval
-from fkat_doctor._tripwire import Tripwire
 from fkat_doctor._workers import Workers
 
 _SETTLED, _SPARSE, _WATCHFUL, _DENSE = 0.12, 0.06, 0.012, 0.005
@@ -43,8 +42,9 @@ class Sampler:
         self._settled_at = self._before + _SETTLES_AFTER
         self._jitter = 0.0
         self._caught: tuple[float, Activity, Spot] | None = None
-        self._tripwire = Tripwire(self._on_trip)
+        self._overdue_at = math.inf
         self._timer = run.every(_SPARSE, self._tick)
+        run.watch_wakeups(self._catch_if_locked_out)
 
     def capture(self, topic: str) -> None:
         """Look closely for a moment. While a topic keeps coming up, the rests between its captures double."""
@@ -56,13 +56,12 @@ class Sampler:
 
     def close(self) -> None:
         self._timer.cancel()
-        self._tripwire.close()
         self.contention.close()
         switch_interval.shorten(False)
 
     def _tick(self) -> None:
         now, activity = time.time(), self._run.activity()
-        self._tripwire.set(0)
+        self._overdue_at = math.inf
         if caught := self._caught:
             self._caught = None
             self._record(*caught)
@@ -75,13 +74,16 @@ class Sampler:
         interval = self._choose_interval(activity, now)
         self._jitter = (self._jitter + _GOLDEN) % 1  # so as not to fall in step with the loop
         self._timer.interval = interval * (0.7 + 0.6 * self._jitter)
-        if activity.stage and activity.thread == threading.main_thread().ident:
-            self._tripwire.set(self._timer.interval + _LATE)
+        if activity.stage:
+            self._overdue_at = now + self._timer.interval + _LATE
         if interval < _SPARSE:
             self._budget.spend(time.time() - now + _HANDOVER)
 
-    def _on_trip(self, frame: FrameType) -> None:
-        self._caught = time.time(), self._run.activity(), self._reader.read(frame)
+    def _catch_if_locked_out(self) -> None:
+        """When a call that held the GIL returns, another of fkat's threads may be the only one to see its line."""
+        if (now := time.time()) > self._overdue_at:
+            self._overdue_at, activity = math.inf, self._run.activity()
+            self._caught = now, activity, self._look(activity)
 
     def _record(self, now: float, activity: Activity, spot: Spot) -> None:
         if now > self._before and activity.stage:
@@ -113,7 +115,6 @@ class Sampler:
 
     def _look(self, activity: Activity) -> Spot:
         frames = current_frames()
-        del frames[threading.get_ident()]  # our own would make a cycle, which keeps the job's tensors alive
         spot = self._reader.read(frames.get(activity.thread))
         if spot.doing == "backward" and cuda_in_use():
             return self._on_autograd_thread(frames) or spot

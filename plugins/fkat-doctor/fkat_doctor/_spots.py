@@ -1,11 +1,8 @@
 """What one stack says: the user's line, and what it was doing there."""
 
 import functools
-import gc
-import operator
 import os
 import re
-import sys
 from collections.abc import Sequence
 from types import FrameType
 from typing import Literal, NamedTuple
@@ -51,14 +48,6 @@ class Spot(NamedTuple):
     doing: Doing
     direct: bool
     """The line does the work itself, and not through the modules, optimizers or trainers that every step runs."""
-
-
-def current_frames() -> dict[int, FrameType]:
-    if sys.version_info < (3, 12) and gc.isenabled():
-        # A collection inside this call can deadlock Python 3.11. No other thread runs between the three.
-        _, frames, _ = map(operator.call, (gc.disable, sys._current_frames, gc.enable))
-        return frames or {}
-    return sys._current_frames()
 
 
 class SpotReader:

@@ -213,22 +213,6 @@ def test_on_a_gpu_a_leak_and_a_nan_are_found_without_synchronising(jobs):
     assert found["memory_leak"]["location"] == jobs.line("kept.append")
 
 
-def test_ctrl_c_is_not_lost_if_it_falls_into_the_tripwires_call(jobs):
-    job = jobs.run(
-        """
-        import signal, time
-        from fkat_doctor._tripwire import Tripwire
-
-        Tripwire(lambda frame: signal.raise_signal(signal.SIGINT)).set(0.01)
-        while True:
-            time.sleep(0.01)
-        """,
-        fresh=True,
-        expect=None,
-    )
-    assert job.stderr.rstrip().endswith("KeyboardInterrupt")
-
-
 def test_memray_windows_survive_the_doctor_amid_constant_garbage_collection(jobs):
     """Python's debug allocator turns any use of a dead frame into a crash."""
     jobs.run(

@@ -110,7 +110,7 @@ def sizes_in_file(path: Path) -> dict[str, Any]:
 def sizes_in_model(model: Any) -> dict[str, Any]:
     """From the outermost module that has a transformer's config."""
     for module in model.modules() if hasattr(model, "modules") else ():
-        config = getattr(module, "config", None)
+        config = getattr(module, "config", None) or getattr(module, "cfg", None)  # the latter is NeMo's
         if config is not None and "layers" in (sizes := sizes_in_config(config)):
             if type(vocab := getattr(module, "vocab_size", None)) is int:  # where Megatron keeps it
                 sizes.setdefault("vocab", vocab)

@@ -1,6 +1,8 @@
 """Starts and stops memray's tracker."""
 
 import contextlib
+import gc
+import inspect
 import sys
 import threading
 from collections.abc import Iterator
@@ -42,6 +44,10 @@ class Memray:
     def on_schedule_fire(self, window: Window) -> Iterator[None]:
         if sys.getprofile() is not None:
             raise StandAside("another profiler holds Python's profile hook, so this window is skipped.")
+        for callback in gc.callbacks:
+            if not inspect.isbuiltin(callback):
+                name = f"{getattr(callback, '__module__', '')}.{getattr(callback, '__qualname__', callback)}"
+                raise StandAside(f"memray can segfault beside the gc callback {name}, so this window is skipped.")
         tracker = self._tracker(window)
         _start(tracker)
         try:
@@ -84,8 +90,14 @@ def _start(tracker: Any) -> None:
             errors.append(error)
 
     thread = threading.Thread(target=enter, name="fkat-memray")
-    thread.start()
-    thread.join()
+    was_collecting = gc.isenabled()
+    gc.disable()  # a finalizer that ran while memray copies the stacks would leave it dead frames
+    try:
+        thread.start()
+        thread.join()
+    finally:
+        if was_collecting:
+            gc.enable()
     if errors and "more than one Tracker" in str(errors[0]):
         raise StandAside("the job's own memray tracker is running, so this window is skipped.")
     if errors:

@@ -89,3 +89,15 @@ def test_ctrl_c_is_not_swallowed_and_cuts_the_last_report(jobs):
     (capture,) = jobs.artifacts("memray", ".bin")
     assert capture.parent.name == "train-step5-last"
     assert leaked_by_line(capture)[jobs.line("# here")] == pytest.approx(12_000_000, abs=100)
+
+
+def test_it_stands_aside_for_a_gc_callback_beside_which_memray_can_segfault(jobs):
+    script = """
+        import gc, fkat_core
+        def timer(phase, info): pass
+        gc.callbacks.append(timer)
+        with fkat_core.Run() as run:
+            list(run.steps(range(5)))
+    """
+    assert "the gc callback __main__.timer" in jobs.run(script, fresh=True, FKAT_PLUGINS="memray").stderr
+    assert jobs.summary()["artifacts"] == []

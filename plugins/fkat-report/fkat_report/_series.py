@@ -70,6 +70,7 @@ def step_times(run: RunFolder) -> dict[str, Any]:
         "steps": buckets.starts,
         "width": buckets.width,
         "phases": {phase: _means(total, counts) for phase, total in totals.items() if any(total)},
+        "order": PHASES,
         "slowest": [{"ms": _short(1000 * seconds), "step": step, "profiled": slow} for seconds, step, slow in seen],
     }
 

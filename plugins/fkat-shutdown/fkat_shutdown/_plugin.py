@@ -85,7 +85,7 @@ class Shutdown:
 
     @hookimpl
     def on_finish(self, run: Run) -> None:
-        if run.rank == 0 and run.status != "failed" and run.step:
+        if run.rank == 0 and run.status != "failed" and (run.step or run.stop_request):
             run.set_tags({self._options.tag: FINISHED})
 
     def _look(self, run: Run) -> None:

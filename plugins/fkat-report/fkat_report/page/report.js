@@ -3,7 +3,7 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue("--" + name).trim();
 
 function draw(id, traces, layout) {
-  const axis = { gridcolor: colour("line"), zeroline: false, automargin: true };
+  const axis = { gridcolor: colour("line"), zeroline: false, automargin: true, exponentformat: "SI" };
   Plotly.newPlot(id, traces, {
     font: { family: "system-ui, sans-serif", size: 12, color: colour("faint") },
     margin: { l: 10, r: 10, t: 8, b: 10 },
@@ -19,9 +19,9 @@ function quantile(values, share) {
   return sorted[Math.floor((sorted.length - 1) * share)];
 }
 
-function drawTimes({ steps, width, phases, slowest }) {
-  const bars = Object.entries(phases).map(([name, y]) => ({
-    type: "bar", name, x: steps.map((step) => step + (width - 1) / 2), y, width,
+function drawTimes({ steps, width, phases, order, slowest }) {
+  const bars = order.filter((name) => name in phases).map((name) => ({
+    type: "bar", name, x: steps.map((step) => step + (width - 1) / 2), y: phases[name], width,
     marker: { color: colour(name) }, hovertemplate: name + ": %{y} ms<extra></extra>",
   }));
   // One pause must not flatten the rest, so what is beyond the top is marked there.
