@@ -1,14 +1,29 @@
-"""What the operating system says about a process. Without /proc, the answers are coarser."""
+"""Starting our helper processes, and what the system says about a process. Without /proc, it says less."""
 
 import contextlib
 import os
 import resource
 import socket
+import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 _IMPORTED_AT = time.time()
+
+
+def start_behind(command: Sequence[str | Path], niceness: int, **options: Any) -> subprocess.Popen[bytes]:
+    """A process that gives way to training, and that signals to the job's group do not reach.
+
+    It stays in our session. Linux's autogroups give each session an equal share whatever its niceness, and
+    an OpenMP team that loses a core that way takes thirty times as long over a small step.
+    """
+    process = subprocess.Popen(command, process_group=0, **options)
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, process.pid, os.nice(0) + niceness)
+    return process
 
 
 def machine() -> str:

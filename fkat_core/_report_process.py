@@ -15,7 +15,6 @@ from fkat_core._discovery import import_file
 
 def main(job_file: str) -> None:
     job = json.loads(Path(job_file).read_bytes())
-    os.nice(10)
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, take us and not the job
     threading.Thread(target=_end_with, args=[job["trainer"]], daemon=True).start()

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from fkat_core._processes import start_behind
 from fkat_core._ranks import LAUNCH_ID
 from fkat_core._store import layout
 from fkat_core._store.writer import Writer
@@ -100,13 +101,13 @@ class Reporter:
             return too_late
         (folder / ".job.json").write_bytes(layout.encode(report | {"trainer": os.getpid()}))
         with (folder / ".output").open("w+b") as output:
-            process = subprocess.Popen(
+            process = start_behind(
                 [sys.executable, "-P", "-m", "fkat_core._report_process", folder / ".job.json"],
+                niceness=10,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 env=child_environment(),
-                start_new_session=True,
             )
             limit = time.monotonic() + _REPORT_TIME_LIMIT
             while process.poll() is None:

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fkat_core._processes import start_behind
+
 
 class Worker:
     """Runs `python -m MODULE OUR_PID ARGUMENTS...` from the first call on, and again if it has died.
@@ -53,13 +55,13 @@ class Worker:
 
     def _start(self) -> subprocess.Popen[bytes]:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("FKAT_", "_FKAT_"))}
-        return subprocess.Popen(
+        return start_behind(
             [sys.executable, "-P", "-m", self._module, str(os.getpid()), *self._arguments],
+            niceness=5,  # less than a report's, as the last deliveries have a deadline
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env={name: value for name, value in {**inherited, **self._environment}.items() if value is not None},
-            start_new_session=True,  # a signal to the job's group must leave it for the last deliveries
         )
 
 

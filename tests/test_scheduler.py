@@ -184,6 +184,10 @@ def report_pid(folder, name):
     (folder / name).write_text(str(os.getpid()))
 
 
+def report_standing(folder):
+    (folder / "standing.txt").write_text(f"{os.getsid(0)} {os.getpgrp() == os.getpid()} {os.nice(0)}")
+
+
 def report_badly(folder):
     (folder / "half.txt").write_text("half")
     raise ValueError("no good")
@@ -211,6 +215,11 @@ def test_reports_and_compression_happen_in_another_process(tmp_path):
     assert gzip.decompress(files["capture.txt.gz"].read_bytes()) == b"raw"
     assert int(files["pid.txt"].read_text()) != os.getpid()
     assert {path.name for path in (tmp_path / "kept/train-step3").iterdir()} == {path.name for path in files.values()}
+
+
+def test_a_report_gives_way_to_training_which_it_can_only_do_within_the_same_session(tmp_path):
+    _, files = published(tmp_path, lambda window: window.report_with(report_standing))
+    assert files["standing.txt"].read_text() == f"{os.getsid(0)} True {min(os.nice(0) + 10, 19)}"
 
 
 @pytest.mark.parametrize(

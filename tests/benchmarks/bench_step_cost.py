@@ -43,8 +43,7 @@ added = {observer: sum(best[observer]) - sum(best["nothing"]) for observer in ob
 print(f"a step takes {best['nothing'][0]:.0f} µs")
 for observer in observers:
     spread = ", ".join(f"{found[observer][0]:.0f}" for found in rounds)
-    print(
-        f"{observer:20} adds {added[observer]:5.0f} µs, {best[observer][1]:.0f} of them on other threads (steps: {spread})"
-    )
+    beside = best[observer][1]
+    print(f"{observer:20} adds {added[observer]:5.0f} µs, {beside:.0f} of them on other threads (steps: {spread})")
 if {"fkat", "TraceML"} <= added.keys():
     print(f"fkat / TraceML: {added['fkat'] / added['TraceML']:.2f}")

@@ -28,7 +28,7 @@ class Sample(NamedTuple):
 
     def waits_for_peers(self, in_backward: bool = True) -> bool:
         """In a job of several ranks. `in_backward` gives the autograd engine the benefit of the doubt."""
-        frame, doing, _ = self.spot
+        frame, doing = self.spot.frame, self.spot.doing
         if self.phase == "wait" or doing == "peers" or (doing == "backward" and in_backward):
             return True
         if frame is None or doing not in ("work", "framework"):

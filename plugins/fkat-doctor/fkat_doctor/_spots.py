@@ -1,6 +1,7 @@
 """What one stack says: the user's line, and what it was doing there."""
 
 import functools
+import inspect
 import os
 import re
 from collections.abc import Sequence
@@ -28,6 +29,10 @@ _MACHINERY = re.compile(r"-packages/(torch|lightning\w*|pytorch_lightning|transf
 _PLAIN_OPERATIONS = re.compile(r"/torch/(functional|nn/functional|_tensor|_jit_internal)\.py$")
 _EVALUATES = re.compile(r"_?(run_|do_)?(eval(uate|uation)?|val(idate|idation)?)(_model|_loop|_epoch|_loss)?")
 _SAVES = re.compile(r"_?(save|write)_(checkpoint|ckpt|pretrained)")
+_LOADS = re.compile(
+    r"_?(get|next|load|read|fetch|sample|make|build|prepare|draw)_?(\w+_)?(batch|data|sample|example|shard)(es|s)?"
+    r"|__(getitems?|next)__|collate(_fn)?"
+)
 _COLLECTIVES = re.compile(r"/torch/(distributed/|nn/parallel/)")
 _TRAINERS = re.compile(r"/(utils/data/dataloader|trainer/trainer|transformers/trainer)\.py$")
 
@@ -48,6 +53,8 @@ class Spot(NamedTuple):
     doing: Doing
     direct: bool
     """The line does the work itself, and not through the modules, optimizers or trainers that every step runs."""
+    loading: bool = False
+    """It looks like the making of a batch, which is all there is to go by in a loop without a DataLoader."""
 
 
 class SpotReader:
@@ -75,10 +82,19 @@ class SpotReader:
                 self._known.clear()
             lines = [_frame_at(frame, offset) for frame, (_, _, offset) in zip(stack, key, strict=True)]
             spot = spot_of(lines[::-1], self._trusts_names)
+            spot = spot._replace(loading=spot.direct and _is_loading(stack))
             if self._in_worker and not (lines and lines[-1].function == "fetch"):
                 spot = spot._replace(doing="idle")
             self._known[digest] = spot
         return spot
+
+
+def _is_loading(stack: Sequence[FrameType]) -> bool:
+    """In a generator or a function named for it, and not inside a module or a trainer."""
+    codes = [frame.f_code for frame in stack if not frame.f_code.co_name.startswith("<")]
+    if any(_is_machinery(code.co_filename) for code in codes):
+        return False
+    return any(code.co_flags & inspect.CO_GENERATOR or _LOADS.fullmatch(code.co_name) for code in codes)
 
 
 def _frame_at(frame: FrameType, offset: int) -> Frame:

@@ -31,6 +31,7 @@ def findings_of(jobs, script, plugins="doctor"):
         ("lightning_input_sleep", "doctor,memray"),
         ("lightning_input_persistent_workers", "doctor"),
         ("loop_input_spawned_workers", "doctor"),
+        ("loop_input_no_loader", "doctor"),
         ("lightning_pause_holds_gil", "doctor"),
         ("lightning_pause_checkpoint", "doctor"),
         ("lightning_pause_one_rank", "doctor"),

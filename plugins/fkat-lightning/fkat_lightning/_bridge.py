@@ -63,10 +63,12 @@ class LightningBridge(Bridge):
 
     def exit_code(self, stop: Stop) -> int:
         """If a rank that Lightning started itself reports a failure, the first rank is killed for it."""
+        if self.trainer.local_rank == 0:
+            return stop.exit_code
         strategy = self.trainer.strategy
         is_own_launcher = "Subprocess" in type(strategy.launcher).__name__ and "RANK" not in os.environ
         is_own_launcher &= "Lightning" in type(strategy.cluster_environment).__name__
-        return 0 if is_own_launcher and self.trainer.local_rank > 0 else stop.exit_code
+        return 0 if is_own_launcher else stop.exit_code
 
     def restore(self) -> None:
         if self._max_steps is not None:

@@ -1,15 +1,16 @@
 """Translates Lightning's hooks into calls on the run's driver."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import sys
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import fkat_core
-from fkat_core import Driver, Phase, Place, Run, Stage
+from fkat_core import Driver, Phase, Place, Run, SettingsError, Stage
 from fkat_lightning._bridge import LightningBridge
 
 
@@ -27,6 +28,24 @@ if TYPE_CHECKING:
     from lightning.pytorch import Callback
 else:
     Callback = types.new_class("Callback", _callback_classes())
+
+
+Hook = TypeVar("Hook", bound=Callable[..., None])
+
+
+def _guarded(hook: Hook) -> Hook:
+    """An error of ours, as with a Lightning that has changed inside, ends the recording and not the job."""
+
+    @functools.wraps(hook)
+    def guarded(self: "FkatCallback", *args: Any, **kwargs: Any) -> None:
+        try:
+            hook(self, *args, **kwargs)
+        except SettingsError:
+            raise
+        except Exception as error:
+            self._stand_down(error)
+
+    return cast(Hook, guarded)
 
 
 class FkatCallback(Callback):
@@ -71,6 +90,7 @@ class FkatCallback(Callback):
         # The other Lightning package takes us for stateful, and refuses two with one key. Nothing is saved.
         return f"FkatCallback-{id(self)}"
 
+    @_guarded
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         ours = [callback for callback in trainer.callbacks if isinstance(callback, FkatCallback)]
         chosen = min(ours, key=lambda callback: callback._is_automatic, default=None)
@@ -86,6 +106,7 @@ class FkatCallback(Callback):
         place = Place(trainer.global_rank, trainer.local_rank, trainer.world_size)
         self._run = fkat_core.script_run(self._bridge, self._settings, place, self._proposed_id)
 
+    @_guarded
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         run, bridge = self._run, self._bridge
         self._release()
@@ -94,6 +115,7 @@ class FkatCallback(Callback):
             if run.should_stop and run.stop_request and run.stop_request.exit_code:
                 raise SystemExit(bridge.exit_code(run.stop_request))
 
+    @_guarded
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         run = self._run
         self._release()
@@ -107,8 +129,18 @@ class FkatCallback(Callback):
             self._bridge.restore()
         self._forget()
 
+    def _stand_down(self, error: Exception) -> None:
+        fkat_core.bridge_failed("lightning", error)
+        run = self._run
+        with contextlib.suppress(Exception):
+            self._release()
+            if run:
+                run.driver.detach()
+        self._forget()
+
     # Training
 
+    @_guarded
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if not (self._run and self._bridge):
             return
@@ -124,6 +156,7 @@ class FkatCallback(Callback):
         if self._is_manual:
             self._follow_manual_optimization(trainer, driver)
 
+    @_guarded
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._driver:
             self._driver.start_epoch()
@@ -146,7 +179,10 @@ class FkatCallback(Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._driver:
             updated, self._updated = self._updated or (self._is_manual and not trainer.optimizers), False
-            self._driver.end_batch(updated, batch, outputs.get("loss") if isinstance(outputs, dict) else outputs)
+            try:  # the decorator would cost every step a call
+                self._driver.end_batch(updated, batch, outputs.get("loss") if isinstance(outputs, dict) else outputs)
+            except Exception as error:
+                self._stand_down(error)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._driver:
@@ -156,6 +192,7 @@ class FkatCallback(Callback):
         if self._run:
             self._run.driver.mark("checkpoint")  # no hook follows the write, so this lasts until the next batch
 
+    @_guarded
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._end_stage()
 
@@ -190,17 +227,20 @@ class FkatCallback(Callback):
         if self._driver:
             self._driver.batch_arrived()
 
+    @_guarded
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._driver:
             self._driver.end_batch(True, batch)
 
+    @_guarded
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._driver:
             self._driver.cancel_batch()
             self._driver.end_evaluation_pass()
 
+    @_guarded
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._end_stage()
 
@@ -209,6 +249,7 @@ class FkatCallback(Callback):
     on_test_epoch_end = on_predict_epoch_end = on_validation_epoch_end
     on_test_end = on_predict_end = on_validation_end
 
+    @_guarded
     def _start_evaluation(self, stage: Stage, trainer: Any) -> None:
         self._start_stage(stage)
         loop = trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer._active_loop

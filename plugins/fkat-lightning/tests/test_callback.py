@@ -312,3 +312,21 @@ def test_the_callback_and_schedules_are_built_from_hydra_and_lightning_cli_yaml(
     """
     jobs.run(script)
     assert [jobs.summary(jobs.run_folder.with_name(name))["steps"] for name in ("run", "cli")] == [3, 5]
+
+
+@pytest.mark.parametrize("broken", ["start_stage", "end_batch", "end_stage"])
+def test_an_error_in_the_bridge_ends_the_recording_and_not_the_job(jobs, broken):
+    script = f"""
+        import fkat_core
+        from harness.tiny import *
+        def once(*_):
+            fkat_core.Driver.{broken} = original
+            raise AttributeError("renamed")
+        original, fkat_core.Driver.{broken} = fkat_core.Driver.{broken}, once
+        t = trainer(max_steps=5)
+        t.fit(Model(), loader(9))
+        print(t.global_step)
+    """
+    job = jobs.run(script, FKAT_PLUGINS="none")
+    assert (job.stdout, job.stderr.count("lightning: disabled after an error")) == ("5\n", 1)
+    assert (jobs.summary()["status"], len(jobs.summary()["plugin_errors"])) == ("finished", 1)

@@ -59,6 +59,14 @@ def test_sigterm_to_any_rank_stops_all_after_one_step(jobs, signalled):
     wait_until(lambda: not jobs.survivors())
 
 
+def test_sigterm_to_a_job_on_one_device(jobs):
+    job = jobs.start(fit(), FKAT_PLUGINS="all")
+    jobs.wait_for(lambda summary: summary["steps"] > 3)
+    job.signal(signal.SIGTERM)
+    job.wait(143)
+    assert stopped(jobs)["crash"]["cause"] == "terminated"
+
+
 def test_sigterm_under_lightnings_own_launcher_leaves_a_checkpoint_that_resumes(jobs):
     job = jobs.start(fit().replace("min_epochs=100", "devices=2, strategy='ddp'"), FKAT_PLUGINS="shutdown")
     jobs.wait_for(lambda summary: summary["world_size"] == 2 and not summary["missing_ranks"] and summary["steps"] > 3)
