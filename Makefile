@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 PLUGINS := $(sort $(wildcard plugins/fkat-*))
 PACKAGES := fkat_core $(subst plugins/fkat-,fkat_,$(PLUGINS))
 MANIFESTS := pyproject.toml $(addsuffix /pyproject.toml,$(PLUGINS))
+SITE := "import sysconfig; print(sysconfig.get_path('purelib'))"
 
 .PHONY: demo test lint bench dist
 
@@ -27,8 +28,7 @@ dist: $(VENV)/.product
 # The peers borrow torch and Lightning from $(VENV). Their own requirements would replace both.
 .venv-peers/.peers: | $(VENV)/.tools
 	$(PYTHON) -m venv .venv-peers
-	$(BIN)/python -c "import sysconfig; print(sysconfig.get_path('purelib'))" \
-		> "$$(.venv-peers/bin/python -c "import sysconfig; print(sysconfig.get_path('purelib'))")/borrowed.pth"
+	echo "import site; site.addsitedir('$$($(BIN)/python -c $(SITE))')" > "$$(.venv-peers/bin/python -c $(SITE))/borrowed.pth"
 	.venv-peers/bin/pip install -q --no-deps traceml-ai==0.5.0 msgspec fkat==0.1.2
 	touch $@
 

@@ -118,6 +118,8 @@ class Stop:
     rank: int
     """The rank that first heard of it."""
     signal: str | None = None
+    heard_at: int | None = None
+    """The step that it was in then. Ranks may stop a step later."""
 
     @property
     def exit_code(self) -> int:

@@ -126,7 +126,8 @@ def _termination(stop: dict[str, Any] | None) -> dict[str, Any] | None:
         "time": stop["time"],
         "stage": stop.get("stage"),
     }
-    return _crash([Crash("terminated", stop["rank"], stop["step"], message, **details)])
+    step = heard_at if isinstance(heard_at := stop.get("heard_at"), int) else stop["step"]
+    return _crash([Crash("terminated", stop["rank"], step, message, **details)])
 
 
 def _completed_steps(run: RunFolder) -> int:

@@ -1,20 +1,25 @@
 """Time added to a tiny Lightning step by fkat with every plugin, beside its peers.
 
-Each observer gets a process of its own, in turns. A figure is the median block of 100 steps in its best round,
-plus the CPU time of the process's other threads, less the same for no observer.
+A shared machine's speed drifts by more than the observers cost. So each has a process of its own, all alive at
+once, and they take turns of twenty steps. A figure is the median difference from the unobserved process's turn,
+plus the CPU time of the process's other threads while it runs freely.
 """
 
-import json
+import contextlib
 import os
+import random
+import socket
+import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from harness.jobs import free_port
 
 JOB = Path(__file__).with_name("tiny_fit.py")
 PEERS = Path(__file__).parents[2] / ".venv-peers/bin"
-ROUNDS = int(os.environ.get("ROUNDS", 3))
+ROUNDS, TURNS = int(os.environ.get("ROUNDS", 3)), 200
 
 
 def command(observer):
@@ -27,23 +32,47 @@ def command(observer):
     return [PEERS / "python" if observer == "fkat 0.1.2" else sys.executable, JOB]
 
 
-def measure(observer):
-    environment = os.environ | {"OBSERVER": observer, "SETTLE": str(8 * (observer == "fkat"))}
-    environment |= {"MLFLOW_DISABLE_TELEMETRY": "true", "AWS_EC2_METADATA_DISABLED": "true", "DO_NOT_TRACK": "true"}
-    done = subprocess.run(command(observer), env=environment, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{observer} failed:\n{done.stderr[-2000:]}")
-    return json.loads(Path("result.json").read_text())
+@contextlib.contextmanager
+def started(observer):
+    """Gives a function that has the job take some steps."""
+    with socket.create_server(("127.0.0.1", 0)) as server, open(f"{observer}.log", "w") as log:
+        environment = os.environ | {"OBSERVER": observer, "REFEREE": str(server.getsockname()[1])}
+        environment |= dict.fromkeys(["MLFLOW_DISABLE_TELEMETRY", "AWS_EC2_METADATA_DISABLED", "DO_NOT_TRACK"], "true")
+        server.settimeout(120)
+        with (
+            subprocess.Popen(command(observer), env=environment, stdout=log, stderr=log),
+            server.accept()[0] as connection,
+            connection.makefile("rw") as job,
+        ):
+
+            def take(steps):
+                print(steps, file=job, flush=True)
+                answer = job.readline() or sys.exit(f"{observer} failed:\n{Path(log.name).read_text()[-2000:]}")
+                return [float(word) for word in answer.split()]
+
+            take(300)
+            yield take
+
+
+def measure(observers):
+    """An unobserved step, and what each observer adds on the training thread and beside it."""
+    with contextlib.ExitStack() as stack:
+        jobs = {observer: stack.enter_context(started(observer)) for observer in ["nothing", *observers]}
+        time.sleep(8)  # for the reports of fkat's default windows
+        beside = {observer: take(5000)[1] for observer, take in jobs.items()}
+        turns = [{name: jobs[name](20)[0] for name in random.sample(list(jobs), len(jobs))} for _ in range(TURNS)]
+    added = {name: (statistics.median(turn[name] - turn["nothing"] for turn in turns), beside[name]) for name in jobs}
+    return statistics.median(turn["nothing"] for turn in turns), added
 
 
 observers = sys.argv[1:] or ["empty callback", "fkat", "DeviceStatsMonitor", "TraceML", "fkat 0.1.2"]
-rounds = [{observer: measure(observer) for observer in ["nothing", *observers]} for _ in range(ROUNDS)]
-best = {observer: min(found[observer] for found in rounds) for observer in rounds[0]}
-added = {observer: sum(best[observer]) - sum(best["nothing"]) for observer in observers}
-print(f"a step takes {best['nothing'][0]:.0f} µs")
+steps, rounds = zip(*(measure(observers) for _ in range(ROUNDS)), strict=True)
+print(f"a step takes {statistics.median(steps):.0f} µs")
+added = {}
 for observer in observers:
-    spread = ", ".join(f"{found[observer][0]:.0f}" for found in rounds)
-    beside = best[observer][1]
-    print(f"{observer:20} adds {added[observer]:5.0f} µs, {beside:.0f} of them on other threads (steps: {spread})")
+    totals = [sum(found[observer]) for found in rounds]
+    added[observer], beside = statistics.median(totals), statistics.median(found[observer][1] for found in rounds)
+    spread = f"rounds: {min(totals):.0f} to {max(totals):.0f}"
+    print(f"{observer:20} adds {added[observer]:5.0f} µs, {beside:.0f} of them on other threads ({spread})")
 if {"fkat", "TraceML"} <= added.keys():
     print(f"fkat / TraceML: {added['fkat'] / added['TraceML']:.2f}")

@@ -1,9 +1,7 @@
-"""The job of bench_step_cost: a tiny Lightning model with a CSV logger, which times itself."""
+"""The job of bench_step_cost: a tiny Lightning model with a CSV logger, which takes steps when it is told to."""
 
-import itertools
-import json
 import os
-import statistics
+import socket
 import time
 
 import lightning
@@ -13,7 +11,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from harness.tiny import Model, loader, trainer
 
-WARM_UP, BLOCK, BLOCKS = 500, 100, 100
+COLD_STEPS = 2
 
 
 def callbacks(observer):
@@ -27,23 +25,33 @@ def callbacks(observer):
 
 
 class Timed(Model):
-    def on_fit_start(self):
-        self.marks = []
+    """Each turn is an epoch. It reads how many steps, and answers with the microseconds of one and of other threads."""
+
+    def on_train_epoch_end(self):
+        self.steps = int(referee.readline() or 0)
+        self.trainer.should_stop = not self.steps
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == COLD_STEPS:
+            self.began = clocks()
+        elif batch_idx == COLD_STEPS + self.steps:
+            spent = [(now - then) / self.steps * 1e6 for now, then in zip(clocks(), self.began, strict=True)]
+            print(*spent, file=referee, flush=True)
+            return -1
+        return None
 
     def training_step(self, batch, batch_idx):
-        if batch_idx == WARM_UP // 2:
-            time.sleep(float(os.environ.get("SETTLE", 0)))  # for the default windows' reports
-        if batch_idx >= WARM_UP and batch_idx % BLOCK == 0:
-            self.marks.append((time.perf_counter(), time.process_time() - time.thread_time()))
         return self.loss(batch)
 
 
+def clocks():
+    return time.perf_counter(), time.process_time() - time.thread_time()
+
+
 torch.set_num_threads(1)
-model, data = Timed(), loader(WARM_UP + BLOCK * BLOCKS + 1)
-trainer(logger=CSVLogger("csv"), callbacks=callbacks(os.environ["OBSERVER"]), devices=1, strategy="auto").fit(
-    model, data
+referee = socket.create_connection(("127.0.0.1", int(os.environ["REFEREE"]))).makefile("rw")
+model, observers = Timed(), callbacks(os.environ["OBSERVER"])
+model.steps = int(referee.readline())
+trainer(logger=CSVLogger("csv"), callbacks=observers, devices=1, strategy="auto", max_epochs=-1).fit(
+    model, loader(6000)
 )
-walls, background = zip(*model.marks, strict=True)
-step = statistics.median(later - earlier for earlier, later in itertools.pairwise(walls)) / BLOCK
-with open("result.json", "w") as file:
-    json.dump([step * 1e6, (background[-1] - background[0]) / (BLOCK * BLOCKS) * 1e6], file)

@@ -85,7 +85,7 @@ class FkatCallback(Callback):
         vars(self).update(state)
         self._forget()
 
-    @property
+    @functools.cached_property
     def state_key(self) -> str:
         # The other Lightning package takes us for stateful, and refuses two with one key. Nothing is saved.
         return f"FkatCallback-{id(self)}"
@@ -155,6 +155,11 @@ class FkatCallback(Callback):
         self._is_manual = not pl_module.automatic_optimization
         if self._is_manual:
             self._follow_manual_optimization(trainer, driver)
+        if type(self) is FkatCallback:
+            # Lightning spends more on calling a hook than we do in one, and passes over those that are None.
+            for idle in ["on_before_zero_grad", *["on_after_backward"] * (not self._is_manual)]:
+                setattr(self, idle, None)
+                self._undo.callback(delattr, self, idle)
 
     @_guarded
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:

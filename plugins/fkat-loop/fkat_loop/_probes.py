@@ -46,20 +46,33 @@ class Probes:
         """Set by compiled code, which can store a constant but cannot call us."""
         self._undo = contextlib.ExitStack()
         self._wrappers: dict[object, Callable[..., Any]] = {}
+        self._on_step_path: contextlib.ExitStack | None = None
 
     def install(self, lasting: bool = False) -> None:
         self.lasting = lasting
-        # Not `backward` itself, which Dynamo and tensor subclasses know by its identity.
-        self._surround(torch.autograd, "_engine_run_backward", "backward_began", "backward_ended")
-        self._undo.callback(register_optimizer_step_pre_hook(_before_update).remove)
-        self._undo.callback(register_optimizer_step_post_hook(_after_update).remove)
+        self.cover_steps()
         self.cover_checkpoints()
         if lasting:
             self._surround(dataloader.DataLoader, "__iter__", "pass_began", "pass_ready")
-            self._surround(dataloader._BaseDataLoaderIter, "__next__", "fetch_began", "fetch_ended")
             self._surround(torch.optim.Optimizer, "__init__", "optimizer_began", "optimizer_made")
             self._surround(torch.amp.GradScaler, "step", "scaled_update_began", "scaled_update_ended")
             self._surround(torch.nn.Module, "train", "mode_changing", "mode_changed")
+
+    def cover_steps(self) -> None:
+        if self._on_step_path:
+            return
+        self._on_step_path = undo = contextlib.ExitStack()
+        # Not `backward` itself, which Dynamo and tensor subclasses know by its identity.
+        self._surround(torch.autograd, "_engine_run_backward", "backward_began", "backward_ended", undo)
+        undo.callback(register_optimizer_step_pre_hook(_before_update).remove)
+        undo.callback(register_optimizer_step_post_hook(_after_update).remove)
+        if self.lasting:
+            self._surround(dataloader._BaseDataLoaderIter, "__next__", "fetch_began", "fetch_ended", undo)
+
+    def uncover_steps(self) -> None:
+        undo, self._on_step_path = self._on_step_path, None
+        if undo:
+            undo.close()
 
     def cover_checkpoints(self) -> None:
         for module, path in _CHECKPOINT_WRITERS:
@@ -80,18 +93,23 @@ class Probes:
         _tell("run_ending", (), {})
 
     def remove(self) -> None:
+        self.uncover_steps()
         self._undo.close()
         self._wrappers.clear()
         self.listener = Listener()
 
-    def _surround(self, owner: Any, name: str, before: str, after: str) -> None:
+    def _surround(
+        self, owner: Any, name: str, before: str, after: str, undo: contextlib.ExitStack | None = None
+    ) -> None:
         original = getattr(owner, name)
         if original in self._wrappers.values():
             return
         # One wrapper for all of a function's names, or it could no longer be pickled.
         wrapper = self._wrappers.setdefault(original, _wrap(original, before, after))
         setattr(owner, name, wrapper)
-        self._undo.callback(lambda: setattr(owner, name, original) if getattr(owner, name) is wrapper else None)
+        (undo or self._undo).callback(
+            lambda: setattr(owner, name, original) if getattr(owner, name) is wrapper else None
+        )
 
 
 def _wrap(original: Callable[..., Any], before: str, after: str) -> Callable[..., Any]:

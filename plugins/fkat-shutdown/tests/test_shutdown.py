@@ -59,6 +59,13 @@ def test_sigterm_to_any_rank_stops_all_after_one_step(jobs, signalled):
     wait_until(lambda: not jobs.survivors())
 
 
+def test_the_summary_has_the_step_in_which_the_signal_came(jobs):
+    changes = "Paced.at = lambda self, step: (self.global_rank, step) == (1, 9) and signal.raise_signal(signal.SIGTERM)"
+    jobs.run_ranks(2, fit(changes), FKAT_PLUGINS="shutdown", expect=143)
+    crash = stopped(jobs)["crash"]
+    assert (crash["rank"], crash["step"]) == (1, 9)
+
+
 def test_sigterm_to_a_job_on_one_device(jobs):
     job = jobs.start(fit(), FKAT_PLUGINS="all")
     jobs.wait_for(lambda summary: summary["steps"] > 3)
