@@ -17,6 +17,7 @@ from fkat_core._stacks import current_frames, format_stack, frames_of
 from fkat_core._store.writer import Writer
 
 POLL_INTERVAL = 0.2
+_POLL_INTERVAL_ALONE = 0.5
 _STACKS_PATIENCE = 1.5
 
 
@@ -78,6 +79,8 @@ class Steering:
         """Quick while ranks may be waiting. Otherwise the store gets at most about 2,000 calls a second."""
         if self._control.counting or self._stacks_awaited:
             return max(0.01, self._place.world_size / 5000)
+        if self._place.world_size == 1:
+            return _POLL_INTERVAL_ALONE  # nobody waits for its vote
         return max(POLL_INTERVAL, self._place.world_size / 2000)
 
     def heard(self, message: Message) -> None:

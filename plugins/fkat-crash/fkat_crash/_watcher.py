@@ -83,7 +83,7 @@ class Watcher:
         quiet_since = looked_at = counted_at = time.monotonic()
         hung_at: dict[str, float] | None = None
         signalled_at = None
-        while not self._wait_for_death(TICK):
+        while not self._wait_for_death(TICK if self._pidfd is None else 3 * TICK):  # a pidfd wakes us at once
             pulse, now = self._pulse(), time.monotonic()
             if pulse["since"] != before["since"] or now - looked_at > 30:  # or we were suspended with the job
                 if hung_at is None:

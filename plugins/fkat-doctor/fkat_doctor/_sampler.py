@@ -15,7 +15,7 @@ from fkat_doctor._spots import ROUTINE, Spot, SpotReader
 from fkat_doctor._switching import switch_interval
 from fkat_doctor._workers import Workers
 
-_SETTLED, _SPARSE, _WATCHFUL, _DENSE = 0.12, 0.06, 0.012, 0.005
+_IDLEST, _SETTLED, _SPARSE, _WATCHFUL, _DENSE = 1.0, 0.12, 0.06, 0.012, 0.005
 _SETTLES_AFTER = 4.0
 _LATE = 0.03
 _HANDOVER = 5e-5  # what it costs the training thread to give up the GIL and get it back
@@ -111,7 +111,9 @@ class Sampler:
         if self._baseline and training and not activity.profiled and activity.step > 1:
             self._baseline -= 1
             return _WATCHFUL
-        return _SPARSE if now < self._settled_at or late > 0 else _SETTLED
+        if now < self._settled_at or late > 0:
+            return _SPARSE
+        return min(max(self.overdue_after / 8, _SETTLED), _IDLEST)  # about four samples in a long step
 
     def _look(self, activity: Activity) -> Spot:
         frames = current_frames()

@@ -254,10 +254,11 @@ def test_a_hundred_fits_leave_nothing_behind(jobs):
     script = """
         import os, signal, threading, psutil
         from harness.tiny import *
+        from harness.jobs import wait_until
         def census():
-            children = [child for child in psutil.Process().children() if "_report_process" not in str(child.cmdline())]
+            wait_until(lambda: len(psutil.Process().children()) == 1)  # the watcher, once the reports are made
             threads = sorted(thread.name for thread in threading.enumerate())
-            return threads, len(children), signal.getsignal(signal.SIGTERM), sys.getprofile()
+            return threads, signal.getsignal(signal.SIGTERM), sys.getprofile()
         import sys, time
         model = Model()
         for fit in range(100):

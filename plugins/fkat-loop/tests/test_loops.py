@@ -326,6 +326,17 @@ def test_lightning_takes_over_and_no_step_counts_twice(jobs, play):
     assert (len(steps["train"]), len(steps["validation"])) == (5, 2)
 
 
+def test_the_probes_rest_during_a_fit_and_find_a_loop_that_follows_it(jobs, play):
+    steps = play("""
+        from harness.tiny import Model, trainer
+        from torch.optim.optimizer import _global_optimizer_pre_hooks as hooks
+        Model.at = lambda self, step: print(len(hooks))
+        trainer().fit(Model(), loader(2), loader(2))
+        for batch in loader(3): train(batch)
+    """)
+    assert (len(steps["train"]), play.job.stdout.split()) == (5, ["0", "0"])
+
+
 @pytest.mark.parametrize("attach", ["", ATTACH], ids=["python", "fkat run"])
 def test_an_explicit_run_gets_phases_the_model_and_the_loss(jobs, play, attach):
     jobs.write(SPY, "spy.py")

@@ -69,7 +69,7 @@ class Shutdown:
         self._dir = (
             options.dir if not options.dir or "://" in options.dir else str(Path(options.dir).expanduser().absolute())
         )
-        run.every(0.25, lambda: self._look(run))
+        run.every(min(max(options.grace / 4, 0.1), 1.0), lambda: self._look(run))
 
     @hookimpl
     def on_schedule_fire(self, run: Run) -> None:
