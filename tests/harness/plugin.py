@@ -1,6 +1,7 @@
 """Fixtures for every test in the repository, loaded by `-p harness.plugin`."""
 
 import os
+import signal
 import sys
 
 import pytest
@@ -29,6 +30,8 @@ os.environ.update(
     OPENBLAS_NUM_THREADS="1",
 )
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles fkat anew
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # as in a shell's background job, and jobs would inherit it
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
