@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 _IMPORTED_AT = time.time()
+_PIDFD_OPEN = 434
 
 
 def start_behind(command: Sequence[str | Path], niceness: int, **options: Any) -> subprocess.Popen[bytes]:
@@ -24,6 +25,16 @@ def start_behind(command: Sequence[str | Path], niceness: int, **options: Any) -
     with contextlib.suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, process.pid, os.nice(0) + niceness)
     return process
+
+
+def own_pidfd() -> int | None:
+    """By the system call's number, as conda's Pythons are built without `os.pidfd_open`."""
+    if sys.platform != "linux":
+        return None
+    import ctypes
+
+    descriptor = int(ctypes.CDLL(None).syscall(_PIDFD_OPEN, os.getpid(), 0))
+    return descriptor if descriptor >= 0 else None
 
 
 def machine() -> str:

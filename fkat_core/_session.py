@@ -124,9 +124,7 @@ class Session:
         self.publisher.start()
 
     def start_watcher(self, command: list[str]) -> None:
-        pidfd = None
-        with contextlib.suppress(AttributeError, OSError):
-            pidfd = os.pidfd_open(self.pid)  # here, as we may be dead before the watcher is up
+        pidfd = _processes.own_pidfd()  # here, as we may be dead before the watcher is up
         brief = {
             "pidfd": pidfd,
             "pid": self.pid,
