@@ -8,10 +8,11 @@ from typing import NamedTuple
 from fkat_core import Finding, Frame, Phase, Step, format_seconds
 from fkat_doctor._case import Case
 from fkat_doctor._profile import Sample, by_line, hottest, listing, place, seconds_of, typical_of
-from fkat_doctor._spots import ROUTINE
+from fkat_doctor._spots import ROUTINE, Spot
 from fkat_doctor._steps import OWN_PHASES, quantile
 
 _BEFORE, _AFTER = 24, 8
+_LOOK_AHEAD = 0.05
 _MAX_PLACES = 12
 _USUAL_COLLECTION = 0.5  # with torch and a trainer imported, any job has a full collection this long now and then
 _CAUSES = {"gc": " for garbage collection", "compile": " for recompilation", "workers": " for a DataLoader worker"}
@@ -84,6 +85,8 @@ class Pauses:
             return None
         start = step.time - step.seconds
         samples = [sample for sample in self._samples(start, step.time) if sample.phase in grown]
+        if unseen := self._seen_too_late(step, max(grown, key=grown.__getitem__), excess):
+            samples = [unseen]
         suspects = [sample for sample in samples if sample.spot.doing not in ROUTINE and not case.is_waiting(sample)]
         excess -= seconds_of(samples) - seconds_of(suspects)
         lines = by_line(suspects)
@@ -115,6 +118,8 @@ class Pauses:
             return None
         automatic = cause == "gc" and not (line and "collect(" in line.source)
         evidence = [f"The step took {format_seconds(step.seconds)}", *listing(lines, "the sampled time")]
+        if line is None:
+            evidence.append("No thread could run meanwhile, as when native code holds the GIL, so the line is unknown")
         if cause == "gc":
             evidence.append(f"Full garbage collections took about {format_seconds(collecting)} of it")
         convincing = not automatic or earned > _USUAL_COLLECTION + self._shortest / 2
@@ -135,6 +140,15 @@ class Pauses:
     def _samples(self, start: float, end: float) -> list[Sample]:
         samples = self._case.sampler.samples.between(start, end)
         return [sample._replace(seconds=min(sample.seconds, sample.time - start)) for sample in samples]
+
+    def _seen_too_late(self, step: Step, phase: Phase, excess: float) -> Sample | None:
+        """After a call that held the GIL, the job's other threads may let it run on before any of ours looks."""
+        samples = self._case.sampler.samples.between(step.time - step.seconds, step.time + _LOOK_AHEAD)
+        late = next((sample for sample in samples if sample.seconds > excess * 0.8), None)
+        if late is None or (late.time <= step.time and late.phase == phase):
+            return None
+        nowhere = Spot(None, "gc" if late.spot.doing == "gc" else "work", direct=False)
+        return late._replace(spot=nowhere, seconds=excess, step=step.number, phase=phase)
 
     def _count(self, pause: _Pause) -> Finding | None:
         # A collection strikes at whichever line happens to allocate.

@@ -11,7 +11,7 @@ from fkat_doctor._budget import Budget
 from fkat_doctor._contention import Contention
 from fkat_doctor._garbage import FullCollections
 from fkat_doctor._profile import Sample, Samples, cuda_in_use
-from fkat_doctor._spots import ROUTINE, Spot, SpotReader
+from fkat_doctor._spots import ROUTINE, Snapshot, Spot, SpotReader
 from fkat_doctor._switching import switch_interval
 from fkat_doctor._workers import Workers
 
@@ -41,8 +41,8 @@ class Sampler:
         self._before = self._contention_due = time.time()
         self._settled_at = self._before + _SETTLES_AFTER
         self._jitter = 0.0
-        self._caught: tuple[float, Activity, Spot] | None = None
-        self._overdue_at = math.inf
+        self._caught: tuple[float, Activity, Snapshot] | None = None
+        self._overdue_at = self._before + _SPARSE + _LATE
         self._timer = run.every(_SPARSE, self._tick)
         run.watch_wakeups(self._catch_if_locked_out)
 
@@ -64,7 +64,7 @@ class Sampler:
         self._overdue_at = math.inf
         if caught := self._caught:
             self._caught = None
-            self._record(*caught)
+            self._record(caught[0], caught[1], self._reader.interpret(caught[2]))
         if activity.stage:
             self._record(now, activity, self._look(activity))
         self._before = now
@@ -83,7 +83,7 @@ class Sampler:
         """When a call that held the GIL returns, another of fkat's threads may be the only one to see its line."""
         if (now := time.time()) > self._overdue_at:
             self._overdue_at, activity = math.inf, self._run.activity()
-            self._caught = now, activity, self._look(activity)
+            self._caught = now, activity, self._reader.freeze(current_frames().get(activity.thread))
 
     def _record(self, now: float, activity: Activity, spot: Spot) -> None:
         if now > self._before and activity.stage:

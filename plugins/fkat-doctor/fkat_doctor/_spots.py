@@ -5,7 +5,7 @@ import inspect
 import os
 import re
 from collections.abc import Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Literal, NamedTuple
 
 from fkat_core import Frame, user_frame
@@ -24,6 +24,8 @@ Doing = Literal[
     "idle",  # a worker that is not making a batch
 ]
 ROUTINE: tuple[Doing, ...] = ("checkpoint", "evaluation", "worker start")
+Snapshot = list[tuple[CodeType, int]]
+"""Each frame's code and instruction, innermost first."""
 
 _MACHINERY = re.compile(r"-packages/(torch|lightning\w*|pytorch_lightning|transformers|accelerate|deepspeed|megatron)/")
 _PLAIN_OPERATIONS = re.compile(r"/torch/(functional|nn/functional|_tensor|_jit_internal)\.py$")
@@ -71,16 +73,23 @@ class SpotReader:
         self._known.clear()
 
     def read(self, innermost: FrameType | None) -> Spot:
+        return self.interpret(self.freeze(innermost))
+
+    def freeze(self, frame: FrameType | None) -> Snapshot:
+        """It never gives up the GIL, which interpreting may."""
         top = "_worker_loop" if self._in_worker else None  # a forked one has its parent's stack above that
-        stack, key, frame = [], [], innermost
+        stack = []
         while frame is not None and (code := frame.f_code).co_name != top:
-            stack.append(frame)
-            key.append((code.co_filename, code.co_firstlineno, frame.f_lasti))
+            stack.append((code, frame.f_lasti))
             frame = frame.f_back
-        if (spot := self._known.get(digest := hash(tuple(key)))) is None:
+        return stack
+
+    def interpret(self, stack: Snapshot) -> Spot:
+        digest = hash(tuple([(code.co_filename, code.co_firstlineno, offset) for code, offset in stack]))
+        if (spot := self._known.get(digest)) is None:
             if len(self._known) >= 4096:
                 self._known.clear()
-            lines = [_frame_at(frame, offset) for frame, (_, _, offset) in zip(stack, key, strict=True)]
+            lines = [_frame_at(code, offset) for code, offset in stack]
             spot = spot_of(lines[::-1], self._trusts_names)
             spot = spot._replace(loading=spot.direct and _is_loading(stack))
             if self._in_worker and not (lines and lines[-1].function == "fetch"):
@@ -89,20 +98,19 @@ class SpotReader:
         return spot
 
 
-def _is_loading(stack: Sequence[FrameType]) -> bool:
+def _is_loading(stack: Snapshot) -> bool:
     """In a generator or a function named for it, and not inside a module or a trainer."""
-    codes = [frame.f_code for frame in stack if not frame.f_code.co_name.startswith("<")]
+    codes = [code for code, _ in stack if not code.co_name.startswith("<")]
     if any(_is_machinery(code.co_filename) for code in codes):
         return False
     return any(code.co_flags & inspect.CO_GENERATOR or _LOADS.fullmatch(code.co_name) for code in codes)
 
 
-def _frame_at(frame: FrameType, offset: int) -> Frame:
+def _frame_at(code: CodeType, offset: int) -> Frame:
     """Threads often change at a loop's jump back, which may have no line, and on entry, whose line is the `def`.
 
     The first gets the line before. The second gets the last line, which the call before it has just left.
     """
-    code = frame.f_code
     lines = [(start, line) for start, _, line in code.co_lines() if line]
     found = next((line for start, line in reversed(lines) if start <= offset), code.co_firstlineno)
     if found == code.co_firstlineno and not code.co_name.startswith("<"):

@@ -32,7 +32,7 @@ def findings_of(jobs, script, plugins="doctor"):
         ("lightning_input_persistent_workers", "doctor"),
         ("loop_input_spawned_workers", "doctor"),
         ("loop_input_no_loader", "doctor"),
-        ("lightning_pause_holds_gil", "doctor"),
+        ("lightning_pause_sleep", "doctor"),
         ("lightning_pause_checkpoint", "doctor"),
         ("lightning_pause_one_rank", "doctor"),
         ("lightning_pause_one_rank", "doctor,dpsync"),

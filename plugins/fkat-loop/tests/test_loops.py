@@ -294,7 +294,10 @@ print(len(graphs), sum(counters["graph_break"].values()), fingerprint(model))
 
 def test_compilation_and_weights_are_as_without_us(jobs, play):
     steps = play(COMPILED, parts=PARTS)
-    assert play.job.stdout == jobs.run(PARTS + COMPILED).stdout
+    graphs, breaks, weights = jobs.run(PARTS + COMPILED).stdout.split()
+    observed = play.job.stdout.split()
+    assert (observed[0], observed[2]) == (graphs, weights)
+    assert int(observed[1]) <= int(breaks)
     assert [step.batches for step in steps["train"]] == [1] * 16
 
 

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -90,14 +91,23 @@ class Tracker:
 
     def artifact(self, key):
         Path("downloads").mkdir(exist_ok=True)
-        return Path(self.client.download_artifacts(self.run.info.run_id, key, "downloads")).read_bytes()
+        with self._as_default():
+            return Path(self.client.download_artifacts(self.run.info.run_id, key, "downloads")).read_bytes()
+
+    def listed(self, folder):
+        with self._as_default():
+            return [file.path for file in self.client.list_artifacts(self.run.info.run_id, folder)]
+
+    def _as_default(self):
+        """MLflow 2 looks for artifacts at the default server, whatever its client was given."""
+        return mock.patch.dict(os.environ, MLFLOW_TRACKING_URI=self.uri)
 
     def delivered(self, _):
         points = self.client.get_metric_history(self.run.info.run_id, "check/loss")
         assert all(isinstance(point.timestamp, int) for point in points)
         return Delivered(
             [Metrics({point.key: point.value}, point.step, 0, point.timestamp / 1000) for point in points],
-            {file.path: self.artifact(file.path) for file in self.client.list_artifacts(self.run.info.run_id, "check")},
+            {path: self.artifact(path) for path in self.listed("check")},
             self.run.data.tags,
         )
 
@@ -246,7 +256,7 @@ def test_every_rank_joins_the_trainers_logger_and_a_killed_run_stops_running(tra
     assert tracker.run.info.status == "FAILED"
     assert tracker.run.data.tags["fkat.crash.rank1"].startswith("signal at step 3")
     assert "SIGKILL" in tracker.run.data.tags["crash_info"]
-    assert tracker.client.list_artifacts(tracker.run.info.run_id, "crashes")
+    assert tracker.listed("crashes")
     assert tracker.series("ours") == [(1, 1), (2, 2), (3, 3)]
     assert tracker.series("ours/rank1") == [(1, 101), (2, 102), (3, 103)]
     assert tracker.artifact("notes/rank1.txt") == b"hello"
