@@ -29,7 +29,7 @@ def _demo() -> int:
     except OSError as error:
         raise SettingsError(f"cannot write {script} ({error.strerror}). FKAT_DIR chooses another folder.") from None
     print(printable(f"Running: fkat run {os.path.relpath(script)}"), flush=True)
-    status = launch([sys.executable, str(script)])
+    status = launch([sys.executable, os.path.relpath(script)])
     if status == 0 and any(entry.name == "report" for entry in _discovery.entry_points(_discovery.READERS)):
         print("\nThe HTML report:", flush=True)
         subprocess.run([sys.executable, "-m", "fkat_core", "report"], check=False)
