@@ -62,7 +62,8 @@ def _profile(parsed: argparse.Namespace) -> int:
     run, plugin = _live_run(parsed.run), plugin_name(parsed.plugin)
     _ask(run, {"kind": "profile", "plugin": plugin, "steps": parsed.steps, "ranks": parsed.ranks})
     where = name_ranks(parsed.ranks) if parsed.ranks else "every rank"
-    print(printable(f"{plugin} will record the next {parsed.steps} steps on {where}.\n  next  fkat summary {run.path}"))
+    steps = "step" if parsed.steps == 1 else f"{parsed.steps} steps"
+    print(printable(f"{plugin} will record the next {steps} on {where}.\n  next  fkat summary {run.path}"))
     return 0
 
 

@@ -1,7 +1,7 @@
 """Time added to a tiny Lightning step by fkat with every plugin, beside its peers.
 
 A shared machine's speed drifts by more than the observers cost. So each has a process of its own, all alive at
-once, and they take turns of twenty steps. A figure is the median difference from the unobserved process's turn,
+once, and they take turns of forty steps. A figure is the median difference from the unobserved process's turn,
 plus the CPU time of the process's other threads while it runs freely.
 """
 
@@ -19,7 +19,7 @@ from harness.jobs import free_port
 
 JOB = Path(__file__).with_name("tiny_fit.py")
 PEERS = Path(__file__).parents[2] / ".venv-peers/bin"
-ROUNDS, TURNS = int(os.environ.get("ROUNDS", 3)), 200
+ROUNDS, TURNS = int(os.environ.get("ROUNDS", 5)), 50
 
 
 def command(observer):
@@ -59,8 +59,8 @@ def measure(observers):
     with contextlib.ExitStack() as stack:
         jobs = {observer: stack.enter_context(started(observer)) for observer in ["nothing", *observers]}
         time.sleep(8)  # for the reports of fkat's default windows
-        beside = {observer: take(5000)[1] for observer, take in jobs.items()}
-        turns = [{name: jobs[name](20)[0] for name in random.sample(list(jobs), len(jobs))} for _ in range(TURNS)]
+        beside = {observer: take(3000)[1] for observer, take in jobs.items()}
+        turns = [{name: jobs[name](40)[0] for name in random.sample(list(jobs), len(jobs))} for _ in range(TURNS)]
     added = {name: (statistics.median(turn[name] - turn["nothing"] for turn in turns), beside[name]) for name in jobs}
     return statistics.median(turn["nothing"] for turn in turns), added
 

@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from harness.tiny import Model, loader, trainer
 
-COLD_STEPS = 2
+COLD_STEPS = 25  # for the caches, and for the doctor, which has taken the wait for a pause
 
 
 def callbacks(observer):
