@@ -36,7 +36,9 @@ class S3:
 
     def contents(self, run):
         root = f"{self.bucket}/all/{run.id}/"
-        return {name.removeprefix(root): self.fs.cat_file(name) for name in self.fs.find(root)}
+        # After an empty listing, s3fs asks about the root itself, and returns it if a file has come meanwhile.
+        names = [name for name in self.fs.find(root) if name.startswith(root)]
+        return {name.removeprefix(root): self.fs.cat_file(name) for name in names}
 
 
 @pytest.fixture
