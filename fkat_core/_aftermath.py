@@ -29,8 +29,11 @@ def report_crash(process_folder: str | os.PathLike[str], crash: Crash, *, delive
     writer = Writer(process.folder)
     crash = attrs.evolve(crash, host=process.host, pid=process.pid)
     is_news = process.crash is None and not process.last_event("end")
-    if is_news and crash.exit_code == 0:
-        writer.event("end", status="stopped" if process.stop else "finished")
+    is_dismissed = process.in_pool and crash.signal == "SIGTERM"  # which is how a pool ends its workers
+    if is_news and (crash.exit_code == 0 or is_dismissed):
+        status = "stopped" if process.stop else "finished"
+        writer.event("closing", status=status, time=crash.time, step=crash.step, stage=crash.stage, phase=crash.phase)
+        writer.event("end", status=status)
         is_news = False
     if is_news:
         writer.event("crash", **attrs.asdict(crash))

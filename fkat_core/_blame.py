@@ -9,7 +9,7 @@ from typing import Any
 
 from fkat_core._events import PHASES, Cause, Crash
 from fkat_core._messages import describe, redact
-from fkat_core._stacks import Frame, parse_stack, user_frame
+from fkat_core._stacks import Frame, parse_stack, user_frame, without_ours
 
 _LOST_A_PEER = re.compile(
     r"Connection (closed|reset) by peer|DistNetworkError|DistStoreError|ncclRemoteError|remote process exited"
@@ -44,6 +44,13 @@ def from_exception(error: BaseException, **where: Any) -> Crash:
     frame = user_frame(raised + parse_stack(message))
     location = frame.location if frame else None
     return Crash(cause, message=message[:_MAX_STACK], stack=stack, location=location, **details, **where)
+
+
+def from_traceback(message: str, stack: str, **where: Any) -> Crash:
+    """An exception of which only the text is left."""
+    frame = user_frame(parse_stack(stack))
+    message, stack = redact(message[:_MAX_STACK]), redact(stack[-_MAX_STACK:])
+    return Crash("exception", message=message, stack=stack, location=frame and frame.location, **where)
 
 
 def from_exit_status(status: int, **where: Any) -> Crash:
@@ -86,9 +93,11 @@ def is_waiting(crash: Crash) -> bool:
 
 def _innocence(stack: Sequence[Frame]) -> int:
     """0 for a rank in code of its own, 1 in a collective that it chose, 2 where any rank would wait."""
-    if not stack:
+    if "at_boundary" in (frame.function for frame in stack):
+        return 2
+    if not (stack := without_ours(stack)):
         return 0
-    if stack[-1].function in ("_engine_run_backward", "at_boundary") or "at_boundary" in (f.function for f in stack):
+    if stack[-1].function == "_engine_run_backward":
         return 2
     if not _COLLECTIVE.search(stack[-1].file):
         return 0

@@ -14,12 +14,14 @@ from fkat_core._config import Settings
 from fkat_core._loading import Loaded
 from fkat_core._messages import redact, redact_value
 from fkat_core._ranks import Place
+from fkat_core._stacks import frames_of
 from fkat_core._store import layout
 from fkat_core._store.reader import RunFolderError, read_format
 from fkat_core._store.writer import Writer
 
 LAUNCH_LIST = "_FKAT_LAUNCH_LIST"
-"""Names a file in which `fkat run` learns of each process's folder."""
+"""Names a file in which `fkat run` learns of each process's folder, and of exceptions that no run has seen."""
+_POOL = os.path.join("multiprocessing", "pool.py")
 
 
 def describe_process(place: Place, loaded: list[Loaded]) -> dict[str, object]:
@@ -32,6 +34,7 @@ def describe_process(place: Place, loaded: list[Loaded]) -> dict[str, object]:
         "pid": os.getpid(),
         "mark": _processes.birth_mark(os.getpid()),
         "parent": os.getppid(),
+        "in_pool": any(frame.file.endswith(_POOL) for frame in frames_of(sys._getframe())),
         "user": os.geteuid(),
         "thread": threading.get_ident(),
         "command": without_secrets(sys.argv),

@@ -27,6 +27,14 @@ def start_behind(command: Sequence[str | Path], niceness: int, **options: Any) -
     return process
 
 
+def kill_daemonic_children() -> None:
+    """As multiprocessing would at a normal exit. A DataLoader worker that is stuck never misses its parent."""
+    if multiprocessing := sys.modules.get("multiprocessing"):
+        for child in multiprocessing.active_children():
+            if child.daemon:
+                child.kill()
+
+
 def own_pidfd() -> int | None:
     """By the system call's number, as conda's Pythons are built without `os.pidfd_open`."""
     if sys.platform != "linux":

@@ -4,10 +4,8 @@ import contextlib
 import functools
 import os
 import signal
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
@@ -16,6 +14,7 @@ from typing import Any, NoReturn, Self, TypeVar
 from fkat_core import _blame, _config, _opening, _pulse, _ranks, _termination
 from fkat_core._bridge import Bridge
 from fkat_core._driver import Activity, Driver, StepFeed
+from fkat_core._ending import Ending
 from fkat_core._events import PHASES, STAGES, Artifact, Crash, Finding, Phase, Stage, Status, Stop
 from fkat_core._guard import calling, disable, raised_by_signal_handler
 from fkat_core._loading import import_selected
@@ -109,6 +108,7 @@ class Run:
                 self._session.finish()
             finally:
                 _open_runs.remove(self)
+                self._ending.close()
 
     # What the run is
 
@@ -343,7 +343,9 @@ class Run:
             disable(writer, name, error, "while being imported")
         self._started = Session(self, settings, loaded, place, writer, run_number, self._clock)
         self._loop = PlainLoop(self._started)
-        self._stale_error = getattr(sys, "last_value", None)
+        self._ending = Ending(self._started)
+        if self._is_implicit:
+            self._ending.listen()
         _open_runs.append(self)
         _install_process_hooks()
         self.driver.attach(bridge)
@@ -444,24 +446,16 @@ def _finish_at_exit() -> None:
         trainer = next((t for t in threading.enumerate() if t.ident == run.activity().thread), None)
         if trainer and trainer is not threading.current_thread() and not trainer.daemon:
             trainer.join()
-        error = getattr(sys, "last_value", None) or _exit_of_child_process()
-        if error is not None and error is not run._stale_error and not hasattr(sys, "ps1") and run._is_ours():
-            run.driver.fail(error)
+        if run._is_ours():
+            run._ending.record()
         with contextlib.suppress(KeyboardInterrupt):  # a second Ctrl-C gives up on reports and sinks
             run.finish()
-
-
-def _exit_of_child_process() -> SystemExit | None:
-    """multiprocessing catches what its child raises, and shuts threading down with only the exit code at hand."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name == "_bootstrap" and (code := frame.f_locals.get("exitcode")):
-            return SystemExit(code)
-    return None
 
 
 def _disown_after_fork() -> None:
     for run in _open_runs:
         run._session.after_fork()
+        run._ending.close()
     _inherited.extend(_open_runs)
     _open_runs.clear()
 

@@ -205,9 +205,14 @@ class Session:
         if is_exit and (error.code in (None, 0) or self.stop):  # type: ignore[attr-defined]
             self.driver._abandon()
             return
-        crash = _blame.from_exception(error, **self._whereabouts())
+        crash = _blame.from_exception(error, **self.whereabouts())
         if signal:
             crash = attrs.evolve(crash, cause="terminated", message=f"ended by {signal}", signal=signal, exit_code=None)
+        self.crashed(crash)
+
+    def crashed(self, crash: Crash) -> None:
+        if self.crash or self.closing:
+            return
         self._record_crash(crash)
         self.driver._abandon()
         self.signals.disarm()
@@ -227,25 +232,27 @@ class Session:
             signal=signal,
             exit_code=exit_code,
             stuck=True,
-            **self._whereabouts(),
+            **self.whereabouts(),
         )
         try:
             self._record_crash(crash)
             self.plugins.hook.on_crash(run=self._run, crash=self.crash)
             self.finish(aborting=True)
+            _processes.kill_daemonic_children()
         finally:
             os._exit(exit_code)
 
     def finish(self, aborting: bool = False) -> None:
         if os.getpid() != self.pid or not self._ending.acquire(blocking=False):
             return
+        left_at = self.whereabouts()
         if not aborting:
             if self.crash is None and self.driver._thread == threading.get_ident():
                 self.driver.detach()
             self.driver._abandon()
         self.status = "failed" if self.crash else "stopped" if self._was_stopped else "finished"
         self.closing = True
-        self.writer.event("closing", status=self.status)
+        self.writer.event("closing", status=self.status, **left_at)
         for timer in self.timers:
             timer.cancel()
         self._vitals.log_step_times()
@@ -289,7 +296,7 @@ class Session:
     def _release(self, aborting: bool) -> None:
         for timer in self._own_timers:
             timer.cancel()
-        if self.watcher:
+        if self.watcher and self.watcher.poll() is None:
             with contextlib.suppress(OSError):
                 os.killpg(self.watcher.pid, SIGKILL)
             self.watcher.wait()
@@ -333,7 +340,7 @@ class Session:
         if not self.reopened:
             self.plugins.hook.on_artifact(run=self._run, artifact=artifact)
 
-    def _whereabouts(self) -> dict[str, Any]:
+    def whereabouts(self) -> dict[str, Any]:
         now = self.driver._activity()
         return {
             "rank": self.place.rank,

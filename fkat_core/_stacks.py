@@ -19,6 +19,7 @@ _THREAD = re.compile(r"^(Current thread|Thread) 0x([0-9a-f]+).*:$", re.MULTILINE
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
 _OURS = re.compile(r"[/\\](?:fkat_core|fkat-(\w+)[/\\]fkat_\1)[/\\]")
+_INSTALLED_PLUGIN = re.compile(r"-packages[/\\]fkat_")
 _FRAMEWORKS = re.compile(
     r"(fkat|torch|lightning|pytorch_lightning|transformers|accelerate|datasets|deepspeed|megatron|numpy|pandas"
     r"|PIL|scipy|tqdm|pluggy|_pytest|hydra|click|fsspec|typing_extensions)"
@@ -93,6 +94,11 @@ def user_frame(frames: Sequence[Frame]) -> Frame | None:
             if _whose(frame.file) == wanted:
                 return frame
     return None
+
+
+def without_ours(frames: Iterable[Frame]) -> list[Frame]:
+    """The stack as it would be without our wrappers."""
+    return [frame for frame in frames if not (_OURS.search(frame.file) or _INSTALLED_PLUGIN.search(frame.file))]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -70,6 +70,8 @@ def current_crashes(run: RunFolder) -> list[Crash]:
     """The newest attempt's crashes, the culprit first."""
     processes = run.ranks.values()
     crashes = _blame.culprit_first([crash for process in processes if (crash := process.crash or _vanished(process))])
+    if crashes and (deserter := _deserter(run, crashes[0])):
+        return [deserter, *crashes]
     if crashes and crashes[0].cause == "hang":
         # The rank at fault may not have reported yet, and a victim must not be named in its place.
         silent = any(process.alive and not process.crash and process.last_event("watcher") for process in processes)
@@ -101,6 +103,19 @@ def _vanished(process: Process) -> Crash | None:
     if not process.last_event("watcher"):
         message += ". With fkat-crash installed, the cause and the stack are recorded"
     return Crash("signal", process.rank, (process.last_step or 0) + 1, message, time=process.last_seen)
+
+
+def _deserter(run: RunFolder, first: Crash) -> Crash | None:
+    """If even the first crash is a victim's, a rank that had left by then, however calmly, is the cause."""
+    if first.rank not in run.ranks or not (_blame.lost_a_peer(first) or _blame.is_waiting(first)):
+        return None
+    began, message = run.ranks[first.rank].started, "it left while other ranks still needed it"
+    left = [
+        Crash("exit", process.rank, message=message, host=process.host, pid=process.pid, **at)
+        for process in run.ranks.values()
+        if (at := process.left_at) and not (process.crash or process.stop) and began < at["time"] < first.time + 1
+    ]
+    return min(left, key=lambda crash: crash.time, default=None)
 
 
 def _crash(crashes: list[Crash]) -> dict[str, Any]:
@@ -145,14 +160,17 @@ def _time(processes: list[Process]) -> dict[str, Any]:
     wall = 0.0
     sample: array[float] = array("f")
     stride = 1
+    counted_until: dict[tuple[str, int], float] = {}  # after `exec`, one process has two records
     for process in processes:
         first = process.events("first_step")
         end = process.last_event("end")
         ended = time.time() if process.alive else end["time"] if end else process.last_seen
-        wall += max(ended - process.started, 0)
+        started = max(process.started, counted_until.get((process.host, process.pid), 0))
+        counted_until[process.host, process.pid] = ended
+        wall += max(ended - started, 0)
         if end and (closing := process.last_event("closing")):
             parts["fkat"] += max(ended - closing["time"], 0)  # waiting for reports
-        parts["startup"] += max((first[0]["time"] if first else ended) - process.started, 0)
+        parts["startup"] += max((first[0]["time"] if first else ended) - started, 0)
         for stage in (*batches, layout.BETWEEN):
             for table in process.steps(stage):
                 own = PHASES[:-1] if stage in ("train", layout.BETWEEN) else ("checkpoint", "fkat")

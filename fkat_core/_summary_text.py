@@ -9,7 +9,7 @@ from typing import Any
 
 from fkat_core import _discovery
 from fkat_core._messages import printable
-from fkat_core._stacks import parse_stack
+from fkat_core._stacks import parse_stack, without_ours
 from fkat_core._units import format_seconds
 from fkat_core.schedule import Rank
 
@@ -79,7 +79,7 @@ def _crash(crash: dict[str, Any] | None) -> Iterator[str]:
     yield from _wrapped(crash["message"], "cause")
     if crash["location"]:
         yield from _wrapped(crash["location"], "where")
-    for index, frame in enumerate(reversed(parse_stack(crash["stack"])[-4:])):
+    for index, frame in enumerate(reversed(without_ours(parse_stack(crash["stack"]))[-4:])):
         place = f"{frame.function}() in {os.path.basename(frame.file)}:{frame.line}"
         yield from _wrapped(place, " " if index else "stack", limit=2)
     others = defaultdict(list)

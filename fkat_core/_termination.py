@@ -1,6 +1,7 @@
 """The only code that installs signal and exit handlers."""
 
 import _thread
+import atexit
 import contextlib
 import faulthandler
 import functools
@@ -27,10 +28,12 @@ def call_at_exit(callback: Callable[[], None]) -> None:
     Plain `atexit` is too late for that, as sinks' clients find their pools shut, and multiprocessing's
     forked children skip it. The pools' own hook is registered first, so that it runs after ours.
     """
-    import concurrent.futures.thread  # noqa: F401
+    try:
+        import concurrent.futures.thread  # noqa: F401
 
-    with contextlib.suppress(RuntimeError):  # the interpreter is already shutting down
         threading._register_atexit(callback)  # type: ignore[attr-defined]
+    except RuntimeError:  # the main thread has ended, and left the training to another
+        atexit.register(callback)
 
 
 class StackDumps:

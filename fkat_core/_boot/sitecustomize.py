@@ -1,15 +1,17 @@
-"""On PYTHONPATH under `fkat run`: calls bridges when the modules that they wait for are imported.
+"""On PYTHONPATH under `fkat run`: calls bridges when their modules are imported, and passes on early errors.
 
 It loads in every Python process of the job, of any version and environment, so it needs only the standard
 library, and it hands on to the `sitecustomize` that it hides.
 """
 
+import atexit
 import importlib
 import importlib.machinery
 import importlib.util
 import json
 import os
 import sys
+import time
 
 
 class _CallOnImport:
@@ -42,6 +44,23 @@ def _call(target):
         sys.stderr.write(f"fkat: {module} is disabled: {type(error).__name__}: {error}\n")
 
 
+def _tell_launcher_of_error():
+    """An exception may come before any bridge has started a run."""
+    error = getattr(sys, "last_value", None)
+    if not isinstance(error, Exception):
+        return
+    import traceback
+
+    try:
+        stack = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+        told = {"message": f"{type(error).__name__}: {error}"[:2000], "stack": stack[-50_000:], "time": time.time()}
+        told.update(rank=os.environ.get("RANK", ""), world_size=os.environ.get("WORLD_SIZE", ""))
+        listing = os.open(os.environ["_FKAT_LAUNCH_LIST"], os.O_WRONLY | os.O_APPEND)
+        os.write(listing, json.dumps(told).encode() + b"\n")
+    except Exception:  # the launcher is on another node
+        pass
+
+
 def _hand_on():
     here = os.path.dirname(__file__)
     sys.path[:] = [path for path in sys.path if path != here]
@@ -53,4 +72,5 @@ def _hand_on():
 
 if "_FKAT_LAUNCH_ID" in os.environ:
     sys.meta_path.insert(0, _CallOnImport(json.loads(os.environ.get("_FKAT_ON_IMPORT", "{}"))))
+    atexit.register(_tell_launcher_of_error)
 _hand_on()

@@ -77,6 +77,7 @@ class Process:
         self.host: str = self._field("host", str, "unknown")
         self.pid: int = self._field("pid", int, 0)
         self.command: list[str] = [str(word) for word in self._field("command", list, [])]
+        self.in_pool: bool = self._field("in_pool", bool, False)
         self.opened: float = self._field("opened", float, 0.0)
         self.started: float = self._field("started", float, self.opened)
         # Asked before anything is read, so that a process which ends meanwhile is not taken for killed.
@@ -168,6 +169,14 @@ class Process:
         if any(event.get("status") in ("finished", "stopped") for event in self.events("closing")):
             crashes = [crash for crash in crashes if crash["cause"] != "hang"]
         return from_event(Crash, crashes[0] | {"host": self.host, "pid": self.pid}) if crashes else None
+
+    @property
+    def left_at(self) -> dict[str, Any] | None:
+        """The time, step, stage and phase at which it began to close its record."""
+        event = self.last_event("closing")
+        if event is None or not isinstance(event.get("step"), int):
+            return None
+        return {name: event.get(name) for name in ("time", "step", "stage", "phase")}
 
     @property
     def stop(self) -> dict[str, Any] | None:

@@ -93,6 +93,8 @@ class Watcher:
             if now - counted_at > 1:
                 counted_at = now
                 self._oom_kills.append(self._count_oom_kills())
+                if now - quiet_since > 1 and self._is_waited_for():
+                    return
             if hung_at and (pulse["steps_done"] > hung_at["steps_done"] or pulse["stage"] >= 0 > hung_at["stage"]):
                 self._patience.observe(hung_at, hung_at["silence"])
                 hung_at = None
@@ -130,8 +132,28 @@ class Watcher:
     def _kill(self) -> None:
         self._wait_for_coroner(2)
         if not self._wait_for_death(0):
-            os.kill(self._pid, signal.SIGKILL)
+            # A DataLoader worker that is stuck never misses its parent.
+            own = _read(self._pid, "cmdline")
+            commands = {child: _read(child, "cmdline") for child in self._siblings()}
+            workers = [child for child, words in commands.items() if words == own or b"--multiprocessing-fork" in words]
+            for pid in (self._pid, *workers):
+                with contextlib.suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
             self._wait_for_death(5)
+
+    def _siblings(self) -> list[int]:
+        """The rank's other children."""
+        pids = [int(name) for name in os.listdir("/proc") if name.isdecimal()] if sys.platform == "linux" else []
+        parents = {pid: _read(pid, "stat").rpartition(b")")[2].split()[1:2] for pid in pids if pid != os.getpid()}
+        return [pid for pid, parent in parents.items() if parent == [b"%d" % self._pid]]
+
+    def _is_waited_for(self) -> bool:
+        """A script that waits until it has no children left would wait for us for ever."""
+        for _ in range(3):  # it may be between two children of its own
+            if _read(self._pid, "wchan") != b"do_wait" or self._siblings():
+                return False
+            time.sleep(TICK)
+        return True
 
     def _dump_stacks(self, silence: float) -> bool:
         """Returns whether Python still runs there. A signal is safe only if not, as no stack can change then."""
@@ -164,8 +186,8 @@ class Watcher:
     def _exit_status(self) -> int | None:
         """Only a parent can wait for it. A zombie shows it in /proc and, since Linux 6.15, a pidfd keeps it."""
         for _ in range(50):
-            with contextlib.suppress(OSError, IndexError), open(f"/proc/{self._pid}/stat", "rb") as file:
-                fields = file.read().rpartition(b")")[2].split()
+            with contextlib.suppress(IndexError):
+                fields = _read(self._pid, "stat").rpartition(b")")[2].split()
                 # Some kernels show others a zombie's status as 0, which the pidfd may yet correct.
                 if fields[0] == b"Z" and (status := int(fields[49])):
                     return os.waitstatus_to_exitcode(status)
@@ -196,6 +218,12 @@ class Watcher:
             if os.waitpid(self._coroner, os.WNOHANG)[0]:
                 self._coroner = None
             time.sleep(0.01)
+
+
+def _read(pid: int, name: str) -> bytes:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
+        return file.read()
+    return b""
 
 
 if __name__ == "__main__":

@@ -92,6 +92,22 @@ def test_in_a_hang_the_odd_rank_comes_first(jobs, name):
     assert (summary["status"], summary["crash"]["cause"], summary["crash"]["rank"]) == ("failed", "hang", 1)
 
 
+def test_a_rank_in_a_collective_is_seen_as_waiting_through_dpsyncs_wrapper(jobs):
+    script = """
+        import time, torch, torch.distributed as dist, fkat_core
+        dist.init_process_group("gloo")
+        with fkat_core.Run() as run:
+            for step in run.steps(range(1, 100)):
+                if step == 5 and run.rank == 1:
+                    with run.phase("checkpoint"):
+                        time.sleep(1000)
+                dist.all_reduce(torch.zeros(1))
+    """
+    jobs.start_ranks(2, script, FKAT_PLUGINS="crash,dpsync", FKAT_CRASH_HANG_TIMEOUT="2s")
+    crash = jobs.wait_for(lambda s: s["crash"] and s["crash"]["step"] == 5 and s["crash"]["victims"])["crash"]
+    assert (crash["rank"], "fkat_dpsync" in crash["victims"][0]["stack"]) == (1, True)
+
+
 def test_sigterm_under_lightning_keeps_lightnings_exit_code(jobs):
     script = SCRIPT.format(rank=0, fault="signal.raise_signal(signal.SIGTERM)", workers=0)
     jobs.run(script, FKAT_PLUGINS="crash", expect=0)

@@ -11,7 +11,7 @@ from fkat_crash._watcher import COMPILING_TIMEOUT, SHORTEST_TIMEOUT, SLOW_WORK_T
 from harness.jobs import wait_until
 
 LOOP = """
-    import os, pathlib, signal, time, fkat_core
+    import multiprocessing, os, pathlib, signal, time, fkat_core
     with fkat_core.Run() as run:
         for step in run.steps(range(1, 10)):
             run.log_metrics({{"loss": step}})
@@ -94,6 +94,23 @@ def test_a_hang_is_ended_on_request(jobs):
     start(jobs, "time.sleep(1000)", FKAT_CRASH_HANG_TIMEOUT="1s", FKAT_CRASH_ABORT_ON_HANG="on").wait(-signal.SIGKILL)
     summary = ended(jobs)
     assert (summary["status"], summary["crash"]["cause"], summary["crash"]["step"]) == ("failed", "hang", 5)
+
+
+def test_an_abort_takes_a_stuck_worker_along(jobs):
+    fault = "worker = multiprocessing.Process(target=time.sleep, args=[1000]); worker.start(); worker.join()"
+    start(jobs, fault, FKAT_CRASH_HANG_TIMEOUT="1s", FKAT_CRASH_ABORT_ON_HANG="on").wait(-signal.SIGKILL)
+    assert ended(jobs)["crash"]["cause"] == "hang"
+
+
+def test_a_script_that_waits_for_all_its_children_does_not_wait_for_the_watcher(jobs):
+    script = """
+        import contextlib, os, fkat_core
+        with fkat_core.Run(), contextlib.suppress(ChildProcessError):
+            while True:
+                os.wait()
+    """
+    jobs.run(script, fresh=True, FKAT_PLUGINS="crash")
+    assert ended(jobs)["status"] == "finished"
 
 
 def test_the_timeout_adapts_to_the_job():
