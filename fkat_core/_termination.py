@@ -153,7 +153,11 @@ class Signals:
         is_worker = any(frame.file.endswith(loading) for frame in frames_of(sys._getframe()))
         if self._jobs_own and is_worker and hasattr(signal, "sigwaitinfo"):
             signal.pthread_sigmask(signal.SIG_BLOCK, self._jobs_own)
-            _thread.start_new_thread(self._shield_worker, (os.getppid(),))
+            # Not yet: until memray's own fork handler has run, a new thread would write into the parent's capture.
+            from multiprocessing.util import register_after_fork
+
+            trainer = os.getppid()
+            register_after_fork(self, lambda _: _thread.start_new_thread(self._shield_worker, (trainer,)))
 
     def _shield_worker(self, trainer: int) -> None:
         """Keep a DataLoader worker alive through a signal that its trainer has caught too.

@@ -123,7 +123,10 @@ def _follow_forks() -> None:
 def _after_fork() -> None:
     switch_interval.shorten(False)
     if _open and _is_starting_a_worker():
-        _in_worker.start(_open[-1]._theirs)
+        # Not yet: until memray's own fork handler has run, a new thread would write into the parent's capture.
+        from multiprocessing.util import register_after_fork
+
+        register_after_fork(_open[-1]._theirs, _in_worker.start)
     _open.clear()
 
 

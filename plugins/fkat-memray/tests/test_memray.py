@@ -101,3 +101,21 @@ def test_it_stands_aside_for_a_gc_callback_beside_which_memray_can_segfault(jobs
     """
     assert "the gc callback __main__.timer" in jobs.run(script, fresh=True, FKAT_PLUGINS="memray").stderr
     assert jobs.summary()["artifacts"] == []
+
+
+def test_workers_that_start_in_a_window_leave_the_capture_whole(jobs):
+    script = """
+        import os, time, fkat_core
+        from harness.tiny import loader
+        with fkat_core.Run() as run:
+            os.register_at_fork(after_in_child=lambda: time.sleep(0.2))  # after our handlers, and before memray's
+            for epoch in range(4):
+                list(run.steps(loader(2, num_workers=2)))
+    """
+    jobs.run(script, FKAT_PLUGINS="memray,doctor,shutdown", FKAT_MEMRAY_SCHEDULE="steps 2-7")
+    assert jobs.summary()["plugin_errors"] == []
+    records = memray.FileReader(jobs.artifacts("memray", ".bin")[0]).get_allocation_records()
+    allocations = [record for record in records if record.allocator == memray.AllocatorType.MALLOC]
+    functions = {frame[0] for record in allocations for frame in record.stack_trace()}
+    assert "_launch" in functions
+    assert not functions & {"_serve", "_shield_worker"}
