@@ -92,9 +92,10 @@ def test_sigkill_at_200_random_moments_loses_no_completed_step(jobs):
                         begun[0] = step
                         run.log_metrics({"x": step})
                         run.set_tags({"x": step // 50})
-            while not os.path.exists(f"fkat-runs/{trial}/run.json"):
+            earliest = chance.randrange(-200, 600)  # a quarter come at start-up, however slow the machine is
+            while not os.path.exists(f"fkat-runs/{trial}/run.json") or begun[0] < earliest:
                 time.sleep(0.0005)
-            time.sleep(chance.random() * 0.02)
+            time.sleep(chance.random() * 0.005)
             os.kill(pid, signal.SIGKILL)
             os.wait()
             summary = fkat_core.summarize(f"fkat-runs/{trial}")
