@@ -63,6 +63,11 @@ def describe(error: BaseException) -> str:
     return redact(f"{type(error).__name__}: {text}" if text else type(error).__name__)
 
 
+def name_step(number: int, stage: str | None) -> str:
+    """`step 24`, or `validation batch 17`."""
+    return f"step {number}" if stage in (None, "train") else f"{stage} batch {number}"
+
+
 def quote(value: object) -> str:
     text = redact(str(value)[:4000])
     return f'"{text[:117]}..."' if len(text) > 120 else f'"{text}"'

@@ -22,12 +22,15 @@ from fkat_core._messages import describe, say, unknown
 from fkat_core._plain import PlainLoop
 from fkat_core._ranks import Place
 from fkat_core._session import Session
+from fkat_core._stacks import any_thread_imports
 from fkat_core._store import layout
 from fkat_core._store.reader import RunFolder
 from fkat_core._summary import current_crashes
 from fkat_core._timers import Timer
 
 T = TypeVar("T")
+
+_IMPORT_PATIENCE = 20.0
 
 _open_runs: list["Run"] = []
 _inherited: list["Run"] = []  # kept, as a profiler's generator would stop and export when it is collected
@@ -229,7 +232,7 @@ class Run:
             content if isinstance(content, bytes) else Path(content),
             layout.checked_key(key),
             plugin.name if plugin else "user",
-            now.stage or "train",
+            (self.crash.stage if self.crash else now.stage) or "train",
             self.crash.step if self.crash else self.step + (self.driver.in_batch and now.stage == "train"),
         )
 
@@ -438,7 +441,7 @@ def script_run(
 @functools.cache
 def _install_process_hooks() -> None:
     _termination.call_at_exit(_finish_at_exit)
-    os.register_at_fork(after_in_child=_disown_after_fork)
+    os.register_at_fork(before=_let_imports_end, after_in_child=_disown_after_fork)
 
 
 def _finish_at_exit() -> None:
@@ -450,6 +453,13 @@ def _finish_at_exit() -> None:
             run._ending.record()
         with contextlib.suppress(KeyboardInterrupt):  # a second Ctrl-C gives up on reports and sinks
             run.finish()
+
+
+def _let_imports_end() -> None:
+    """A child forked while one of our threads imports a module would wait for ever to import it too."""
+    deadline = time.monotonic() + _IMPORT_PATIENCE
+    while _open_runs and any_thread_imports("fkat-") and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def _disown_after_fork() -> None:

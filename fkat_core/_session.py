@@ -23,7 +23,7 @@ from fkat_core._driver import Driver
 from fkat_core._events import PHASES, STAGES, Crash, Stage, Status, Stop
 from fkat_core._guard import Plugin, Plugins
 from fkat_core._loading import Loaded
-from fkat_core._messages import describe, say
+from fkat_core._messages import describe, name_step, say
 from fkat_core._publisher import Delivery, Publisher
 from fkat_core._pulse import Pulse
 from fkat_core._ranks import Place
@@ -362,7 +362,7 @@ class Session:
             now = self.driver._activity()
             self.writer.event("stop", **attrs.asdict(stop), step=now.step, stage=now.stage)
             if self.place.rank == 0:
-                say(f"stopping after step {now.step} ({stop.reason}).")
+                say(f"stopping after {name_step(now.step, now.stage)} ({stop.reason}).")
 
     def on_wake(self) -> None:
         for watcher in self.wake_watchers:

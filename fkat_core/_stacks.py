@@ -56,6 +56,14 @@ def current_frames() -> dict[int, FrameType]:
     return frames
 
 
+def any_thread_imports(name_prefix: str) -> bool:
+    """Whether another thread whose name begins so is in the middle of an import."""
+    frames = current_frames()
+    threads = (thread for thread in threading.enumerate() if thread.name.startswith(name_prefix))
+    stacks = (frames_of(frames.get(thread.ident or 0)) for thread in threads)
+    return any(frame.function == "_find_and_load" for stack in stacks for frame in stack)
+
+
 def frames_of(frame: FrameType | None) -> list[Frame]:
     """A live stack, outermost first."""
     frames = []

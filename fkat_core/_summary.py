@@ -48,7 +48,7 @@ def summarize(run: RunFolder | str | os.PathLike[str]) -> dict[str, Any]:
         "earlier_crashes": [
             attrs.asdict(crash) for process in run.processes if process not in newest and (crash := process.crash)
         ],
-        "stop": stop and {name: stop.get(name) for name in ("reason", "rank", "step", "signal")},
+        "stop": stop and {name: stop.get(name) for name in ("reason", "rank", "step", "stage", "signal")},
         "findings": [attrs.asdict(finding) for finding in _findings(run)],
         "plugins": sorted({str(name) for p in newest for event in p.events("plugins") for name in event["active"]}),
         "plugin_errors": _by_message(run.processes, "plugin_error", "plugin"),

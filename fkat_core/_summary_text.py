@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fkat_core import _discovery
-from fkat_core._messages import printable
+from fkat_core._messages import name_step, printable
 from fkat_core._stacks import parse_stack, without_ours
 from fkat_core._units import format_seconds
 from fkat_core.schedule import Rank
@@ -30,7 +30,7 @@ def summary_text(summary: dict[str, Any]) -> str:
     """What `fkat summary` prints, from the result of `summarize`."""
     sections = [
         _headline(summary),
-        _crash(summary["crash"]),
+        _crash(summary["crash"], summary["steps"] > 0),
         *(_finding(finding) for finding in summary["findings"][:_MAX_LISTED]),
         _time(summary),
         _artifacts(summary["artifacts"]),
@@ -66,15 +66,15 @@ def _headline(summary: dict[str, Any]) -> Iterator[str]:
     took = format_seconds(float(summary["wall_seconds"]))
     yield from _wrapped(f"Run {summary['id']} {summary['status']}: {', '.join(work)}{ranks} in {took}.")
     if (stop := summary["stop"]) and not summary["crash"]:
-        yield from _wrapped(f"It was stopped after step {stop['step']}: {stop['reason']}.")
+        yield from _wrapped(f"It was stopped after {name_step(stop['step'], stop['stage'])}: {stop['reason']}.")
 
 
-def _crash(crash: dict[str, Any] | None) -> Iterator[str]:
+def _crash(crash: dict[str, Any] | None, has_trained: bool) -> Iterator[str]:
     if not crash:
         return
     during = f", during {crash['phase']}" if crash["phase"] not in (None, "other", "fkat") else ""
-    step = "step" if crash["stage"] in (None, "train") else f"{crash['stage']} batch"
-    when = f"at {step} {crash['step']}{during}" if crash["step"] else "before its first step"
+    at_start = "while starting up again" if has_trained else "before its first step"
+    when = f"at {name_step(crash['step'], crash['stage'])}{during}" if crash["step"] else at_start
     yield from _wrapped(f"Rank {crash['rank']} {_VERBS.get(crash['cause'], 'died')} {when}.")
     yield from _wrapped(crash["message"], "cause")
     if crash["location"]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from fkat_core._pulse import Pulse
+from fkat_core._pulse import GRACE, STAGE, Pulse
 from fkat_core._stacks import frames_of
 
 DUMP_SIGNAL: int | None = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else None
@@ -164,18 +164,23 @@ class Signals:
 
         A signal to the whole process group would otherwise kill it, and with it the step before the checkpoint.
         """
-        explained = len(self._pulse.signals())
         while True:
             received = signal.sigwaitinfo(self._jobs_own)
-            from_trainer = received.si_pid == trainer
-            for _ in range(10 if from_trainer else 100):
-                if received.si_signo in self._pulse.signals(explained if from_trainer else 0):
-                    explained = len(self._pulse.signals())
-                    break
-                time.sleep(0.01)
-            else:
-                if from_trainer and received.si_signo == signal.SIGTERM:
-                    os._exit(0)  # as torch's own handler does
-                signal.pthread_sigmask(signal.SIG_UNBLOCK, [received.si_signo])
-                signal.raise_signal(received.si_signo)
-                signal.pthread_sigmask(signal.SIG_BLOCK, [received.si_signo])
+            number, from_trainer = received.si_signo, received.si_pid == trainer
+            is_shared = self._trainer_catches(number, patience=0.1 if from_trainer else 1.0)
+            if from_trainer and number == signal.SIGTERM:
+                # This is also how an exiting trainer ends its workers, and it then waits for them.
+                deadline = time.monotonic() + is_shared * self._pulse.values[GRACE]
+                while self._pulse.values[STAGE] >= 0 and time.monotonic() < deadline:
+                    time.sleep(0.05)
+                os._exit(0)  # as torch's own handler does
+            if not is_shared:
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+                signal.raise_signal(number)
+                signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+
+    def _trainer_catches(self, number: int, patience: float) -> bool:
+        deadline = time.monotonic() + patience
+        while not (is_caught := number in self._pulse.signals()) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return is_caught

@@ -219,3 +219,25 @@ def test_runs_leave_no_thread_or_descriptor(tmp_path):
     assert census()[0] <= descriptors
     assert census()[1] <= threads
     assert set(census()[2]) <= set(children)
+
+
+def test_a_child_can_import_what_one_of_our_threads_was_importing(jobs):
+    jobs.write("import sys, time\nsys.importing.set()\ntime.sleep(1)", "client.py")
+    plugin = """
+        from fkat_core import hookimpl
+        @hookimpl
+        def on_start(run):
+            run.every(0.01, lambda: __import__("client"))
+    """
+    script = """
+        import multiprocessing, sys, threading, fkat_core
+        sys.importing = threading.Event()
+        with fkat_core.Run():
+            sys.importing.wait()
+            worker = multiprocessing.get_context("fork").Process(target=__import__, args=["client"])
+            worker.start()
+            worker.join()
+        sys.exit(worker.exitcode)
+    """
+    jobs.write(plugin, "local.py")
+    assert jobs.run(script, fresh=True, FKAT_LOCAL_PLUGINS="local=local.py", FKAT_PLUGINS="local").returncode == 0

@@ -59,6 +59,28 @@ def test_sigterm_to_any_rank_stops_all_after_one_step(jobs, signalled):
     wait_until(lambda: not jobs.survivors())
 
 
+@pytest.mark.parametrize("send", ["os.kill(os.getpid(), signal.SIGTERM)", "os.killpg(0, signal.SIGTERM)"])
+def test_workers_that_outlive_the_loop_still_end_with_the_trainer(jobs, send):
+    script = f"""
+        import os, signal, fkat_core
+        from harness.tiny import loader
+        with fkat_core.Run() as run:
+            batches = iter(loader(10_000, num_workers=1))
+            for number, _ in enumerate(run.steps(batches), 1):
+                if number == 5:
+                    {send}
+    """
+    jobs.run(script, FKAT_PLUGINS="shutdown", expect=143)
+    assert jobs.survivors() == []
+
+
+def test_a_stop_during_validation_counts_in_batches(jobs):
+    changes = "Paced.validation_step = lambda self, *_: self.global_step and signal.raise_signal(signal.SIGTERM)"
+    job = jobs.run(fit(changes).replace("loader(1000", "loader(5"), FKAT_PLUGINS="shutdown", expect=143)
+    assert "stopping after validation batch 1 (SIGTERM)" in job.stderr
+    assert (stopped(jobs)["steps"], jobs.summary()["stop"]["stage"]) == (5, "validation")
+
+
 def test_the_summary_has_the_step_in_which_the_signal_came(jobs):
     changes = "Paced.at = lambda self, step: (self.global_rank, step) == (1, 9) and signal.raise_signal(signal.SIGTERM)"
     jobs.run_ranks(2, fit(changes), FKAT_PLUGINS="shutdown", expect=143)
