@@ -120,6 +120,8 @@ class Stop:
     signal: str | None = None
     heard_at: int | None = None
     """The step that it was in then. Ranks may stop a step later."""
+    heard_in: Stage | None = None
+    """That step's stage."""
 
     @property
     def exit_code(self) -> int:

@@ -46,9 +46,10 @@ class Steering:
     def request_stop(self, reason: str, signal: str | None = None) -> None:
         """Safe in a signal handler."""
         if self.stop_heard is None:
-            step = self._driver._activity().step
-            self.stop_heard = Stop(reason, self._place.rank, signal, step)
-            self._control.submit({"kind": "stop", "reason": reason, "signal": signal, "heard_at": step})
+            now = self._driver._activity()
+            self.stop_heard = Stop(reason, self._place.rank, signal, now.step, now.stage)
+            heard = {"heard_at": now.step, "heard_in": now.stage}
+            self._control.submit({"kind": "stop", "reason": reason, "signal": signal, **heard})
 
     def tracker_has(self, sink: str, tags: Mapping[str, str]) -> None:
         """Pass on what has changed at a tracker. A tag that has been deleted there is switched off."""
@@ -148,4 +149,4 @@ class Steering:
 
 
 def _to_stop(message: Message) -> Stop:
-    return Stop(message["reason"], message["rank"], message["signal"], message["heard_at"])
+    return Stop(message["reason"], message["rank"], message["signal"], message["heard_at"], message["heard_in"])

@@ -139,7 +139,7 @@ def _termination(stop: dict[str, Any] | None) -> dict[str, Any] | None:
         "signal": "SIGTERM",
         "exit_code": 143,
         "time": stop["time"],
-        "stage": stop.get("stage"),
+        "stage": stop.get("heard_in") or stop.get("stage"),
     }
     step = heard_at if isinstance(heard_at := stop.get("heard_at"), int) else stop["step"]
     return _crash([Crash("terminated", stop["rank"], step, message, **details)])

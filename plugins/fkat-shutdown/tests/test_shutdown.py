@@ -81,6 +81,13 @@ def test_a_stop_during_validation_counts_in_batches(jobs):
     assert (stopped(jobs)["steps"], jobs.summary()["stop"]["stage"]) == (5, "validation")
 
 
+def test_a_signal_between_training_and_validation_belongs_to_the_last_step(jobs):
+    changes = "Paced.on_validation_model_zero_grad = lambda _: signal.raise_signal(signal.SIGTERM)"
+    jobs.run(fit(changes).replace("loader(1000", "loader(5"), FKAT_PLUGINS="shutdown", expect=143)
+    summary = stopped(jobs)
+    assert (summary["crash"]["stage"], summary["crash"]["step"], summary["stop"]["stage"]) == ("train", 5, "validation")
+
+
 def test_the_summary_has_the_step_in_which_the_signal_came(jobs):
     changes = "Paced.at = lambda self, step: (self.global_rank, step) == (1, 9) and signal.raise_signal(signal.SIGTERM)"
     jobs.run_ranks(2, fit(changes), FKAT_PLUGINS="shutdown", expect=143)
