@@ -8,7 +8,6 @@ import builtins
 import contextlib
 import functools
 import opcode
-import os
 import sys
 import threading
 import traceback
@@ -67,8 +66,7 @@ class Ending:
         @functools.wraps(original, updated=())
         def overheard(*args: Any, **kwargs: Any) -> Any:
             with contextlib.suppress(Exception):
-                if os.getpid() == self._session.pid:
-                    listener(sys._getframe(1), *args, **kwargs)
+                listener(sys._getframe(1), *args, **kwargs)
             return original(*args, **kwargs)
 
         setattr(owner, name, overheard)

@@ -38,9 +38,9 @@ def conclude(launch: Launch) -> None:
     _wait_for_stragglers(folders, launch.settings)
     folders += _record_the_unrecorded(launch, folders)
     for path in dict.fromkeys(folder.parents[2] for folder in folders):
-        if not launch.status:
-            _dismiss_pool_workers(settled(RunFolder(path)), folders)
         run = settled(RunFolder(path))
+        if not launch.status:
+            _dismiss_pool_workers(run, folders)
         ours = [process for process in run.ranks.values() if process.folder in folders]
         if launch.status and ours and path == folders[-1].parents[2]:
             _explain(run, ours, launch.status)

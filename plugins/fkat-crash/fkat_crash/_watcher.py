@@ -144,8 +144,7 @@ class Watcher:
     def _siblings(self) -> list[int]:
         """The rank's other children."""
         pids = [int(name) for name in os.listdir("/proc") if name.isdecimal()] if sys.platform == "linux" else []
-        parents = {pid: _read(pid, "stat").rpartition(b")")[2].split()[1:2] for pid in pids if pid != os.getpid()}
-        return [pid for pid, parent in parents.items() if parent == [b"%d" % self._pid]]
+        return [pid for pid in pids if pid != os.getpid() and _stat(pid)[1:2] == [b"%d" % self._pid]]
 
     def _is_waited_for(self) -> bool:
         """A script that waits until it has no children left would wait for us for ever."""
@@ -187,7 +186,7 @@ class Watcher:
         """Only a parent can wait for it. A zombie shows it in /proc and, since Linux 6.15, a pidfd keeps it."""
         for _ in range(50):
             with contextlib.suppress(IndexError):
-                fields = _read(self._pid, "stat").rpartition(b")")[2].split()
+                fields = _stat(self._pid)
                 # Some kernels show others a zombie's status as 0, which the pidfd may yet correct.
                 if fields[0] == b"Z" and (status := int(fields[49])):
                     return os.waitstatus_to_exitcode(status)
@@ -224,6 +223,11 @@ def _read(pid: int, name: str) -> bytes:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
         return file.read()
     return b""
+
+
+def _stat(pid: int) -> list[bytes]:
+    """From the third field on: the state, the parent, and so forth."""
+    return _read(pid, "stat").rpartition(b")")[2].split()
 
 
 if __name__ == "__main__":
