@@ -10,12 +10,17 @@ from typing import Any, NamedTuple
 from fkat_core import Finding, Run, format_bytes
 from fkat_doctor._budget import Budget
 from fkat_doctor._growth import Growth, Reading, Series
+from fkat_doctor._heap import IdleHeap
 from fkat_doctor._leak import MB, host_room, is_ripe, leak_finding
 
 _SUSPICIOUS, _CONFIRMED, _UNCONFIRMED, _UNDENIABLE = 12 * MB, 20 * MB, 64 * MB, 1000 * MB
 _FEWEST_STEPS, _MOST_STEPS = 6, 40
 _MOST_WINDOWS = 3
 _KEEP_LESS = "Something keeps what this line allocates. Keep numbers (loss.item()) and not tensors, or cap the list."
+_FRAGMENTED = (
+    "Small things that are kept pin the space around them, so keep loss.item() and not the tensor. Or set "
+    "MALLOC_MMAP_THRESHOLD_=1048576, or preload jemalloc or tcmalloc."
+)
 
 
 class _Window(NamedTuple):
@@ -29,6 +34,7 @@ class HostLeak:
         self._run = run
         self._budget = budget
         self._series = Series()
+        self._idle = IdleHeap()
         self._previous: Reading | None = None
         self._skipped_bytes = 0.0
         self._windows: list[_Window] = []
@@ -41,6 +47,7 @@ class HostLeak:
         """On the training thread, between steps. What profilers have taken since the last reading is left out."""
         reading, previous = Reading(step, time.time(), _private_bytes()), self._previous
         self._previous = reading
+        self._idle.read(reading)
         if previous and disturbed:
             usual = growth.per_step if (growth := self._series.growth(0, 0, 1)) else 0.0
             self._skipped_bytes += reading.size - previous.size - usual * (step - previous.step)
@@ -63,6 +70,8 @@ class HostLeak:
         room = host_room()
         if not (final or self._reported or is_ripe(growth, room[0])):
             return None
+        if (idle := self._idle.added_since(growth.first_step)) > 0.8 * growth.size:
+            return self._fragmentation(growth, idle, room)
         line, per_step = self._allocating_line(growth)
         is_tested = bool(self._windows) and self._windows[-1].last_step > self._requested_at
         is_awaited = self._requests > 0 and not is_tested
@@ -92,6 +101,13 @@ class HostLeak:
         else:
             advice = "Install and enable fkat-memray, and the next run names the line that allocates it."
         return leak_finding("Host memory", growth, room, run.rank, advice, [], {})
+
+    def _fragmentation(self, growth: Growth, idle: float, room: tuple[float, str]) -> Finding | None:
+        is_plain = growth.evenness > 0.7 and growth.size > 6 * _UNCONFIRMED
+        if self._reported or not (is_plain or growth.size > min(_UNDENIABLE, room[0] / 4)):
+            return None
+        evidence = [f"The heap is fragmenting: {format_bytes(idle)} more of it is free, and not given back"]
+        return leak_finding("Host memory", growth, room, self._run.rank, _FRAGMENTED, evidence, {})
 
     def _growth(self) -> Growth | None:
         """A straight stretch says more than a longer one that begins before the leak does."""
