@@ -32,16 +32,16 @@ class Destination:
         except FileNotFoundError:
             return False
 
-    def put(self, name: str, path: Path) -> None:
+    def put(self, name: str, source: Path | bytes) -> None:
         target = posixpath.join(self._root, name)
         if self._is_object_store:
-            self._write(target, path)
+            self._write(target, source)
             return
         folder = posixpath.dirname(target)
         scratch = posixpath.join(folder, f".{os.urandom(8).hex()}.part")
         self._fs.makedirs(folder, exist_ok=True)
         try:
-            self._write(scratch, path)
+            self._write(scratch, source)
             if "file" in self._fs.protocol:
                 os.replace(scratch, target)  # fsspec's mv reads "[" and "*" in a name as a pattern
             else:
@@ -51,9 +51,9 @@ class Destination:
                 self._fs.rm_file(scratch)
             raise
 
-    def _write(self, target: str, path: Path) -> None:
+    def _write(self, target: str, source: Path | bytes) -> None:
         # The files that are still growing are small, and are sent as they stood at one moment.
-        if path.stat().st_size < _SMALL:
-            self._fs.pipe_file(target, path.read_bytes())
+        if isinstance(source, Path) and source.stat().st_size >= _SMALL:
+            self._fs.put_file(str(source), target)
         else:
-            self._fs.put_file(str(path), target)
+            self._fs.pipe_file(target, source if isinstance(source, bytes) else source.read_bytes())

@@ -3,12 +3,17 @@
 import math
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
 from fkat_core import Run, Seconds, StandAside, hookimpl, option
 from fkat_fsspec._destination import Destination
+
+
+class _Version(NamedTuple):
+    size: int
+    modified: int
 
 
 class Mirror:
@@ -23,7 +28,7 @@ class Mirror:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._destination: Destination | None = None
-        self._sent: dict[Path, tuple[int, int]] = {}
+        self._sent: dict[Path, _Version] = {}
         self._due = -math.inf
         self._distrusts = False
 
@@ -52,8 +57,14 @@ class Mirror:
             return
         try:
             self._destination = self._destination or Destination(self._url, self._options.storage_options)
+            # The last file names the artifacts, so it is read before they are listed, and sent after them.
+            journal = run.files()[-1]
+            version = _version(journal)
+            entries = journal.read_bytes() if version and self._sent.get(journal) != version else journal
             for path in run.files():
-                self._send(self._destination, path, f"{run.id}/{path.relative_to(run.folder).as_posix()}")
+                if path != journal:
+                    self._send(self._destination, run, path, _version(path), path)
+            self._send(self._destination, run, journal, version, entries)
         except BaseException:
             # Whatever took the destination away may have taken what we had sent, too.
             self._sent.clear()
@@ -62,14 +73,20 @@ class Mirror:
         self._distrusts = False
         self._due = time.monotonic() + self._options.interval
 
-    def _send(self, destination: Destination, path: Path, name: str) -> None:
-        try:
-            found = path.stat()
-        except FileNotFoundError:
-            return  # dropped to keep under the cap on disk use
-        version = found.st_size, found.st_mtime_ns
-        if self._sent.get(path) == version or (not found.st_size and path.name == "stacks.txt"):
+    def _send(
+        self, destination: Destination, run: Run, path: Path, version: _Version | None, source: Path | bytes
+    ) -> None:
+        if not version or self._sent.get(path) == version or (not version.size and path.name == "stacks.txt"):
             return
+        name = f"{run.id}/{path.relative_to(run.folder).as_posix()}"
         if not (self._distrusts and destination.has(name, path)):
-            destination.put(name, path)
+            destination.put(name, source)
         self._sent[path] = version
+
+
+def _version(path: Path) -> _Version | None:
+    try:
+        found = path.stat()
+    except FileNotFoundError:
+        return None  # dropped to keep under the cap on disk use
+    return _Version(found.st_size, found.st_mtime_ns)

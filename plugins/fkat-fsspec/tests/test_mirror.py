@@ -5,9 +5,10 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 from moto.server import ThreadedMotoServer
 
-from fkat_core import Run, RunFolder, summarize
+from fkat_core import Run, RunFolder, current_run, summarize
 from fkat_core._cli import main
 from fkat_core.testing import Delivered, check_sink
+from fkat_fsspec._destination import Destination
 from harness.jobs import free_port, wait_until
 
 
@@ -96,6 +97,24 @@ def test_a_write_that_fails_halfway_shows_nothing(tmp_path, monkeypatch):
     assert contents(tmp_path / "mirror") == {}
     (error,) = summarize(run.folder)["plugin_errors"]
     assert "No space left" in error["message"]
+
+
+def test_the_mirror_never_names_an_artifact_that_it_lacks(tmp_path, monkeypatch):
+    put, lacking, late = Destination.put, [], []
+
+    def put_while_the_job_logs(self, name, source):
+        if name.endswith("process.json") and not late:
+            late.append(current_run().log_artifact("late.txt", b"text"))
+        put(self, name, source)
+        if name.endswith("events.jsonl"):
+            copy = tmp_path / "mirror/run"
+            lacking.append([one["path"] for one in summarize(copy)["artifacts"] if not (copy / one["path"]).exists()])
+
+    monkeypatch.setattr(Destination, "put", put_while_the_job_logs)
+    with Run(dir=tmp_path / "runs", run_id="run", plugins="fsspec", fsspec={"url": tmp_path / "mirror"}):
+        wait_until(lambda: lacking)
+    assert (tmp_path / "mirror/run/artifacts/late.txt").exists()
+    assert not any(lacking)
 
 
 def test_credentials_reach_neither_the_terminal_nor_the_run_folder(tmp_path, capsys):
