@@ -84,14 +84,16 @@ class Destination:
     def _own_run(self, uri: str) -> Target:
         """Every process finds it by its tag, so a requeue on other nodes does too."""
         run, client = self._run, self._client(_uri.public(uri))
-        create = run.rank == 0 or (run.reopened and self._has_waited_enough())
-        run_id = client.find_run(self._experiment, _ID_TAG, _names.key(run.id), create)
+        identity = self._experiment, _ID_TAG, _names.key(run.id)
+        run_id = client.find_run(*identity, False)
+        if run_id and run.rank == 0 and not run.reopened:
+            client.set_status(run_id, "RUNNING")  # not on a new run, which another rank may have failed by then
+        elif not run_id and (run.rank == 0 or (run.reopened and self._has_waited_enough())):
+            run_id = client.find_run(*identity, True)
         if not run_id:
             if not run.reopened:
                 self._wait_for_rank_0()
             raise StandAside
-        if run.rank == 0 and not run.reopened:
-            client.set_status(run_id, "RUNNING")
         return Target(client, run_id, is_ours=True)
 
     def _wait_for_rank_0(self) -> None:
