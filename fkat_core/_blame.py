@@ -17,6 +17,7 @@ _LOST_A_PEER = re.compile(
 )
 _COLLECTIVE = re.compile(r"torch[/\\](distributed[/\\]|nn[/\\]parallel[/\\])")
 _MAX_STACK = 100_000
+_TIME_OF_DEATH = 0.5  # how late a watcher may put it
 
 
 def from_exception(error: BaseException, **where: Any) -> Crash:
@@ -73,6 +74,8 @@ def lost_a_peer(crash: Crash) -> bool:
 def culprit_first(crashes: Sequence[Crash]) -> list[Crash]:
     # A dead rank's peers can notice before its watcher does, so their times prove nothing.
     ordered = sorted(crashes, key=lambda crash: (lost_a_peer(crash), crash.time, crash.rank))
+    if killed := next((crash for crash in ordered[1:] if _led_to(crash, ordered[0])), None):
+        ordered.insert(0, ordered.pop(ordered.index(killed)))
     stuck = [crash for crash in ordered if crash.stuck]
     if not ordered or not ordered[0].stuck:
         return ordered
@@ -84,6 +87,12 @@ def culprit_first(crashes: Sequence[Crash]) -> list[Crash]:
         return _innocence(stacks[crash.rank]), company[stacks[crash.rank]], progress, crash.time
 
     return sorted(stuck, key=suspicion) + [crash for crash in ordered if not crash.stuck]
+
+
+def _led_to(death: Crash, first: Crash) -> bool:
+    """A launcher answers a death with SIGTERM faster than its time can be told. An abort may be a victim's."""
+    is_abrupt = death.cause in ("signal", "oom") and death.signal not in (None, "SIGABRT")
+    return is_abrupt and first.cause == "terminated" and not first.stuck and death.time < first.time + _TIME_OF_DEATH
 
 
 def is_waiting(crash: Crash) -> bool:

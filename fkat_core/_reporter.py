@@ -39,7 +39,7 @@ class Reporter:
         self._on_artifact = on_artifact
         self._queue: queue.SimpleQueue[tuple[Window, Path | None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="fkat-reports", daemon=True)
-        self._deadline = float("inf")
+        self._patience = self._deadline = float("inf")
         self._last_stamp = 0
 
     def start(self) -> None:
@@ -57,7 +57,7 @@ class Reporter:
 
     def close(self, patience: float) -> None:
         """After the deadline, captures are published as they are."""
-        self._deadline = time.monotonic() + patience
+        self._patience, self._deadline = patience, time.monotonic() + patience
         self._queue.put(None)
         if self._thread.is_alive():
             self._thread.join(patience + 5)
@@ -96,7 +96,7 @@ class Reporter:
             self._writer.blame(window.plugin, f"{report['function']} {problem}. The raw capture is kept.")
 
     def _run(self, folder: Path, report: dict[str, Any]) -> str | None:
-        too_late = "was cut short by FKAT_REPORT_DEADLINE"
+        too_late = f"was cut short, as exit waits {self._patience:g} s for reports"
         if time.monotonic() > self._deadline:
             return too_late
         (folder / ".job.json").write_bytes(layout.encode(report | {"trainer": os.getpid()}))

@@ -19,6 +19,7 @@ from fkat_core._pulse import GRACE, STAGE, Pulse
 from fkat_core._stacks import frames_of
 
 DUMP_SIGNAL: int | None = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else None
+_SLOWEST_TRAINER = 3.0  # to catch a signal that its DataLoader worker has already received
 
 
 @functools.cache
@@ -180,7 +181,10 @@ class Signals:
                 signal.pthread_sigmask(signal.SIG_BLOCK, [number])
 
     def _trainer_catches(self, number: int, patience: float) -> bool:
-        deadline = time.monotonic() + patience
-        while not (is_caught := number in self._pulse.signals()) and time.monotonic() < deadline:
+        """While it trains it gets longer, as giving up too soon would cost the checkpoint."""
+        began = time.monotonic()
+        while number not in self._pulse.signals():
+            if time.monotonic() - began > (_SLOWEST_TRAINER if self._pulse.values[STAGE] >= 0 else patience):
+                return False
             time.sleep(0.01)
-        return is_caught
+        return True

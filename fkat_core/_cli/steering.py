@@ -109,11 +109,15 @@ def _dump_by_signal(process: Process) -> str:
         return ""
     path = process.folder / layout.STACKS_FILE
     with contextlib.suppress(OSError):
-        size = path.stat().st_size
+        before = size = path.stat().st_size
         if os.path.exists(f"/proc/{process.pid}/task/{started['dump_thread']}"):
             os.kill(started["dump_thread"], started["dump_signal"])
-            time.sleep(0.2)
-        return format_stack(parse_dump(path.read_bytes()[size:].decode(errors="replace"), process.info.get("thread")))
+            for _ in range(30):  # until the dump has begun, and has ended
+                time.sleep(0.1)
+                earlier, size = size, path.stat().st_size
+                if before < earlier == size:
+                    break
+        return format_stack(parse_dump(path.read_bytes()[before:].decode(errors="replace"), process.info.get("thread")))
     return ""
 
 

@@ -18,10 +18,12 @@ import time
 from typing import Any
 
 TICK = 0.1
+_LONG_TICK = 0.3
 SHORTEST_TIMEOUT = 60.0
 SLOW_WORK_TIMEOUT = 540.0  # just under NCCL's ten minutes, after which the evidence would be gone
 COMPILING_TIMEOUT = 1800.0
 _SETTLING_STEPS = 2
+_REAPING_ATTEMPTS = 600  # of 10 ms. Lightning's launcher looks at its ranks every five seconds
 _COMPILING = ("torch/_dynamo/convert_frame", "torch/_inductor/compile_fx", "torch/utils/cpp_extension")
 _SAVING = ("torch/serialization", "torch/distributed/checkpoint", "safetensors/")
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
@@ -72,9 +74,10 @@ class Watcher:
         self._pid: int = brief["pid"]
         self._numbers = struct.Struct(f"{len(brief['pulse_fields'])}d")
         self._size = self._numbers.size + brief["pulse_stack_bytes"]
+        self._oom_kills = collections.deque([self._count_oom_kills()], maxlen=10)  # one a second
         self._memory = mmap.mmap(brief["pulse"], self._size)
         self._patience = Patience(orders["timeout"])
-        self._oom_kills = collections.deque([self._count_oom_kills()], maxlen=10)  # one a second
+        self._seen_alive = 0.0
         self._coroner: int | None = None
         self._pidfd: int | None = brief["pidfd"]
 
@@ -83,7 +86,7 @@ class Watcher:
         quiet_since = looked_at = counted_at = time.monotonic()
         hung_at: dict[str, float] | None = None
         signalled_at = None
-        while not self._wait_for_death(TICK if self._pidfd is None else 3 * TICK):  # a pidfd wakes us at once
+        while not self._wait_for_death(TICK if self._pidfd is None else _LONG_TICK):  # a pidfd wakes us at once
             pulse, now = self._pulse(), time.monotonic()
             if pulse["since"] != before["since"] or now - looked_at > 30:  # or we were suspended with the job
                 if hung_at is None:
@@ -110,7 +113,7 @@ class Watcher:
                     self._report("overdue", seconds=now - signalled_at)
                     self._kill()
             before, looked_at = pulse, time.monotonic()
-        died_at, status = time.time(), self._exit_status()
+        died_at, status = self._time_of_death(), self._exit_status()
         counts = self._oom_kills[0], self._count_oom_kills()
         is_oom = counts[0] is not None and counts[1] is not None and counts[1] > counts[0]
         self._report("death", time=died_at, status=status, oom=is_oom and self._orders["oom"])
@@ -163,9 +166,14 @@ class Watcher:
                 return True
         if self._brief["dump_signal"]:
             with contextlib.suppress(OSError):
+                before = size = os.path.getsize(self._brief["stacks"])
                 # To a thread of fkat's, so that the signal interrupts none of the job's system calls.
                 os.kill(self._brief["dump_thread"], self._brief["dump_signal"])
-            time.sleep(0.2)
+                for _ in range(30):  # until the dump has begun, and has ended
+                    time.sleep(TICK)
+                    earlier, size = size, os.path.getsize(self._brief["stacks"])
+                    if before < earlier == size:
+                        break
         return False
 
     def _pulse(self) -> dict[str, float]:
@@ -175,21 +183,29 @@ class Watcher:
         return self._memory[self._numbers.size :].decode(errors="replace").strip("\0\n")
 
     def _wait_for_death(self, seconds: float) -> bool:
+        now = time.monotonic()
         if os.getppid() != self._pid:
             return True
+        self._seen_alive = now
         if self._pidfd is None:
             time.sleep(seconds)
             return os.getppid() != self._pid
         return bool(select.select([self._pidfd], [], [], seconds)[0])
 
+    def _time_of_death(self) -> float:
+        """Blame goes by this. We may have been starting up, or have had no core, when it happened."""
+        pulse, now = self._pulse(), time.monotonic()
+        last_sign = max(self._seen_alive, pulse["heartbeat"], pulse["since"]) or now
+        return time.time() - max(now - last_sign - _LONG_TICK, 0)
+
     def _exit_status(self) -> int | None:
         """Only a parent can wait for it. A zombie shows it in /proc and, since Linux 6.15, a pidfd keeps it."""
-        for _ in range(50):
-            with contextlib.suppress(IndexError):
-                fields = _stat(self._pid)
-                # Some kernels show others a zombie's status as 0, which the pidfd may yet correct.
-                if fields[0] == b"Z" and (status := int(fields[49])):
-                    return os.waitstatus_to_exitcode(status)
+        for attempt in range(_REAPING_ATTEMPTS):
+            fields = _stat(self._pid)
+            is_zombie = fields[:1] == [b"Z"]
+            # Some kernels show others a zombie's status as 0, which the pidfd may correct once it is reaped.
+            if is_zombie and len(fields) > 49 and (status := int(fields[49])):
+                return os.waitstatus_to_exitcode(status)
             if self._pidfd is not None:
                 info = bytearray(struct.pack("Q56x", _PIDFD_INFO_EXIT))
                 with contextlib.suppress(OSError):
@@ -197,6 +213,8 @@ class Watcher:
                     mask, status = struct.unpack("Q52xi", info)
                     if mask & _PIDFD_INFO_EXIT:
                         return os.waitstatus_to_exitcode(status)
+            if attempt >= 50 and not is_zombie:
+                break
             time.sleep(0.01)
         return None
 

@@ -1,10 +1,13 @@
 """Twelve ordinary faults, each at step 5 of a real two-rank Lightning job."""
 
+import contextlib
 import json
 import signal
 
 import pytest
 
+from fkat_core import Crash
+from fkat_core._blame import culprit_first
 from harness.jobs import free_port, wait_until
 
 SCRIPT = """
@@ -86,7 +89,8 @@ def test_in_a_hang_the_odd_rank_comes_first(jobs, name):
         shown = jobs.fkat("stacks", jobs.run_folder).stdout
         assert "# here" in shown.split("\n\nRank")[0 if name == "sleep" else 1]
     for job in ranks:
-        job.signal(signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):  # it has missed the first
+            job.signal(signal.SIGKILL)
     wait_until(lambda: not jobs.survivors())
     summary = jobs.summary()
     assert (summary["status"], summary["crash"]["cause"], summary["crash"]["rank"]) == ("failed", "hang", 1)
@@ -135,3 +139,9 @@ def test_under_torchrun_the_first_death_is_blamed_and_not_the_ranks_that_it_ends
         (0, "terminated")
     ]
     assert jobs.survivors() == []
+
+
+@pytest.mark.parametrize(("death", "later", "blamed"), [("SIGKILL", 0.2, 1), ("SIGKILL", 30, 0), ("SIGABRT", 0.2, 0)])
+def test_a_death_that_is_seen_just_after_a_sigterm_has_caused_it(death, later, blamed):
+    terminated = Crash("terminated", 0, 5, "", signal="SIGTERM", time=100)
+    assert culprit_first([terminated, Crash("signal", 1, 5, "", signal=death, time=100 + later)])[0].rank == blamed

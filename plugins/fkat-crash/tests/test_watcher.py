@@ -1,6 +1,7 @@
 import json
 import signal
 import sys
+import time
 import types
 
 import psutil
@@ -48,6 +49,19 @@ def test_a_kill_is_called_oom_only_on_evidence(jobs, kills, cause, message):
     assert message in crash["message"]
 
 
+def test_a_watcher_that_comes_late_does_not_put_the_death_late(jobs):
+    job = start(jobs, WAIT_FOR_FILE)
+    jobs.wait_for(lambda summary: summary["steps"] == 4)
+    (watcher,) = psutil.Process(job.pid).children()
+    watcher.suspend()
+    job.signal(signal.SIGKILL)
+    job.wait(-signal.SIGKILL)
+    dead_by = time.time()
+    time.sleep(1.5)
+    watcher.resume()
+    assert ended(jobs)["crash"]["time"] < dead_by + 1
+
+
 def test_sigterm_to_the_group_ends_the_job_as_it_would_without_us(jobs):
     start(jobs, "os.killpg(0, signal.SIGTERM)").wait(-signal.SIGTERM)
     crash = ended(jobs)["crash"]
@@ -55,7 +69,10 @@ def test_sigterm_to_the_group_ends_the_job_as_it_would_without_us(jobs):
 
 
 def test_an_abrupt_exit_with_code_0_is_no_crash(jobs):
-    start(jobs, "os._exit(0)").wait(0)
+    job = start(jobs, "os._exit(0)")
+    wait_until(lambda: psutil.Process(job.pid).status() == psutil.STATUS_ZOMBIE)
+    time.sleep(1)  # as a parent that is slow to ask for the status
+    job.wait(0)
     assert (ended(jobs)["status"], jobs.summary()["crash"]) == ("finished", None)
 
 
