@@ -58,9 +58,9 @@ def test_a_signal_reaches_the_script_exactly_once(jobs, group):
         time.sleep(100)
     """
     job = jobs.start_fkat("run", jobs.write(script))
-    wait_until(lambda: job.stdout)
+    wait_until(lambda: job.stdout == "ready\n")
     job.signal(signal.SIGUSR1, group)
-    wait_until(lambda: "got it" in job.stdout)
+    wait_until(lambda: "got it\n" in job.stdout)
     job.signal(signal.SIGUSR2)
     assert job.wait().stdout == "ready\ngot it\n"
 

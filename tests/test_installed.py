@@ -70,7 +70,8 @@ def test_an_unchanged_fine_tuning_script_on_two_ranks_with_every_plugin(tmp_path
     command = [shutil.copy(ROOT / "docs/examples/finetune.py", tmp_path), "--devices=2", "--steps=9", "--length=16"]
     plain = jobs.start_command(python, *command, PYTHONPATH=None).wait(patience=400)
     assert not jobs.run_folder.exists()
-    observed = jobs.start_command(python.with_name("fkat"), "run", *command, PYTHONPATH=None, FKAT_FSSPEC_URL="mirror")
+    env = {"PYTHONPATH": None, "FKAT_FSSPEC_URL": "mirror", "FKAT_REPORT_DEADLINE": 300, "FKAT_EXIT_DEADLINE": 100}
+    observed = jobs.start_command(python.with_name("fkat"), "run", *command, **env)
     observed.wait(patience=400)
 
     assert observed.stdout.splitlines()[-1] == plain.stdout.splitlines()[-1]

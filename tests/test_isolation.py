@@ -1,7 +1,6 @@
 """Whatever a plugin, a sink or the disk does, the job goes on."""
 
 import contextlib
-import shutil
 import signal
 import sys
 import threading
@@ -190,7 +189,8 @@ def test_a_full_disk_costs_one_warning(jobs):
         resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
         print(said.getvalue().count("cannot write"), run.step)
     """
-    assert jobs.run(script, fresh=True, FKAT_PLUGINS="memray,hardware").stdout == "1 100\n"
+    # The limit would cut short any .pyc file, which Python then keeps.
+    assert jobs.run(script, fresh=True, FKAT_PLUGINS="memray,hardware", PYTHONDONTWRITEBYTECODE=1).stdout == "1 100\n"
     assert (jobs.summary()["steps"], jobs.summary()["damaged"]) == (10, [])
 
 
@@ -198,7 +198,7 @@ def test_a_run_folder_that_vanishes_costs_one_warning(tmp_path, capsys):
     with Run(dir=tmp_path / "runs", plugins="memray,hardware", memray={"schedule": "steps 6"}) as run:
         for step in run.steps(range(1, 10)):
             if step == 4:
-                shutil.rmtree(tmp_path / "runs")
+                (tmp_path / "runs").rename(tmp_path / "gone")
                 (tmp_path / "runs").write_text("now a file")
             run.set_tags({"step": step})
     assert (run.step, capsys.readouterr().err.count("cannot write")) == (9, 1)

@@ -7,6 +7,7 @@ import pytest
 
 from fkat_core import StandAside, hookimpl
 from fkat_core.testing import FakeRun
+from harness.jobs import wait_until
 
 
 class Profiler:
@@ -185,6 +186,7 @@ def report_pid(folder, name):
 
 
 def report_standing(folder):
+    wait_until(lambda: os.nice(0) > os.getpriority(os.PRIO_PROCESS, os.getppid()) or os.nice(0) == 19, patience=10)
     (folder / "standing.txt").write_text(f"{os.getsid(0)} {os.getpgrp() == os.getpid()} {os.nice(0)}")
 
 

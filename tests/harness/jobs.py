@@ -18,6 +18,7 @@ from fkat_core import RunFolderError, summarize
 
 HERE = Path(__file__).parent
 PATIENCE = 180
+_ports = itertools.count(os.getpid() * 97)
 
 
 def wait_until(condition, patience=PATIENCE):
@@ -30,9 +31,13 @@ def wait_until(condition, patience=PATIENCE):
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """Below the range that the kernel hands out, and each xdist worker's own, as it may be bound much later."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+    while True:
+        port = 10_000 + next(_ports) % 1000 * 20 + worker % 20
+        with socket.socket() as listener, contextlib.suppress(OSError):
+            listener.bind(("127.0.0.1", port))
+            return port
 
 
 class Zygote:

@@ -26,8 +26,11 @@ def findings_of(jobs, work, steps=60):
 
 
 def test_a_call_that_holds_the_gil_is_caught_at_its_line(jobs):
-    (found,) = findings_of(jobs, "step == 20 and ctypes.PyDLL(None).usleep(1_500_000)")
-    assert (found["kind"], found["step"], found["location"]) == ("slow_step", 20, jobs.line("usleep"))
+    """Which thread gets the GIL next is chance, so on a busy machine such a pause may be reported without its line."""
+    findings = findings_of(jobs, "step % 20 == 0 and ctypes.PyDLL(None).usleep(800_000)", steps=110)
+    assert {found["kind"] for found in findings} == {"slow_step"}
+    assert min(found["step"] for found in findings) == 20
+    assert {found["location"] for found in findings} - {None} == {jobs.line("usleep")}
 
 
 def test_it_is_reported_even_if_other_threads_get_the_gil_first(jobs):

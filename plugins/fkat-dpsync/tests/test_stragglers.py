@@ -4,6 +4,8 @@ import statistics
 import pytest
 
 from fkat_core import RunFolder
+from fkat_dpsync._plugin import DpSync
+from fkat_dpsync._verdict import figures_of, straggler_in
 
 DELAY = 0.1
 
@@ -60,7 +62,9 @@ with fkat_core.Run() as run:
 
 
 def run(jobs, job, slow, ranks=3, **env):
-    finished = jobs.run_ranks(ranks, PARTS + JOBS.get(job, job), slow, **{"FKAT_PLUGINS": "dpsync,loop", **env})
+    # With more ranks than cores, one of them may well be a few milliseconds slower throughout.
+    usual = {"FKAT_PLUGINS": "dpsync,loop", "FKAT_DPSYNC_MIN_DELAY": DELAY / 2}
+    finished = jobs.run_ranks(ranks, PARTS + JOBS.get(job, job), slow, **usual | env)
     assert jobs.summary()["plugin_errors"] == []
     return finished
 
@@ -94,6 +98,13 @@ def test_none_is_named_in_a_clean_run(jobs, job):
     run(jobs, job, "nowhere")
     assert jobs.summary()["findings"] == []
     assert jobs.summary()["metrics"]["dp_sync/group0/sync_s"] > 0
+
+
+@pytest.mark.parametrize(("work", "delay", "is_named"), [(10, 6, True), (10, 4, False), (100, 6, False)])
+def test_by_default_a_delay_counts_from_5_ms_and_a_tenth_of_the_step(work, delay, is_named):
+    peer = figures_of([{"forward": work / 1000, "wait": delay / 1000}] * 9)
+    slow, options = figures_of([{"forward": (work + delay) / 1000}] * 9), DpSync.Options()
+    assert bool(straggler_in({0: peer, 1: slow, 2: peer}, options.min_delay, options.min_share)) == is_named
 
 
 def test_the_verdict_comes_while_the_job_runs_and_is_left_to_the_doctor(jobs):

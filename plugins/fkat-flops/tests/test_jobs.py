@@ -1,5 +1,10 @@
 """Whole jobs, as real processes."""
 
+# For the other ranks' last figures, on a busy machine.
+PATIENT = """
+    import fkat_flops._plugin
+    fkat_flops._plugin._PATIENCE = 60
+"""
 LIGHTNING = """
     import sys
     from harness import tiny
@@ -27,8 +32,8 @@ def test_every_stage_of_a_lightning_job(jobs):
 
 
 def test_totals_over_ddp_ranks(jobs):
-    plain = jobs.run_ranks(2, LIGHTNING, 6)
-    observed = jobs.run_ranks(2, LIGHTNING, 6, FKAT_PLUGINS="flops", FKAT_FLOPS_PEAK_TFLOPS=1)
+    plain = jobs.run_ranks(2, PATIENT + LIGHTNING, 6)
+    observed = jobs.run_ranks(2, PATIENT + LIGHTNING, 6, FKAT_PLUGINS="flops", FKAT_FLOPS_PEAK_TFLOPS=1)
     assert plain[1].stdout.split()[-1] == observed[1].stdout.split()[-1]
     metrics = jobs.summary()["metrics"]
     assert (metrics["flops/step"], metrics["flops/all_ranks/step"]) == (3 * BATCH, 6 * BATCH)
@@ -51,7 +56,7 @@ def test_tensor_parallelism_counts_this_ranks_share(jobs):
                 model(batch).sum().backward()
         torch.distributed.destroy_process_group()
     """
-    jobs.run_ranks(2, script)
+    jobs.run_ranks(2, PATIENT + script)
     metrics = jobs.summary()["metrics"]
     assert (metrics["flops/step"], metrics["flops/all_ranks/step"]) == (2 * 2 * 4 * 16 * 16, 2 * 2 * 4 * 16 * 32)
     assert metrics["throughput/all_ranks/samples"] == 12

@@ -135,7 +135,16 @@ def test_a_real_gpu(tmp_path):
 def test_each_rank_counts_its_own_workers_and_one_speaks_for_the_node(jobs):
     script = """
         from harness.tiny import *
-        trainer().fit(Model(), loader(20, num_workers=2, persistent_workers=True), loader(2))
+        from harness.jobs import wait_until
+        import fkat_core
+
+        class Sampled(Model):
+            def at(self, step):
+                if step == 10:
+                    own = fkat_core.RunFolder(fkat_core.current_run().folder).ranks[self.global_rank]
+                    wait_until(lambda: any(metrics.values.get("hardware/workers") for metrics in own.metrics()))
+
+        trainer().fit(Sampled(), loader(20, num_workers=2, persistent_workers=True), loader(2))
     """
     jobs.run_ranks(2, script, FKAT_PLUGINS="hardware,crash", FKAT_HARDWARE_SCHEDULE="every 2 steps")
     first, second = (

@@ -24,6 +24,11 @@ from fkat_mlflow import _names
 from harness.jobs import free_port, wait_until
 
 
+@pytest.fixture(autouse=True)
+def _time_to_import_the_client_on_a_busy_machine(monkeypatch):
+    monkeypatch.setenv("FKAT_EXIT_DEADLINE", "150")
+
+
 class Server:
     def __init__(self, folder):
         self.folder, self.port = folder, free_port()

@@ -48,10 +48,18 @@ def stopped(jobs):
 
 @pytest.mark.parametrize("signalled", [[0], [1], [0, 1]])
 def test_sigterm_to_any_rank_stops_all_after_one_step(jobs, signalled):
-    ranks = jobs.start_ranks(2, fit(workers=1), FKAT_PLUGINS="shutdown,crash")
+    changes = """
+        def at(self, step, paced=Paced.at):
+            while step == 5 and not os.path.exists("signalled"):
+                time.sleep(0.01)
+            paced(self, step)
+        Paced.at = at
+    """
+    ranks = jobs.start_ranks(2, fit(changes, workers=1), FKAT_PLUGINS="shutdown,crash")
     jobs.wait_for(lambda summary: summary["steps"] > 3)
     for rank in signalled:
         ranks[rank].signal(signal.SIGTERM, group=True)  # the DataLoader's worker too
+    (jobs.folder / "signalled").touch()
     assert [job.wait(143).stdout for job in ranks] == ["", ""]
     summary = stopped(jobs)
     assert (summary["crash"]["cause"], summary["crash"]["exit_code"]) == ("terminated", 143)
@@ -96,7 +104,8 @@ def test_the_summary_has_the_step_in_which_the_signal_came(jobs):
 
 
 def test_sigterm_to_a_job_on_one_device(jobs):
-    job = jobs.start(fit(), FKAT_PLUGINS="all")
+    on_a_busy_machine = "import fkat_core._session; fkat_core._session._HURRIED_REPORTS = 120"
+    job = jobs.start(fit(on_a_busy_machine), FKAT_PLUGINS="all")
     jobs.wait_for(lambda summary: summary["steps"] > 3)
     job.signal(signal.SIGTERM)
     job.wait(143)
@@ -108,6 +117,7 @@ def test_sigterm_under_lightnings_own_launcher_leaves_a_checkpoint_that_resumes(
     jobs.wait_for(lambda summary: summary["world_size"] == 2 and not summary["missing_ranks"] and summary["steps"] > 3)
     job.signal(signal.SIGTERM, group=True)
     job.wait(143)
+    wait_until(lambda: not jobs.survivors())
     summary = stopped(jobs)
     resumed = jobs.run(jobs.write(RESUME, "resume.py"), summary["tags"]["checkpoint"], FKAT_PLUGINS="shutdown")
     assert resumed.stdout.split() == [str(summary["steps"]), str(summary["steps"] + 2)]

@@ -30,7 +30,7 @@ def unobserved(tmp_path_factory, zygote):
 
 
 def run(jobs, *stages, **settings):
-    job = jobs.run(SCRIPT, *stages, FKAT_PLUGINS=",".join(PROFILERS), **settings)
+    job = jobs.run(SCRIPT, *stages, FKAT_PLUGINS=",".join(PROFILERS), FKAT_REPORT_DEADLINE=600, **settings)
     assert jobs.summary()["plugin_errors"] == []
     return job.stdout.splitlines()[-1]
 

@@ -12,6 +12,11 @@ from harness.jobs import wait_until
 BLOCK, HEADER = 32768, 7
 
 
+@pytest.fixture(autouse=True)
+def _time_to_import_the_client_on_a_busy_machine(monkeypatch):
+    monkeypatch.setenv("FKAT_EXIT_DEADLINE", "150")
+
+
 def records(path):
     """An offline run's journal is a LevelDB log of W&B's `Record` messages."""
     from wandb.proto.wandb_internal_pb2 import Record
