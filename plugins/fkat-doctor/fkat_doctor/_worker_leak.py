@@ -26,6 +26,7 @@ class WorkerLeak:
         self._series = Series()
         self._followed: set[int] = set()
         self._growth: Growth | None = None
+        self._close_looks = 12
         self._began = self._due = time.time()
 
     def check(self, final: bool) -> Finding | None:
@@ -50,9 +51,7 @@ class WorkerLeak:
         sizes = {pid: _unshared_bytes(pid) for pid in list(self._workers.pids)}
         self._workers.pids.difference_update(pid for pid, size in sizes.items() if size is None)
         alive = {pid: size for pid, size in sizes.items() if size is not None}
-        # The kernel walks every page for this, so readings become rare as the run goes on.
-        age = now - self._began
-        self._due = now + max(min(age / 12, 30.0), (time.thread_time() - began) * min(5 + 10 * age, 500))
+        self._due = now + self._rest(time.thread_time() - began, now - self._began)
         if not self._followed or not self._followed <= alive.keys():  # a new epoch's workers start from nothing
             self._followed, self._series = set(alive), Series()
         elif self._run.stage == "train" and len(self._series.readings) < 2:
@@ -67,6 +66,13 @@ class WorkerLeak:
             self._growth = growth
             return True
         return False
+
+    def _rest(self, cost: float, age: float) -> float:
+        """The kernel walks every page for a reading, so they become rare, but for the few that a verdict needs."""
+        readings, times_the_cost = self._series.readings, min(5 + 10 * age, 500)
+        if self._close_looks and (len(readings) < 2 or readings[-1].size - readings[0].size > _SUSPICIOUS):
+            self._close_looks, times_the_cost = self._close_looks - 1, 4
+        return max(min(age / 12, 30.0), cost * times_the_cost)
 
 
 def _unshared_bytes(pid: int) -> int | None:

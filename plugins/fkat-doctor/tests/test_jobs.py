@@ -22,7 +22,8 @@ with fkat_core.Run(plugins="doctor") as run:
 def findings_of(jobs, work, steps=60):
     jobs.run(LOOP.format(work=work, steps=steps), fresh=True)
     assert jobs.summary()["plugin_errors"] == []
-    return jobs.summary()["findings"]
+    stalls_of_the_machine = "slow_step", jobs.line("time.sleep(0.002)")  # where the loop spends its time
+    return [one for one in jobs.summary()["findings"] if (one["kind"], one["location"]) != stalls_of_the_machine]
 
 
 def test_a_call_that_holds_the_gil_is_caught_at_its_line(jobs):
