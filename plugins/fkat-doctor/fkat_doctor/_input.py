@@ -5,8 +5,8 @@ from fkat_doctor._case import Case
 from fkat_doctor._profile import Sample, by_line, hottest, listing, place, seconds_of, sharpest
 from fkat_doctor._steps import Stretch
 
-_UNSEEN = 2e-5  # less than any DataLoader takes
-_SHORTEST_WAIT = 0.004
+_UNSEEN = 2e-4  # well above what marking an empty input phase takes, which is 20 µs with cold caches
+SHORTEST_WAIT = 0.004
 """For a batch. An ordinary DataLoader takes up to this long, which is much of a tiny model's step."""
 _CLEAR_WAIT = 0.010
 _WAIT_WITHOUT_A_LINE = 0.025
@@ -24,18 +24,14 @@ def with_input_from_samples(stretch: Stretch) -> Stretch:
     share -= (share * (1 - share) / len(stretch.samples)) ** 0.5  # its standard error
     wait = min(max(share, 0) * stretch.seconds, stretch.means["forward"])
     return stretch._replace(
-        means=stretch.means | {"input": wait, "forward": stretch.means["forward"] - wait},
+        means=stretch.means | {"input": stretch.means["input"] + wait, "forward": stretch.means["forward"] - wait},
         samples=[sample._replace(phase="input") if is_input(sample) else sample for sample in stretch.samples],
     )
 
 
-def may_wait_for_input(recorded: float, step: float) -> bool:
-    return (recorded if recorded > _UNSEEN else step) > _SHORTEST_WAIT
-
-
 def is_input_heavy(stretch: Stretch) -> bool:
     wait = stretch.means["input"] / stretch.means["batches"]
-    return wait >= _SHORTEST_WAIT and stretch.means["input"] >= stretch.seconds * (0.25 if wait > _CLEAR_WAIT else 0.4)
+    return wait >= SHORTEST_WAIT and stretch.means["input"] >= stretch.seconds * (0.25 if wait > _CLEAR_WAIT else 0.4)
 
 
 def check_input(case: Case, stretch: Stretch) -> Finding | None:
@@ -58,7 +54,7 @@ def check_input(case: Case, stretch: Stretch) -> Finding | None:
         lines = by_line(sample for sample in own if sample.spot.doing not in ("framework", "workers", "worker start"))
         explained = sum(lines.values()) / seconds_of(own)
     wait = stretch.means["input"]
-    if wait * (1 - queued) / stretch.means["batches"] < (_SHORTEST_WAIT if explained > 0.6 else _WAIT_WITHOUT_A_LINE):
+    if wait * (1 - queued) / stretch.means["batches"] < (SHORTEST_WAIT if explained > 0.6 else _WAIT_WITHOUT_A_LINE):
         return None
     if explained < 0.2:
         lines = by_line(own)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from fkat_core import Finding
 from fkat_doctor._case import Case
 from fkat_doctor._checkpoints import Checkpoints
-from fkat_doctor._input import check_input, is_input_heavy, may_wait_for_input, with_input_from_samples
+from fkat_doctor._input import SHORTEST_WAIT, check_input, is_input_heavy, with_input_from_samples
 from fkat_doctor._pauses import Pauses
 from fkat_doctor._ranks import SHORTEST_DELAY, Ranks
 from fkat_doctor._slowdown import Slowdown
@@ -40,8 +40,7 @@ class Timing:
         case, recent = self.case, self.case.steps.recent
         if slowdown := self._slowdown.check(final):
             yield slowdown
-        may_straggle = self._ranks and mean(recent["seconds"]) > SHORTEST_DELAY
-        worth_a_look = may_straggle or may_wait_for_input(mean(recent["input"]), mean(recent["seconds"]))
+        worth_a_look = mean(recent["seconds"]) > min(SHORTEST_WAIT, SHORTEST_DELAY)
         stretch = case.steps.stretch(case.sampler.samples) if worth_a_look else None
         stretch = stretch and with_input_from_samples(stretch)
         self._input_heavy = stretch is not None and is_input_heavy(stretch)

@@ -60,6 +60,31 @@ def test_the_first_steps_of_a_slowdown_are_no_pauses(jobs):
     assert (found["kind"], found["step"]) == ("slowdown", 31)
 
 
+def test_input_outside_a_quick_iterator_is_found_by_its_name(jobs):
+    jobs.run(
+        """
+        import time, fkat_core
+
+        def indices():
+            for index in range(80):
+                until = time.perf_counter() + 4e-5
+                while time.perf_counter() < until:
+                    pass
+                yield index
+
+        def load_batch(index):
+            time.sleep(0.025)
+
+        with fkat_core.Run(plugins="doctor") as run:
+            for index in run.steps(indices()):
+                with run.phase("forward"):
+                    load_batch(index)
+        """,
+        fresh=True,
+    )
+    assert ("input_bound", jobs.line("time.sleep")) in [(f["kind"], f["location"]) for f in jobs.summary()["findings"]]
+
+
 def test_a_finding_is_logged_while_the_job_runs(jobs):
     job = jobs.start(LOOP.format(work="time.sleep(1 if step == 20 else 0)", steps=10**9), fresh=True)
     jobs.wait_for(lambda summary: summary["findings"])
