@@ -1,10 +1,7 @@
 """Whole jobs, as real processes."""
 
-# For the other ranks' last figures, on a busy machine.
-PATIENT = """
-    import fkat_flops._plugin
-    fkat_flops._plugin._PATIENCE = 60
-"""
+import textwrap
+
 LIGHTNING = """
     import sys
     from harness import tiny
@@ -17,6 +14,11 @@ LIGHTNING = """
 """
 FORWARD = 2 * 4 * (16 * 32 + 32)
 BATCH = 3 * FORWARD - 2 * 4 * 16 * 32  # the data needs no gradient
+
+
+def patient(script):
+    """On a busy machine, the other ranks' last figures may be late."""
+    return "import fkat_flops._plugin; fkat_flops._plugin._PATIENCE = 60" + textwrap.dedent(script)
 
 
 def test_every_stage_of_a_lightning_job(jobs):
@@ -32,8 +34,8 @@ def test_every_stage_of_a_lightning_job(jobs):
 
 
 def test_totals_over_ddp_ranks(jobs):
-    plain = jobs.run_ranks(2, PATIENT + LIGHTNING, 6)
-    observed = jobs.run_ranks(2, PATIENT + LIGHTNING, 6, FKAT_PLUGINS="flops", FKAT_FLOPS_PEAK_TFLOPS=1)
+    plain = jobs.run_ranks(2, patient(LIGHTNING), 6)
+    observed = jobs.run_ranks(2, patient(LIGHTNING), 6, FKAT_PLUGINS="flops", FKAT_FLOPS_PEAK_TFLOPS=1)
     assert plain[1].stdout.split()[-1] == observed[1].stdout.split()[-1]
     metrics = jobs.summary()["metrics"]
     assert (metrics["flops/step"], metrics["flops/all_ranks/step"]) == (3 * BATCH, 6 * BATCH)
@@ -56,7 +58,7 @@ def test_tensor_parallelism_counts_this_ranks_share(jobs):
                 model(batch).sum().backward()
         torch.distributed.destroy_process_group()
     """
-    jobs.run_ranks(2, PATIENT + script)
+    jobs.run_ranks(2, patient(script))
     metrics = jobs.summary()["metrics"]
     assert (metrics["flops/step"], metrics["flops/all_ranks/step"]) == (2 * 2 * 4 * 16 * 16, 2 * 2 * 4 * 16 * 32)
     assert metrics["throughput/all_ranks/samples"] == 12
