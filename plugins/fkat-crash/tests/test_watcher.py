@@ -1,6 +1,7 @@
 import json
 import signal
 import sys
+import threading
 import time
 import types
 
@@ -8,6 +9,8 @@ import psutil
 import pytest
 
 import fkat_core
+from fkat_core._cli.steering import _dump_by_signal
+from fkat_core._store.reader import RunFolder
 from fkat_crash._watcher import COMPILING_TIMEOUT, SHORTEST_TIMEOUT, SLOW_WORK_TIMEOUT, Patience
 from harness.jobs import wait_until
 
@@ -60,6 +63,15 @@ def test_a_watcher_that_comes_late_does_not_put_the_death_late(jobs):
     time.sleep(1.5)
     watcher.resume()
     assert ended(jobs)["crash"]["time"] < dead_by + 1
+
+
+def test_a_stack_dump_that_comes_late_is_waited_for(jobs):
+    job = start(jobs, WAIT_FOR_FILE)
+    jobs.wait_for(lambda summary: summary["steps"] == 4)
+    process = RunFolder(jobs.run_folder).ranks[0]
+    job.signal(signal.SIGSTOP)
+    threading.Timer(0.5, job.signal, [signal.SIGCONT]).start()
+    assert "train.py" in _dump_by_signal(process)
 
 
 def test_sigterm_to_the_group_ends_the_job_as_it_would_without_us(jobs):

@@ -21,6 +21,7 @@ from hypothesis import given, strategies
 from fkat_core import Finding, Metrics, SettingsError, hookimpl
 from fkat_core.testing import Delivered, FakeRun, check_sink
 from fkat_mlflow import _names
+from fkat_mlflow._rest import RestClient
 from harness.jobs import free_port, wait_until
 
 
@@ -301,6 +302,20 @@ def test_ranks_with_no_shared_folder_reach_one_run_and_a_failure_stands(tracker,
 
     jobs.run("import fkat_core\nwith fkat_core.Run(dir='node2'): pass", fresh=True, **tracker.env)
     assert tracker.run.info.status == "FINISHED", "a requeue that succeeds"
+
+
+def test_a_peer_that_fails_the_run_as_soon_as_it_exists_is_not_overruled(tracker, tmp_path, monkeypatch):
+    find_run = RestClient.find_run
+
+    def find_run_and_fail_it(*arguments):
+        if run_id := find_run(*arguments):
+            tracker.client.set_terminated(run_id, "FAILED")
+        return run_id
+
+    monkeypatch.setattr(RestClient, "find_run", find_run_and_fail_it)
+    with FakeRun(tmp_path, {"mlflow": None}, mlflow=tracker.options) as run:
+        run.log_metrics({"loss": 1})
+    assert (tracker.run.info.status, tracker.run.data.metrics) == ("FAILED", {"loss": 1})
 
 
 def test_a_refusal_costs_one_warning_and_sync_delivers_later(tracker, tmp_path, jobs, capsys):

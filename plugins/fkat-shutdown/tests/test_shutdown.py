@@ -82,6 +82,24 @@ def test_workers_that_outlive_the_loop_still_end_with_the_trainer(jobs, send):
     assert jobs.survivors() == []
 
 
+def test_a_worker_that_is_signalled_well_before_its_trainer_lives_until_the_stop(jobs):
+    changes = """
+        import multiprocessing, subprocess
+        import fkat_core._termination
+        fkat_core._termination._SLOWEST_TRAINER = 60  # a busy machine may stretch the sleep
+
+        def at(self, step):
+            if step == 5:
+                (worker,) = multiprocessing.active_children()
+                subprocess.run(f"kill -TERM {worker.pid}", shell=True, check=True)  # not from its trainer
+                time.sleep(1.5)
+                signal.raise_signal(signal.SIGTERM)
+        Paced.at = at
+    """
+    jobs.run(fit(changes, workers=1), FKAT_PLUGINS="shutdown", expect=143)
+    assert stopped(jobs)["steps"] == 5
+
+
 def test_a_stop_during_validation_counts_in_batches(jobs):
     changes = "Paced.validation_step = lambda self, *_: self.global_step and signal.raise_signal(signal.SIGTERM)"
     job = jobs.run(fit(changes).replace("loader(1000", "loader(5"), FKAT_PLUGINS="shutdown", expect=143)
