@@ -64,6 +64,8 @@ class FkatCallback(Callback):
         options: dict[str, Any] | None = None,
         **settings: Any,
     ) -> None:
+        # The script may have imported the other package since, and Lightning 2.4 refuses a foreign callback.
+        Callback.__bases__ = _callback_classes()
         named = {"plugins": plugins, "dir": dir, "run_id": run_id, "config": config}
         self._settings = {**named, **(options or {}), **settings}
         self._is_automatic = False

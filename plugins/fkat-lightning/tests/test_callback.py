@@ -149,6 +149,7 @@ def test_the_other_package_works_with_a_callback_imported_before_it(spied):
                 self.net = network()
             training_step, configure_optimizers, at, loss = (
                 Model.training_step, Model.configure_optimizers, Model.at, Model.loss)
+        assert isinstance(FkatCallback(), pl.Callback)
         for callbacks in ([], [FkatCallback()]):
             pl.Trainer(max_epochs=1, logger=False, accelerator="cpu", callbacks=callbacks).fit(Old(), loader(2))
         """
