@@ -44,6 +44,12 @@ def _own_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def patient_exit(monkeypatch):
+    """Gives a sink the time to import its tracker's client on a busy machine."""
+    monkeypatch.setenv("FKAT_EXIT_DEADLINE", "150")
+
+
 @pytest.fixture(scope="session")
 def zygote():
     zygote = Zygote()

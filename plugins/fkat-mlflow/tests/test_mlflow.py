@@ -24,10 +24,7 @@ from fkat_mlflow import _names
 from fkat_mlflow._rest import RestClient
 from harness.jobs import free_port, wait_until
 
-
-@pytest.fixture(autouse=True)
-def _time_to_import_the_client_on_a_busy_machine(monkeypatch):
-    monkeypatch.setenv("FKAT_EXIT_DEADLINE", "150")
+pytestmark = pytest.mark.usefixtures("patient_exit")
 
 
 class Server:

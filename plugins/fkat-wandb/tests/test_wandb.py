@@ -11,10 +11,7 @@ from harness.jobs import wait_until
 
 BLOCK, HEADER = 32768, 7
 
-
-@pytest.fixture(autouse=True)
-def _time_to_import_the_client_on_a_busy_machine(monkeypatch):
-    monkeypatch.setenv("FKAT_EXIT_DEADLINE", "150")
+pytestmark = pytest.mark.usefixtures("patient_exit")
 
 
 def records(path):
