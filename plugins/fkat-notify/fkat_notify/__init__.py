@@ -1,0 +1,1 @@
+"""Sends one message on a crash or a hang, to a webhook or a command."""

@@ -1,0 +1,90 @@
+"""The options, and how the two that are secret reach the watcher without touching the run folder."""
+
+import os
+import shlex
+import urllib.parse
+from typing import Annotated, Literal
+
+import attrs
+
+from fkat_core import Seconds, option
+
+Event = Literal["crash", "hang", "recovered", "finding", "stopped", "finished"]
+
+_URL, _COMMAND = "_FKAT_NOTIFY_URL", "_FKAT_NOTIFY_COMMAND"
+_HIDDEN = "_FKAT_NOTIFY_WEBHOOK"
+
+
+@attrs.frozen
+class Secret:
+    """Reads as the core's mark for a hidden value, so it is neither shown nor recorded."""
+
+    value: str = attrs.field(repr=False)
+
+    def __str__(self) -> str:
+        return "***"
+
+
+def hide(url: str | None) -> None:
+    """The core redacts the value of a variable with such a name in all that it writes, as in a traceback's source."""
+    _set(_HIDDEN, url)
+
+
+def _set(variable: str, value: str | None) -> None:
+    if value:
+        os.environ[variable] = value
+    else:
+        os.environ.pop(variable, None)
+
+
+def _url(value: object) -> Secret:
+    url = str(value)
+    try:
+        parts = urllib.parse.urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not (is_valid and url.isascii() and url.isprintable() and " " not in url):
+        hide(url.replace("\0", ""))  # or the core's error would quote it
+        raise ValueError("expected an http or https URL, in ASCII with no spaces. For another service, set a command")
+    return Secret(url)
+
+
+def _command(value: object) -> Secret:
+    command = shlex.join(map(str, value)) if isinstance(value, list | tuple) else value
+    if not isinstance(command, str) or not command or "\0" in command:
+        raise ValueError("expected a shell command, or a list of a program and its arguments")
+    return Secret(command)
+
+
+@attrs.frozen
+class Options:
+    url: Annotated[Secret, _url] | None = option(None, "A webhook, such as Slack's, that gets a POST of JSON")
+    command: Annotated[Secret, _command] | None = option(None, "A shell command that gets the JSON on standard input")
+    events: tuple[Event, ...] = option(
+        ("crash", "hang", "recovered"), "Any of crash, hang, recovered, finding, stopped and finished"
+    )
+    timeout: Seconds = option(10.0, "How long the webhook or the command may take", minimum=0.1)
+    settle: Seconds = option(1.5, "How long the ranks get to report before one is blamed", minimum=0.1)
+
+
+@attrs.frozen(repr=False)
+class Destination:
+    url: str | None
+    command: str | None
+
+    @classmethod
+    def of(cls, options: Options) -> "Destination":
+        return cls(options.url.value if options.url else None, options.command.value if options.command else None)
+
+    @classmethod
+    def inherited(cls) -> "Destination":
+        return cls(os.environ.get(_URL), os.environ.get(_COMMAND))
+
+    def __bool__(self) -> bool:
+        return bool(self.url or self.command)
+
+    def hand_down(self) -> None:
+        """To the processes that this one starts from now on."""
+        _set(_URL, self.url)
+        _set(_COMMAND, self.command)

@@ -1,0 +1,71 @@
+"""This process's attempt at the job, as far as the run folder shows it."""
+
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+from fkat_core import Process, Run, RunFolder, summarize
+
+_PROBE_PATIENCE = 3.0
+_PROBE_AGAIN = {True: 5.0, False: 120.0}
+
+
+class View:
+    """`first` and `last` are when the attempt's processes opened their records, and `ranks` are those in sight."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._root = run.folder
+        self._probe_at = 0.0
+        self.first = self.last = self.own().opened
+        self.ranks = {run.rank}
+        self.is_alone = False
+        """The folder cannot be written, so each rank has to decide for itself."""
+
+    @property
+    def ledger_folder(self) -> Path:
+        return self._root / ".notify"
+
+    @property
+    def is_partial(self) -> bool:
+        return len(self.ranks) < self._run.world_size
+
+    def own(self) -> Process:
+        return Process(self._run.process_folder)
+
+    def avoid_frozen_mount(self) -> None:
+        """A frozen mount is a common cause of hangs. Then the local copy of this rank's record has to do."""
+        local = self._run.process_folder.parents[2]
+        if local != self._run.folder and time.monotonic() >= self._probe_at:
+            answers = _answers(self._run.folder)
+            self._root = self._run.folder if answers else local
+            self._probe_at = time.monotonic() + _PROBE_AGAIN[answers]
+
+    def refresh(self) -> RunFolder:
+        """This reads every rank's record, so only the holder of the claim calls it."""
+        folder, name = RunFolder(self._root), self._run.process_folder.name
+        attempts = getattr(folder, "attempts", [list(folder.ranks.values())])
+        attempt = next((one for one in attempts if name in (p.folder.name for p in one)), None)
+        if attempt:
+            self.first, self.last = min(p.opened for p in attempt), max(p.opened for p in attempt)
+            self.ranks = {self._run.rank} if self.is_alone else {process.rank for process in attempt}
+            # A launcher may have restarted the job already, and the summary is of the newest processes.
+            folder.processes = [process for process in folder.processes if process.opened <= self.last]
+            folder.ranks = {process.rank: process for process in sorted(attempt, key=lambda p: p.rank)}
+            folder.world_size = self._run.world_size
+        return folder
+
+    def summary(self) -> dict[str, Any]:
+        return summarize(self.refresh())
+
+
+def _answers(folder: Path) -> bool:
+    """From a process, as a thread that is stuck in a mount can keep the job from ending."""
+    quiet = subprocess.DEVNULL
+    probe = subprocess.Popen(["touch", folder / ".notify-probe"], stdin=quiet, stdout=quiet, stderr=quiet, cwd="/")
+    try:
+        return probe.wait(_PROBE_PATIENCE) == 0
+    except subprocess.TimeoutExpired:
+        probe.kill()
+        return False
