@@ -1,0 +1,1 @@
+"""Sends progress, step times, findings and crashes to Prometheus."""

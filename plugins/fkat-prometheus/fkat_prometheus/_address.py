@@ -1,0 +1,34 @@
+"""A Pushgateway's URL, as people write it."""
+
+import re
+from urllib.parse import quote, unquote, urlsplit
+
+from fkat_core import redact
+
+_PARTS = re.compile(r"(?:(?P<scheme>[a-zA-Z][\w+.-]*)://)?(?:(?P<credentials>.*)@)?(?P<place>.*)", re.DOTALL)
+
+
+def gateway_url(value: object) -> str:
+    """With a scheme, and with its credentials escaped, so that the core knows them for a secret."""
+    parts = _PARTS.fullmatch(text := str(value))
+    assert parts
+    credentials = ":".join(quote(unquote(part), safe="") for part in (parts["credentials"] or "").split(":", 1))
+    place = parts["place"].rstrip("/").removesuffix("/metrics")
+    url = f"{(parts['scheme'] or 'http').lower()}://{credentials}{'@' * bool(credentials)}{place}"
+    # The core's error quotes the text. If that would show the credentials, the plugin complains at its start.
+    if not credentials or parts["credentials"] not in redact(text):
+        check(url)
+    return url
+
+
+def check(url: str) -> None:
+    """Raises ValueError, with no part of the URL in it."""
+    try:
+        parts = urlsplit(url)
+        is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_sound = False
+    if not is_sound or re.search(r"[^!-~]|[?#]", url):
+        raise ValueError("expected a Pushgateway's address, such as http://pushgateway:9091")
+    if "/metrics/job" in parts.path:
+        raise ValueError("leave out /metrics/job and what follows. The job's name is set by FKAT_PROMETHEUS_JOB")

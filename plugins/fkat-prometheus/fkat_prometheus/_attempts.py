@@ -1,0 +1,16 @@
+"""A process among the others that have had its rank, before and after a restart."""
+
+from fkat_core import Process, Run
+
+
+class Attempts:
+    def __init__(self, run: Run) -> None:
+        self.own = Process(run.process_folder)
+        # Not through RunFolder, which would have every rank read every other's files.
+        found = [Process(folder) for folder in run.folder.glob(f"ranks/{run.rank}/[!.]*") if folder.is_dir()]
+        found.sort(key=lambda process: process.opened)
+        self.earlier = [process for process in found if process.opened < self.own.opened]
+        self.is_superseded = any(process.opened > self.own.opened for process in found)
+
+    def step_reached_before(self) -> int:
+        return next((step for process in reversed(self.earlier) if (step := process.last_step)), 0)

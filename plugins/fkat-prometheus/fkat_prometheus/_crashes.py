@@ -1,0 +1,36 @@
+"""Crashes, as one group for each cause, which all ranks share. So a rank that is ended does not hide one that died."""
+
+from fkat_core import Crash, Process, Run
+from fkat_prometheus._series import Group, unlabelled
+
+_LOST_PEER = "lost_peer"
+
+
+def current_crash(run: Run, process: Process) -> list[Group]:
+    """The process's as its journal has it now, or the crash that led to it. Empty if there is none."""
+    if (crash := process.crash) is None:
+        return []
+    culprit = run.culprit()
+    if culprit is None and run.crash and crash.cause == "exception":
+        return [_group(crash, _LOST_PEER)]
+    is_current = culprit and culprit.time >= process.started  # and not left from before a restart
+    if culprit and is_current and (crash.cause != "hang" or culprit.cause == "hang"):  # a hang may be withdrawn
+        crash = culprit
+    return [_group(crash, crash.cause)]
+
+
+def withdrawn_crashes(process: Process) -> list[Group]:
+    """Empty groups, for the causes that the process has got over. The current crash may fill one again."""
+    current = process.crash
+    earlier = (event for event in process.events("crash") if not current or event["time"] < current.time)
+    causes = {event["cause"] for event in earlier}
+    if "exception" in causes:
+        causes.add(_LOST_PEER)
+    return [Group({"cause": cause}, []) for cause in sorted(causes)]
+
+
+def _group(crash: Crash, cause: str) -> Group:
+    samples = unlabelled(
+        fkat_crash_timestamp_seconds=crash.time, fkat_crash_rank=crash.rank, fkat_crash_step=crash.step
+    )
+    return Group({"cause": cause}, samples)

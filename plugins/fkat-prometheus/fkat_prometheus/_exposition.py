@@ -1,0 +1,40 @@
+"""Samples in Prometheus's text format, and back. It uses no registry, and so none of the client's modes."""
+
+import re
+from collections.abc import Iterable
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+
+from fkat_prometheus._series import METRICS, Sample
+
+
+class _Families(Collector):
+    def __init__(self, samples: Iterable[Sample]) -> None:
+        self._families = {
+            name: Metric(name.removesuffix("_total"), text, kind) for name, (kind, text) in METRICS.items()
+        }
+        for sample in samples:
+            self._families[_family_of(sample.name)].add_sample(*sample)
+
+    def collect(self) -> Iterable[Metric]:
+        return [family for family in self._families.values() if family.samples]
+
+
+def to_text(samples: Iterable[Sample]) -> bytes:
+    return generate_latest(_Families(samples))
+
+
+def from_text(text: str) -> list[Sample]:
+    """Those that are ours. Raises ValueError if it is not in the format."""
+    found = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
+    return [
+        Sample(one.name, one.labels, one.value)
+        for one in found
+        if _family_of(one.name) in METRICS and "run" in one.labels
+    ]
+
+
+def _family_of(name: str) -> str:
+    return re.sub(r"_(bucket|count|sum)$", "", name)

@@ -1,0 +1,47 @@
+"""Replaces and deletes groups at a Pushgateway."""
+
+import base64
+import http.client
+import urllib.error
+import urllib.request
+from urllib.parse import unquote_to_bytes, urlsplit
+
+from fkat_prometheus._exposition import to_text
+from fkat_prometheus._series import Group
+
+_TIMEOUT = 10.0
+_PASSING = (404, 408, 429)  # an ingress answers 404 while the gateway behind it is being replaced
+
+
+class Refused(Exception):
+    """The same request would be refused again."""
+
+
+def push(url: str, job: str, group: Group) -> None:
+    parts = urlsplit(url)
+    credentials, _, host = parts.netloc.rpartition("@")
+    gateway = f"{parts.scheme}://{host}{parts.path}"
+    key = "".join(f"/{name}@base64/{_encoded(value)}" for name, value in {"job": job, **group.labels}.items())
+    request = urllib.request.Request(
+        f"{gateway}/metrics{key}",
+        to_text(group.samples) or None,
+        {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"},
+        method="PUT" if group.samples else "DELETE",
+    )
+    if credentials:
+        login = unquote_to_bytes(credentials if ":" in credentials else f"{credentials}:")
+        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login).decode()}")
+    try:
+        urllib.request.urlopen(request, timeout=_TIMEOUT).close()
+    except urllib.error.HTTPError as error:
+        # Only the gateway's own complaint about the samples is quoted, as a proxy's page may repeat the request.
+        detail = f": {error.read(200).decode(errors='replace').strip()}" if error.code == 400 else ""
+        kind = Refused if error.code < 500 and error.code not in _PASSING else OSError
+        raise kind(f"{gateway} answered {error.code} {error.reason}{detail}") from None
+    except (OSError, http.client.HTTPException) as error:
+        raise OSError(f"no answer from {gateway}: {getattr(error, 'reason', error)}") from None
+
+
+def _encoded(value: str) -> str:
+    """The only form in which any text gets through a URL's path, and the proxies on its way."""
+    return base64.urlsafe_b64encode(value.encode()).decode()

@@ -1,0 +1,97 @@
+"""Decides what each rank sends, and when."""
+
+import time
+
+from fkat_core import Finding, Process, Run, StandAside, hookimpl
+from fkat_prometheus import _address, _options
+from fkat_prometheus._attempts import Attempts
+from fkat_prometheus._crashes import current_crash, withdrawn_crashes
+from fkat_prometheus._findings import Findings
+from fkat_prometheus._outbox import Outbox
+from fkat_prometheus._progress import LiveProgress, recorded_progress
+from fkat_prometheus._series import Group
+
+_REPEAT_AFTER = 300.0
+
+
+class PrometheusSink:
+    """Sends progress, step times, findings and crashes to a Pushgateway, or to a file for node_exporter."""
+
+    Options = _options.Options
+
+    def __init__(self, options: _options.Options) -> None:
+        self._options = options
+        self._crashes: list[Group] = []
+        self._crash_has_changed = self._has_closed = False
+        self._told: dict[str, Group] = {}  # findings, by kind
+        self._repeat_at = 0.0
+
+    @hookimpl
+    def on_start(self, run: Run) -> None:
+        options = self._options
+        if not (options.url or options.textfile):
+            raise StandAside
+        self._outbox, self._findings = Outbox(run, options), Findings(run.rank)
+        if options.url:
+            _address.check(options.url)
+        if run.rank == 0 and options.textfile and options.textfile.suffix not in ("", ".prom"):
+            run.warn(f"node_exporter reads only files that end in .prom, and will pass over {options.textfile.name}.")
+        self._progress = LiveProgress(run, options.interval) if run.rank == 0 and not run.reopened else None
+
+    @hookimpl
+    def publish_finding(self, run: Run, finding: Finding) -> None:
+        if not run.reopened:
+            self._findings.add(finding, time.time())
+
+    @hookimpl
+    def on_crash(self) -> None:
+        self._crash_has_changed = True
+
+    @hookimpl
+    def on_recover(self) -> None:
+        self._crash_has_changed = True
+
+    @hookimpl
+    def flush_sink(self, run: Run) -> None:
+        is_closing = run.closing
+        if not run.reopened:
+            self._gather_news(run, is_closing)
+        elif not self._has_closed:
+            self._gather_record(run)
+        self._has_closed = is_closing
+        self._outbox.send()
+
+    @hookimpl
+    def on_finish(self) -> None:
+        self._outbox.close()
+
+    def _gather_news(self, run: Run, is_closing: bool) -> None:
+        if self._progress:
+            self._outbox.put(self._progress.news())
+        # A hang is over too if the run has come to a good end.
+        if self._crash_has_changed or (self._crashes and is_closing and not self._has_closed):
+            process = Process(run.process_folder)
+            self._crashes = current_crash(run, process)
+            self._outbox.put(withdrawn_crashes(process) + self._crashes)
+            self._crash_has_changed = False
+        # Repeats bring costs up to date, and refill a gateway that has restarted. The more ranks, the rarer.
+        if time.monotonic() >= self._repeat_at:
+            self._repeat_at = time.monotonic() + max(_REPEAT_AFTER, run.world_size)
+            self._told.clear()
+            self._outbox.put(self._crashes)
+        for group in self._findings.groups():
+            told = self._told.get(kind := group.labels["kind"])
+            if told is None or (told != group and (is_closing or run.rank == 0)):
+                self._told[kind] = group
+                self._outbox.put([group])
+
+    def _gather_record(self, run: Run) -> None:
+        """All of it, whatever was delivered before, as a gateway keeps no history."""
+        attempts = Attempts(run)
+        if not attempts.is_superseded:
+            self._outbox.put([recorded_progress(run, attempts)] if run.rank == 0 else [])
+            self._outbox.put(withdrawn_crashes(attempts.own))
+        self._outbox.put(current_crash(run, attempts.own))
+        for event, finding in zip(attempts.own.events("finding"), attempts.own.findings, strict=True):
+            self._findings.add(finding, event["time"])
+        self._outbox.put(self._findings.groups())

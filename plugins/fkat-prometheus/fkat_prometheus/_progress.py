@@ -1,0 +1,90 @@
+"""Rank 0's progress, which stands for the job's."""
+
+import functools
+import threading
+import time
+
+from fkat_core import Run
+from fkat_prometheus._attempts import Attempts
+from fkat_prometheus._series import Group, Sample, unlabelled
+from fkat_prometheus._tally import STAGES, Tally
+
+_STATES = ("starting", "running", "idle", "finished", "stopped", "failed")
+_READ_EVERY = 0.5
+
+
+class LiveProgress:
+    """That of this process. Make it in `on_start`."""
+
+    def __init__(self, run: Run, interval: float) -> None:
+        self._run = run
+        self._interval = interval
+        self._feed = run.step_feed()
+        self._tally = Tally()
+        self._lock = threading.Lock()
+        self._told: tuple[str, bool] | None = None
+        self._due = 0.0
+        run.every(_READ_EVERY, self._read)  # the feed would overflow while the sink's thread waits for a gateway
+
+    def news(self) -> list[Group]:
+        run = self._run
+        is_last = run.closing  # asked first, so that the last figures have every step
+        self._read()
+        with self._lock:
+            state, samples, last_step = self._state(), self._tally.samples(), self._tally.last_time
+        if (state, is_last) == self._told and time.monotonic() < self._due:
+            return []
+        self._told, self._due = (state, is_last), time.monotonic() + self._interval
+        now = time.time()
+        progressed = max(last_step or 0, int(now - run.activity().seconds))
+        return [_group(run, self._attempts, state, samples, heartbeat=now, progressed=progressed)]
+
+    @functools.cached_property
+    def _attempts(self) -> Attempts:
+        return Attempts(self._run)
+
+    def _read(self) -> None:
+        with self._lock:
+            self._tally.add_steps(self._feed.table())
+            self._tally.add_time(self._feed.time_outside_steps())
+
+    def _state(self) -> str:
+        run, steps = self._run, self._tally.steps
+        if run.status != "running":
+            return run.status
+        # Lightning validates a little before its first step, which may still have to compile.
+        if not any(steps.values()) or (run.stage == "train" and not steps["train"]):
+            return "starting"
+        # A plain loop whose data has run out may be done, or be evaluating in a way that we cannot see.
+        is_outside_loop = run.bridge.trainer is None and run.driver.between_epochs and not run.driver.in_batch
+        return "idle" if run.stage is None or is_outside_loop else "running"
+
+
+def recorded_progress(run: Run, attempts: Attempts) -> Group:
+    """That of a process which is dead or frozen, from the run folder."""
+    process, tally = attempts.own, Tally()
+    for stage in STAGES:
+        for table in process.steps(stage):
+            tally.add_steps(table)
+    for table in process.steps("between"):
+        tally.add_time(table.time_spent())
+    progressed = tally.last_time or process.opened
+    if run.status == "running":  # its journal's last line is the watcher's, and so no sign of life
+        state = "running" if tally.last_time else "starting"
+        return _group(run, attempts, state, tally.samples(), heartbeat=progressed, progressed=progressed)
+    ended = process.last_event("end", "dead")
+    heartbeat = ended["time"] if ended else process.last_seen
+    return _group(run, attempts, run.status, tally.samples(), heartbeat=heartbeat, progressed=progressed)
+
+
+def _group(run: Run, attempts: Attempts, state: str, sums: list[Sample], heartbeat: float, progressed: float) -> Group:
+    states = [Sample("fkat_run_state", {"state": one}, int(one == state)) for one in _STATES]
+    figures = unlabelled(
+        fkat_step=run.step or attempts.step_reached_before(),  # until a restart has loaded its checkpoint
+        fkat_ranks=run.world_size,
+        fkat_restarts_total=len(attempts.earlier),
+        fkat_start_timestamp_seconds=attempts.own.started,
+        fkat_heartbeat_timestamp_seconds=heartbeat,
+        fkat_last_progress_timestamp_seconds=progressed,
+    )
+    return Group({}, states + figures + sums)

@@ -1,0 +1,38 @@
+"""The helper process, which alone imports prometheus_client and touches the destinations."""
+
+from pathlib import Path
+
+from fkat_core.toolkit import serve
+from fkat_prometheus import _gateway, _textfile
+from fkat_prometheus._series import Group, Sample
+
+
+class Service:
+    def send(
+        self, sent: list[Group], labels: dict[str, str], textfile: str | None, url: str | None, job: str
+    ) -> str | None:
+        """One destination's failure does not hold up the other. Returns the gateway's refusal, if any."""
+        groups = [
+            Group(key, [Sample(name, labels | key | own, value) for name, own, value in samples])
+            for key, samples in sent
+        ]
+        try:
+            if textfile:
+                _textfile.update(Path(textfile), groups)
+        finally:
+            refusal = _push(url, job, groups) if url else None
+        return refusal
+
+
+def _push(url: str, job: str, groups: list[Group]) -> str | None:
+    refusal = None
+    for group in groups:
+        try:
+            _gateway.push(url, job, group)
+        except _gateway.Refused as error:
+            refusal = str(error)
+    return refusal
+
+
+if __name__ == "__main__":
+    serve(Service())
