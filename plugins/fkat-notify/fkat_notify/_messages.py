@@ -59,7 +59,7 @@ def failure(run: Run, event: Event, verdict: Verdict) -> Message:
         "cause": crash["message"],
         "where": _where(crash),
         "host": crash["host"] if run.world_size > 1 else "",
-        "try": " ".join(filter(None, [_ACTIONS.get(crash.get("action", "")), crash.get("advice")])),
+        "try": " ".join(filter(None, [crash["advice"], _ACTIONS.get(crash["action"])])),
     }
     headline = f" {state}: rank {int(crash['rank'])} {verb or 'died'} {_when(crash)}."
     return _message(run, event, verdict.rank, crash["step"], headline, **rows, next=next_command)

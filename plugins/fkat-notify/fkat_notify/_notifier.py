@@ -52,7 +52,9 @@ class Notifier:
             if not self._wait(occurrence, min(begun + turn * self._settle, time.monotonic() + self._settle)):
                 return None
         verdict = verdict or Verdict(attrs.asdict(crash), is_victims=run.world_size > 1)
-        if not verdict.crash["stuck"] and "crash" in self._events:  # we only wait for a rank that has died
+        # Our hang is the job's crash if we wait for a dead rank, or if we speak for another node when all is over.
+        is_late = run.closing and run.status == "failed" and (verdict.is_victims or verdict.rank not in view.ranks)
+        if (is_late or not verdict.crash["stuck"]) and "crash" in self._events:
             occurrence = attrs.evolve(occurrence, event="crash")
         return Decision(occurrence, _messages.failure(run, occurrence.event, verdict), is_ours)
 
@@ -64,8 +66,8 @@ class Notifier:
             time.sleep(min(left, 0.25))
         return False
 
-    def recovered(self, kind: str = "recovered") -> None:
-        if event := self._view.own().last_event(kind):
+    def recovered(self) -> None:
+        if event := self._view.own().last_event("recovered"):
             occurrence = Occurrence("recovered", HEALTH, event["time"])
             self._dispatcher.dispatch(occurrence, lambda: self._all_clear(occurrence))
 
@@ -86,8 +88,7 @@ class Notifier:
         occurrence = Occurrence("finding", subject, time.time())
 
         def decide() -> Decision | None:
-            here = Verdict({"rank": self._run.rank, "cause": None})
-            turn = _verdict.turn(here, self._view, self._run.world_size)[0] if 0 not in self._view.ranks else 0
+            turn = 0 if 0 in self._view.ranks else _verdict.own_turn(self._view, self._run.world_size)
             is_news = self._wait(occurrence, time.monotonic() + turn * self._settle)
             return Decision(occurrence, _messages.finding(self._run, finding)) if is_news else None
 
@@ -103,8 +104,6 @@ class Notifier:
             if (crash := own.crash) and crash.cause == "hang" and "crash" in self._events:
                 self.failed("crash", crash)
             return
-        if own.events("crash"):  # the run may end before the watcher sees that the hang is over
-            self.recovered("closing")
         # A run that began before its ranks knew each other ends without a step, and gives way to another.
         if run.rank == 0 and run.status in self._events and own.events("first_step"):
             occurrence = Occurrence("stopped" if run.status == "stopped" else "finished", "end", time.time())

@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from fkat_core import Run, parse_stack
+from fkat_core import Crash, Run, parse_stack
 from fkat_notify._view import View
 
 # In multiples of the option `settle`. A node that has heard another's message by its turn stays silent.
@@ -31,9 +31,9 @@ def find(run: Run, view: View) -> Verdict | None:
     if not (crash := view.summary()["crash"]):
         return None
     if crash["stuck"]:
-        is_victims = view.is_partial and not crash.get("collective") and _waits_for_others(crash)
+        is_victims = view.is_partial and not crash["collective"] and _waits_for_others(crash)
     else:
-        is_victims = run.world_size > 1 and crash["cause"] == "exception" and _only_lost_a_peer(run, view)
+        is_victims = run.world_size > 1 and Crash(crash["cause"], crash["rank"], 0, crash["message"]).lost_a_peer
     reported = {one["rank"] for one in (crash, *crash["victims"])}
     return Verdict(crash, is_victims, tuple(rank for rank in range(run.world_size) if rank not in reported))
 
@@ -43,8 +43,9 @@ def _waits_for_others(crash: Mapping[str, Any]) -> bool:
     return crash["phase"] == "wait" or any("torch/distributed/" in frame.file for frame in innermost)
 
 
-def _only_lost_a_peer(run: Run, view: View) -> bool:
-    return view.own().crash is not None and run.culprit() is None
+def own_turn(view: View, world_size: int) -> float:
+    """For a node other than the first. Several may have the same to say, so each gets a moment of its own."""
+    return _OTHER_NODE + 2 * min(view.ranks) / world_size
 
 
 def turn(verdict: Verdict | None, view: View, world_size: int) -> tuple[float, bool]:
@@ -56,8 +57,9 @@ def turn(verdict: Verdict | None, view: View, world_size: int) -> tuple[float, b
         if has_first:
             return _FIRST_NODE, True
         if verdict.crash["cause"] not in ("terminated", "interrupted"):  # which all nodes get at once
-            return _OTHER_NODE + 2 * min(view.ranks) / world_size, True
+            return own_turn(view, world_size), True
     # The culprit's node may be gone, and it may have been the first one.
-    if not has_first and world_size - 1 in view.ranks:
+    missing = ((verdict and verdict.crash["collective"]) or {}).get("missing_ranks")
+    if not has_first and world_size - 1 in view.ranks and (not missing or 0 in missing):
         return _LAST_RESORT, True
     return PATIENCE, has_first

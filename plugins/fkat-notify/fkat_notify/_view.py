@@ -2,12 +2,13 @@
 
 import subprocess
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from fkat_core import Process, Run, RunFolder, summarize
 
-_PROBE_PATIENCE = 3.0
+_PROBE_PATIENCE, _WATCHER_PATIENCE = 3.0, 5.0
 _PROBE_AGAIN = {True: 5.0, False: 120.0}
 
 
@@ -45,19 +46,36 @@ class View:
     def refresh(self) -> RunFolder:
         """This reads every rank's record, so only the holder of the claim calls it."""
         folder, name = RunFolder(self._root), self._run.process_folder.name
-        attempts = getattr(folder, "attempts", [list(folder.ranks.values())])
-        attempt = next((one for one in attempts if name in (p.folder.name for p in one)), None)
-        if attempt:
-            self.first, self.last = min(p.opened for p in attempt), max(p.opened for p in attempt)
-            self.ranks = {self._run.rank} if self.is_alone else {process.rank for process in attempt}
-            # A launcher may have restarted the job already, and the summary is of the newest processes.
-            folder.processes = [process for process in folder.processes if process.opened <= self.last]
-            folder.ranks = {process.rank: process for process in sorted(attempt, key=lambda p: p.rank)}
-            folder.world_size = self._run.world_size
+        for number, attempt in enumerate(folder.attempts):
+            if peers := _peers(attempt, self._run.rank, name):
+                self.first, self.last = min(p.opened for p in peers), max(p.opened for p in peers)
+                self.ranks = {self._run.rank} if self.is_alone else {process.rank for process in peers}
+                # A launcher may have restarted the job already, and a summary is of the last attempt.
+                folder.attempts = [*folder.attempts[:number], peers]
+                folder.processes = [process for one in folder.attempts for process in one]
+                folder.ranks = {process.rank: process for process in peers}
+                folder.world_size = self._run.world_size
+                break
         return folder
 
     def summary(self) -> dict[str, Any]:
-        return summarize(self.refresh())
+        """`summarize` would wait for the watchers too, but then read the newest attempt."""
+        folder, deadline = self.refresh(), time.monotonic() + _WATCHER_PATIENCE
+        while any(process.awaits_watcher for process in folder.ranks.values()) and time.monotonic() < deadline:
+            time.sleep(0.1)
+            folder = self.refresh()
+        return summarize(folder)
+
+
+def _peers(attempt: list[Process], rank: int, name: str) -> list[Process]:
+    """The records that go with the one named. A rank has several if its script makes several runs with one id."""
+    records = defaultdict(list)
+    for process in attempt:
+        records[process.rank].append(process)
+    for index, process in enumerate(records[rank]):
+        if process.folder.name == name:
+            return [ones[index] for _, ones in sorted(records.items()) if index < len(ones)]
+    return []
 
 
 def _answers(folder: Path) -> bool:
