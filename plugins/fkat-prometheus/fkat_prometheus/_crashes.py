@@ -11,12 +11,10 @@ def current_crash(run: Run, process: Process) -> list[Group]:
     if (crash := process.crash) is None:
         return []
     culprit = run.culprit()
-    if culprit is None and run.crash and crash.cause == "exception":
-        return [_group(crash, _LOST_PEER)]
     is_current = culprit and culprit.time >= process.started  # and not left from before a restart
     if culprit and is_current and (crash.cause != "hang" or culprit.cause == "hang"):  # a hang may be withdrawn
         crash = culprit
-    return [_group(crash, crash.cause)]
+    return [_group(crash)]
 
 
 def withdrawn_crashes(process: Process) -> list[Group]:
@@ -29,8 +27,8 @@ def withdrawn_crashes(process: Process) -> list[Group]:
     return [Group({"cause": cause}, []) for cause in sorted(causes)]
 
 
-def _group(crash: Crash, cause: str) -> Group:
+def _group(crash: Crash) -> Group:
     samples = unlabelled(
         fkat_crash_timestamp_seconds=crash.time, fkat_crash_rank=crash.rank, fkat_crash_step=crash.step
     )
-    return Group({"cause": cause}, samples)
+    return Group({"cause": _LOST_PEER if crash.lost_a_peer else crash.cause}, samples)
