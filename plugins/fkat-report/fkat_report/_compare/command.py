@@ -7,16 +7,29 @@ from typing import Any
 
 from fkat_core import find_run
 
+_EXIT_STATUS = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
+
 
 def add_compare(commands: Any) -> None:
-    parser = commands.add_parser("compare", help="show what changed in time and memory from run A to run B")
+    parser = commands.add_parser("compare", help="show what changed from run A to run B, or gate on it")
     parser.add_argument("a", metavar="A", help="the baseline")
     parser.add_argument("b", metavar="B")
     parser.add_argument(
         "--threshold",
         type=_percentage,
         metavar="PERCENT",
-        help="exit with 1 if B's step time or peak memory is worse by more than this, and by more than the noise",
+        help="judge B: exit with 1 if it crashed, learns less, has a new finding, or takes this much more time or "
+        "memory, and with 3 if the runs cannot tell",
+    )
+    parser.add_argument(
+        "--loss-threshold", type=_percentage, default=0.1, metavar="PERCENT", help="for the loss; by default 10%%"
+    )
+    parser.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="let this not count: a row such as checkpoint or loss, progress, findings, or a finding's kind",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.set_defaults(handler=_compare)
@@ -35,11 +48,13 @@ def _percentage(text: str) -> float:
 
 
 def _compare(parsed: argparse.Namespace) -> int:
-    from fkat_report._compare.gate import compare, show
+    from fkat_report._compare.gate import compare
+    from fkat_report._compare.text import show
 
-    result = compare(find_run(parsed.a), find_run(parsed.b), parsed.threshold)
+    ignore = [name.strip() for names in parsed.ignore for name in names.split(",")]
+    result = compare(find_run(parsed.a), find_run(parsed.b), parsed.threshold, parsed.loss_threshold, ignore)
     if parsed.json:
         print(json.dumps(result, indent=2))
     else:
         show(result)
-    return int(bool(result["regressions"]))
+    return _EXIT_STATUS[result["verdict"]]

@@ -1,0 +1,66 @@
+"""Whether B's machine, and not B, may be what is slower. The spread within a run cannot show that."""
+
+import statistics
+from collections import defaultdict
+from typing import NamedTuple
+
+from fkat_report._compare.pairing import Pair, Side
+from fkat_report._compare.record import Record
+from fkat_report._compare.results import Change
+
+_FULL, _CORES_TAKEN = 0.9, 0.5
+_WAIT_FOR_A_CORE = 2  # times the job's own time on one, at most
+_FASTEST, _HELD = 0.02, 0.6
+
+
+class _Load(NamedTuple):
+    share: float
+    """Of the first node's cores, in use."""
+    others: float
+    """The cores that other programs had."""
+    own: float
+    """The cores that a rank had."""
+
+
+def excuse(pair: Pair, wall: Change) -> str | None:
+    if _starved(pair.b.record) and not _starved(pair.a.record):
+        return "B was throttled or suspended."
+    before, after = _load(pair.a.record), _load(pair.b.record)
+    if not after or after.share < _FULL or after.others < _CORES_TAKEN:
+        return None
+    if wall.growth > _WAIT_FOR_A_CORE * after.own * wall.b:
+        return None
+    full = f"B's machine was full, with {after.others:.1f} cores taken by other programs"
+    if before and after.others - before.others >= _CORES_TAKEN:
+        return f"{full}, against {before.others:.1f} during A."
+    # Slower code slows the fastest steps too, and a neighbour leaves some alone.
+    if (_fastest(pair.b) - _fastest(pair.a)) * wall.a < _HELD * wall.growth * _fastest(pair.a):
+        return f"{full}, and its fastest steps lost far less."
+    return None
+
+
+def _fastest(side: Side) -> float:
+    return sorted(side.whole)[int(_FASTEST * len(side.whole))]
+
+
+def _starved(record: Record) -> bool:
+    return any(finding["kind"] == "cpu_starved" for finding in record.summary["findings"])
+
+
+def _load(record: Record) -> _Load | None:
+    if "hardware/cpu_percent" not in record.summary["metrics"]:
+        return None
+    ranks = [process for process in record.run.ranks.values() if process.host == record.lead[-1].host]
+    means: dict[str, float] = defaultdict(float)
+    for process in ranks:
+        samples = defaultdict(list)
+        for metrics in process.metrics():
+            for name, value in metrics.values.items():
+                if name.startswith("hardware/") and "cpu" in name:
+                    samples[name.removeprefix("hardware/")].append(value)
+        for name, values in samples.items():
+            means[name] += statistics.fmean(values)
+    if not {"cpu_percent", "cpu_limit", "process_cpu_percent"} <= means.keys():
+        return None
+    share, own = means["cpu_percent"] / 100, (means["process_cpu_percent"] + means["workers_cpu_percent"]) / 100
+    return _Load(share, max(share * means["cpu_limit"] - own, 0), own / len(ranks))

@@ -1,0 +1,94 @@
+"""How far a difference between two series of times may be from the truth."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+BLOCKS = 20
+_FEWEST_INDEPENDENT = 4.0
+_SPREAD_OF_ONE = 0.15  # assumed of what was measured only once or twice
+_WELL_APART = 1.5
+_Z_99, _Z_95 = 2.326, 1.645
+
+
+class Margin(NamedTuple):
+    """One-sided. A regression has to exceed the `noise` (99%), and a pass has to allow for the `doubt` (95%)."""
+
+    noise: float = 0.0
+    doubt: float = 0.0
+
+    @classmethod
+    def of(cls, error: float, freedom: float = math.inf) -> "Margin":
+        return cls(_student(_Z_99, freedom) * error, _student(_Z_95, freedom) * error)
+
+    def times(self, factor: float) -> "Margin":
+        return Margin(self.noise * factor, self.doubt * factor)
+
+
+def combined(margins: Iterable[Margin]) -> Margin:
+    """That of a sum of independent parts."""
+    return Margin(*(math.hypot(*sizes) for sizes in zip(*margins, strict=True)))
+
+
+def blocks(length: int) -> list[slice]:
+    count = min(BLOCKS, length)
+    return [slice(length * index // count, length * (index + 1) // count) for index in range(count)]
+
+
+def block_means(values: Sequence[float]) -> list[float]:
+    return [sum(values[block]) / (block.stop - block.start) for block in blocks(len(values))]
+
+
+def block_differences(a: Sequence[float], b: Sequence[float]) -> list[float]:
+    """What both runs do at the same steps, such as a long batch or a new epoch, cancels."""
+    return [new - old for old, new in zip(block_means(a), block_means(b), strict=True)]
+
+
+def of_mean(means: Sequence[float]) -> Margin:
+    """From three or more blocks in a row. Where the speed wanders, neighbours are alike and count as fewer."""
+    count, centre = len(means), statistics.fmean(means)
+    deviations = [mean - centre for mean in means]
+    if not (squares := sum(one * one for one in deviations)):
+        return Margin()
+    alike = max(sum(one * other for one, other in pairwise(deviations)) / squares + 1 / count, 0)
+    independent = max(count * (1 - alike) / (1 + alike), min(_FEWEST_INDEPENDENT, count))
+    return Margin.of(math.sqrt(squares / (count - 1) / independent), min(2 * independent, count) - 1)
+
+
+def of_totals(a: Sequence[float], b: Sequence[float]) -> Margin:
+    """Of the difference in sums, for events whose number is the job's own choice and only whose length is chance."""
+    if len(a) == len(b) > 2:
+        margin = of_mean(block_differences(a, b)).times(len(a))
+    else:
+        margin = combined(map(_of_total, (a, b)))
+    # Few events of very different lengths give a wide margin, even if the shortest is far beyond the other run's.
+    low, high = sorted((a, b), key=sum)
+    apart = len(high) * min(high, default=0) / _WELL_APART - len(low) * max(low, default=0) * _WELL_APART
+    return Margin(*(min(size, sum(high) - sum(low) - apart) for size in margin)) if apart > 0 else margin
+
+
+def _of_total(events: Sequence[float]) -> Margin:
+    if len(events) > 2:
+        return of_mean(block_means(events)).times(len(events))
+    return Margin.of(_SPREAD_OF_ONE * math.hypot(*events))
+
+
+def lasting_rise(differences: Sequence[float]) -> float:
+    """How much slower the last third is throughout, beyond the jitter from block to block.
+
+    A jump or a creep spreads the blocks as a busy machine does, but it does not go away again.
+    """
+    if len(differences) < BLOCKS:
+        return 0.0
+    rises = [later - earlier for earlier, later in pairwise(differences)]
+    usual = statistics.median(rises)
+    jitter = statistics.median(abs(rise - usual) for rise in rises)
+    return min(differences[-(BLOCKS // 3) :]) - 6 * jitter
+
+
+def _student(z: float, freedom: float) -> float:
+    """Student's quantile from the normal one, by Cornish and Fisher's series."""
+    terms = (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384
+    return z + sum(term / freedom**power for power, term in enumerate(terms, 1))

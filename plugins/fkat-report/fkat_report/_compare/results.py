@@ -1,0 +1,59 @@
+"""What each part of a comparison hands back."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from fkat_report._compare.noise import Margin
+
+Outcome = Literal["fail", "inconclusive", "note"]
+
+LEAST_CHANGE = 0.02  # two runs of one job differ by more than the spread within either suggests
+
+
+class Change(NamedTuple):
+    """A row of the table. A difference under the `floor` is never significant."""
+
+    a: float
+    b: float
+    margin: Margin = Margin()
+    floor: float = 0.0
+    unit: Literal["seconds", "bytes", ""] = "seconds"
+    rank: int | None = None
+
+    @property
+    def growth(self) -> float:
+        return self.b - self.a
+
+    @property
+    def noise(self) -> float:
+        return max(self.margin.noise, self.floor)
+
+    @property
+    def significant(self) -> bool:
+        return abs(self.growth) > self.noise
+
+    def as_json(self) -> dict[str, Any]:
+        change = self.growth / abs(self.a) if self.a else None
+        row = {"a": self.a, "b": self.b, "change": change, "noise": self.noise, "significant": self.significant}
+        return row | {"unit": self.unit, "rank": self.rank}
+
+
+class Reason(NamedTuple):
+    """Something to tell about the row or subject of this `name`, with labelled `details` such as where it is."""
+
+    name: str
+    outcome: Outcome
+    message: str
+    details: tuple[tuple[str, str], ...] = ()
+
+    def in_doubt(self, why: str) -> "Reason":
+        return self._replace(outcome="inconclusive", details=(*self.details, ("but", why)))
+
+    def as_json(self) -> dict[str, Any]:
+        return self._asdict() | {"details": [{"label": label, "text": text} for label, text in self.details]}
+
+
+@dataclass
+class Result:
+    changes: dict[str, Change] = field(default_factory=dict)
+    reasons: list[Reason] = field(default_factory=list)
