@@ -14,7 +14,8 @@ from fkat_core._plugins.options import Bytes, Seconds, option
 from fkat_core._runtime.bridges import bridge_failed, current_run, opted_in, script_id, script_run
 from fkat_core._runtime.postmortem import make_reports, report_crash, report_recovery
 from fkat_core._runtime.run import Run
-from fkat_core._store.reader import Process, RunFolder, RunFolderError
+from fkat_core._store.process import Process
+from fkat_core._store.reader import RunFolder, RunFolderError
 from fkat_core._store.steps import StepTable
 from fkat_core._summary.blame import from_exit_status as crash_from_exit_status
 from fkat_core._summary.data import summarize

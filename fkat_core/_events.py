@@ -1,9 +1,10 @@
 """The values that hooks receive."""
 
+import re
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import attrs
 
@@ -14,10 +15,16 @@ Phase = Literal["input", "forward", "backward", "optimizer", "wait", "checkpoint
 Status = Literal["running", "finished", "stopped", "failed"]
 """`stopped` is early, but cleanly."""
 Cause = Literal["exception", "signal", "exit", "oom", "hang", "interrupted", "terminated"]
+Action = Literal["fix", "retry", "replace_node", "unknown"]
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
 PHASES: tuple[Phase, ...] = get_args(Phase)
 """Every phase, in the order of the step records."""
+
+_LOST_A_PEER = re.compile(
+    r"Connection (closed|reset) by peer|DistNetworkError|DistStoreError|ncclRemoteError|remote process exited"
+    r"|NCCL communicator was aborted|Watchdog caught collective|gloo/transport|Timed out waiting .* operation"
+)
 
 
 @attrs.frozen
@@ -131,6 +138,17 @@ class Crash:
     time: float = attrs.field(factory=time.time)
     host: str | None = None
     pid: int | None = None
+    action: Action | None = None
+    """For the culprit, once the ranks' crashes are weighed: `fix`, `retry`, `replace_node` or `unknown`."""
+    advice: str = ""
+    """Why that action, in a sentence."""
+    collective: Mapping[str, Any] | None = None
+    """For the culprit, the collective that could not complete, as in the summary."""
+
+    @property
+    def lost_a_peer(self) -> bool:
+        """Its error says only that another rank did not answer."""
+        return self.cause == "exception" and bool(_LOST_A_PEER.search(self.message))
 
 
 @attrs.frozen
@@ -163,3 +181,9 @@ class Section:
     title: str = attrs.field(converter=str)
     rows: tuple[tuple[str, ...], ...] = attrs.field(default=(), converter=_rows)
     columns: tuple[str, ...] = attrs.field(default=(), converter=_texts)
+    note: str = attrs.field(default="", converter=str, kw_only=True)
+    """What the HTML report says under the title."""
+    page_only: bool = attrs.field(default=False, kw_only=True)
+    """It is left out of the text summary."""
+    files: Mapping[str, str] = attrs.field(factory=dict, kw_only=True, hash=False)
+    """For the HTML report: what this plugin's artifacts are and how to open them, by how their names end."""

@@ -9,7 +9,7 @@ exception: they are tried again until they succeed.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ import pluggy
 if TYPE_CHECKING:
     from argparse import _SubParsersAction
 
-    from fkat_core import Artifact, Crash, Finding, Metrics, Run, RunFolder, Section, Stage, Step, Stop, Window
+    from fkat_core import Artifact, Crash, Finding, Metrics, Process, Run, RunFolder, Section, Stage, Step, Stop, Window
 
 hookspec = pluggy.HookspecMarker("fkat")
 """Marks a function as the specification of a hook."""
@@ -95,6 +95,11 @@ def on_stop(run: Run, stop: Stop) -> None:
 
 
 @hookspec
+def on_shared(run: Run, key: str, value: Any) -> None:
+    """Some rank, perhaps this one, has called `run.share`. Called on the thread that polls, so only record it."""
+
+
+@hookspec
 def on_crash(run: Run, crash: Crash) -> None:
     """This rank has failed or is stuck.
 
@@ -105,7 +110,10 @@ def on_crash(run: Run, crash: Crash) -> None:
 
 @hookspec
 def on_recover(run: Run) -> None:
-    """The crash is withdrawn: a stuck rank has moved on, or the script caught the error and trains again."""
+    """The crash is withdrawn: a stuck rank has moved on, or the script caught the error and trains again.
+
+    Sinks get it on their own thread, in order with `on_crash`.
+    """
 
 
 @hookspec
@@ -157,6 +165,15 @@ def read_tags(run: Run) -> Mapping[str, str] | None:
 
 # Reading a run. These are called in whichever process reads it, with no `run`: for every entry point in the
 # group `fkat.readers`, and on a new instance of each plugin that was active in the run.
+
+
+@hookspec
+def explain_crash(processes: Sequence[Process], crashes: Sequence[Crash]) -> Sequence[Crash] | None:
+    """Return one attempt's crashes anew, the culprit first, if this plugin knows more than their stacks and times.
+
+    `processes` has the attempt's newest of each rank. Each plugin gets the result of the one before, and may set
+    the culprit's `action`. `run.culprit()` calls this too, on the run's own instance.
+    """
 
 
 @hookspec

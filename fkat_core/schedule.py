@@ -13,7 +13,7 @@ from typing import Any
 
 from fkat_core._events import STAGES
 from fkat_core._text import schedule_parser
-from fkat_core._text.messages import unknown
+from fkat_core._text.messages import list_ranks, unknown
 from fkat_core._text.units import parse_seconds
 
 __all__ = ["Always", "Cycle", "Every", "InStage", "LocalRank", "Never", "Rank", "Schedule", "Steps", "Tag"]
@@ -151,24 +151,19 @@ class _RankTerm(Schedule):
     def __init__(self, ranks: int | list[int] | tuple[int, ...] | range, *more: int) -> None:
         self.ranks = _rank_set(ranks).union(*map(_rank_set, more))
 
-    def _listed(self) -> str:
-        firsts = sorted(rank for rank in self.ranks if rank - 1 not in self.ranks)
-        lasts = sorted(rank for rank in self.ranks if rank + 1 not in self.ranks)
-        return ",".join(f"{a}" if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
-
 
 class Rank(_RankTerm):
     """Selects everything on these global `ranks`: `Rank(0, 3)`."""
 
     def __str__(self) -> str:
-        return f"rank {self._listed()}"
+        return f"rank {list_ranks(self.ranks)}"
 
 
 class LocalRank(_RankTerm):
     """Selects everything on these `ranks` of each node."""
 
     def __str__(self) -> str:
-        return f"local_rank {self._listed()}"
+        return f"local_rank {list_ranks(self.ranks)}"
 
 
 _STAGE_ALIASES = {

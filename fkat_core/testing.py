@@ -12,7 +12,7 @@ import attrs
 from fkat_core._events import Artifact, Crash, Finding, Metrics, Phase, Stage
 from fkat_core._runtime import postmortem
 from fkat_core._runtime.run import Run
-from fkat_core._store.reader import Process
+from fkat_core._store.process import Process
 from fkat_core._summary.data import summarize
 from fkat_core.hookspecs import hookimpl
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from fkat_core._events import Crash, Finding
 from fkat_core._system.accelerator import device_of, is_capturing
+from fkat_core._system.data_workers import WorkerStack, busy_workers, in_dataloader_workers
 from fkat_core._system.files import copy_atomically, write_atomically
 from fkat_core._system.patches import patch
 from fkat_core._system.processes import exit_with_parent
@@ -13,17 +14,21 @@ from fkat_core._system.remote import connect, upload
 from fkat_core._system.signals import reraise_if_from_handler
 from fkat_core._system.threads import own_threads, start_thread, switch_interval
 from fkat_core._system.worker import serve
-from fkat_core._text.messages import name_trial
+from fkat_core._text.messages import name_ranks, name_trial
 from fkat_core._text.secrets import redact_command, redact_json
 
 __all__ = [
+    "WorkerStack",
+    "busy_workers",
     "connect",
     "copy_atomically",
     "crash_text",
     "device_of",
     "exit_with_parent",
     "finding_text",
+    "in_dataloader_workers",
     "is_capturing",
+    "name_ranks",
     "never_compiled",
     "own_threads",
     "patch",

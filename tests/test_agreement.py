@@ -164,7 +164,7 @@ def test_a_message_that_needs_no_agreement_reaches_all_and_holds_up_none(job):
 
 
 def test_a_rank_that_leaves_during_a_vote_keeps_nobody_from_stopping(job):
-    job.run_until(lambda: job.store.values.get("fkat/0/1/members") == b"%d" % len(job.ranks))
+    job.run_until(lambda: job.store.values.get(f"fkat/1/{len(job.ranks)}/0/members") == b"%d" % len(job.ranks))
     leaver, asker = job.chance.sample(job.ranks, 2)
     asker.agreement.submit({"kind": "stop"})
     job.run(job.chance.randrange(100))

@@ -1,5 +1,6 @@
 """What `fkat run` does once the command has ended: it completes the record, and prints the summary."""
 
+import os
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,20 +9,23 @@ import attrs
 
 from fkat_core._cluster import ranks
 from fkat_core._cluster.ranks import Place
+from fkat_core._events import Crash
 from fkat_core._plugins import discovery
 from fkat_core._plugins.settings import Settings
 from fkat_core._runtime import identity
 from fkat_core._runtime.postmortem import report_crash
 from fkat_core._store import staging
-from fkat_core._store.reader import Process, RunFolder
+from fkat_core._store.process import Process
+from fkat_core._store.reader import RunFolder
 from fkat_core._store.writer import Writer
 from fkat_core._summary import blame
 from fkat_core._summary.data import summarize
-from fkat_core._summary.status import settled
+from fkat_core._summary.status import crashes_of, current_processes, settled
 from fkat_core._summary.text import summary_text
 from fkat_core._text.messages import say, write_to_stderr
 from fkat_core._text.secrets import redact_command
 
+_OTHER_RANKS = 5.0  # seconds that they get to end in
 _NO_STEP = """no training step was seen. {why}
   To mark the steps yourself:
     with fkat_core.Run() as run:
@@ -49,11 +53,11 @@ def conclude(launch: Launch) -> None:
     for path in dict.fromkeys(folder.parents[2] for folder in folders):
         run = settled(RunFolder(path))
         if not launch.status:
-            _dismiss_pool_workers(run, folders)
-        ours = [process for process in run.ranks.values() if process.folder in folders]
-        if launch.status and ours and path == folders[-1].parents[2]:
-            _explain(run, ours, launch.status)
-        if any(process.local_rank == 0 for process in ours):
+            _dismiss_workers(run, folders)
+        ours = [process for process in current_processes(run) if process.folder in folders]
+        if ours and path == folders[-1].parents[2]:
+            _explain(run, ours, launch)
+        if _speaks_for_the_job(path, ours):
             summary = summarize(path)
             write_to_stderr("\n" + summary_text(summary))
             if not any(summary["batches"].values()) and not launch.status:
@@ -101,16 +105,23 @@ def _record(launch: Launch, run_id: str, place: Place, error: dict[str, Any] | N
     return writer.folder
 
 
-def _dismiss_pool_workers(run: RunFolder, folders: list[Path]) -> None:
-    """A pool ends its workers with SIGTERM, which without a watcher would pass for a crash."""
+def _dismiss_workers(run: RunFolder, folders: list[Path]) -> None:
+    """The command has succeeded, so workers that left no word were ended by their owner, as a pool's are."""
     for process in run.processes:
-        if process.in_pool and process.folder in folders and not (process.is_running or process.last_event("end")):
+        is_worker = process.in_pool or (process.info.get("is_worker") and not process.last_event("watcher"))
+        if is_worker and process.folder in folders and not (process.is_running or process.last_event("end")):
             Writer(process.folder).event("end", status="failed" if process.crash else "finished")
 
 
-def _explain(run: RunFolder, ours: list[Process], status: int) -> None:
+def _explain(run: RunFolder, ours: list[Process], launch: Launch) -> None:
     """We know the exit status, which the job's own record may lack."""
-    if any(process.crash or process.stop for process in run.ranks.values()):
+    status = launch.status
+    command = next((process for process in reversed(ours) if process.info.get("parent") == os.getpid()), None)
+    if command and not command.last_event("end") and (not command.crash or _lacks_status(command.crash)):
+        where = command.left_at or {"step": (command.last_step or 0) + 1, "time": command.last_seen}
+        _correct(command, blame.from_exit_status(status, rank=command.rank, **where))
+        return
+    if not status or any(process.crash or process.stop for process in current_processes(run)):
         return
     vanished = [process for process in ours if not process.last_event("end")]
     if len(vanished) > 1:
@@ -122,6 +133,38 @@ def _explain(run: RunFolder, ours: list[Process], status: int) -> None:
         report_crash(process.folder, crash)
     else:
         Writer(process.folder).event("crash", **attrs.asdict(crash))
+
+
+def _lacks_status(crash: Crash) -> bool:
+    """The watcher could only tell that it was killed."""
+    return crash.cause == "signal" and crash.signal in (None, "SIGKILL")
+
+
+def _correct(process: Process, known: Crash) -> None:
+    if not (guess := process.crash):
+        report_crash(process.folder, known)
+    elif known.exit_code == 0:
+        Writer(process.folder).event("recovered")
+        Writer(process.folder).event("end", status="finished")
+    elif known.signal != guess.signal or known.exit_code:
+        how = {name: getattr(known, name) for name in ("cause", "message", "signal", "exit_code")}
+        Writer(process.folder).event("crash", corrects=True, **attrs.asdict(guess) | how)
+
+
+def _speaks_for_the_job(path: Path, ours: list[Process]) -> bool:
+    """Each task of `srun`, and each node, has a launcher. Rank 0's speaks, once the others have ended."""
+    deadline = time.monotonic() + _OTHER_RANKS
+    while ours and ours[0].rank == 0 and time.monotonic() < deadline:
+        if not any(process.alive or process.is_watched for process in current_processes(RunFolder(path))):
+            break
+        time.sleep(0.2)
+    if not ours or ours[0].rank == 0:
+        return bool(ours)
+    # With a folder for each node, only this one may know why the job has failed.
+    processes = current_processes(RunFolder(path)) if any(process.crash for process in ours) else []
+    culprits = crashes_of(processes)[:1] if processes and processes[0].rank else []
+    own = {process.rank for process in ours}
+    return any(one.rank in own and not (one.lost_a_peer or one.stuck or one.cause == "terminated") for one in culprits)
 
 
 def _why_no_step() -> str:

@@ -10,17 +10,17 @@ from typing import Any
 from fkat_core._cli.reading import add_run_argument
 from fkat_core._plugins.discovery import plugin_name
 from fkat_core._store import layout, mailbox
-from fkat_core._store.reader import Process, RunFolder, RunFolderError
+from fkat_core._store.process import Process
+from fkat_core._store.reader import RunFolder, RunFolderError
 from fkat_core._summary.lookup import find_run
-from fkat_core._summary.status import current_crashes, status
-from fkat_core._summary.text import name_ranks
+from fkat_core._summary.status import crashes_of, current_processes, run_status
 from fkat_core._system.processes import is_suspended
 from fkat_core._system.stacks import format_stack, parse_dump
-from fkat_core._text.messages import printable, say
+from fkat_core._text.messages import name_ranks, printable, say
 from fkat_core._text.schedule_parser import parse_ranks
 
 _PATIENCE = 10.0
-_STACKS_PATIENCE = 3.0
+_STACKS_PATIENCE = 5.0
 
 
 def add_commands(commands: Any) -> None:
@@ -128,7 +128,8 @@ def _live_run(name: str | None) -> RunFolder:
     run = RunFolder(find_run(name))
     alive = [process for process in run.ranks.values() if process.alive]
     if not alive:
-        raise RunFolderError(f"{run.path.name} is not running: its status is {status(run, current_crashes(run))}.")
+        status = run_status(run, crashes_of(current_processes(run)))
+        raise RunFolderError(f"{run.path.name} is not running: its status is {status}.")
     if (owner := alive[0].info.get("user")) != os.geteuid():
         raise RunFolderError(f"{run.path.name} belongs to user {owner}, and only its owner can steer it.")
     return run

@@ -11,7 +11,6 @@ keeping the ranks together. Votes come from background threads, so a waiting ran
 
 import contextlib
 import json
-import os
 import threading
 import time
 from collections import deque
@@ -21,6 +20,7 @@ from typing import Any
 import attrs
 
 from fkat_core._cluster import ranks
+from fkat_core._cluster.channel import SUPERSEDED, Channel
 from fkat_core._cluster.ranks import Place
 
 Message = dict[str, Any]
@@ -62,10 +62,9 @@ class Agreement:
         self.alone = place.world_size == 1
         self.wake: Callable[[], None] = lambda: None
         self._place = place
-        self._prefix = f"fkat/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{run_number}/"
+        self._channel = Channel(place, run_number, find_store)
         self._on_heard = on_heard
         self._warn = warn
-        self._find_store = find_store
         self._using_store = threading.RLock()
         self._changed = threading.Condition()
         self._submitted: deque[_Pending] = deque()
@@ -74,7 +73,7 @@ class Agreement:
 
     def _forget_store(self) -> None:
         self._read = self._stop_round = 0
-        self._stop_is_in_log = self._joined = self._complete = self._deserted = self._store_is_gone = False
+        self._stop_is_in_log = self._complete = self._deserted = self._store_is_gone = False
 
     def submit(self, message: Message) -> None:
         """Safe in any thread and in a signal handler, as it takes no lock."""
@@ -128,13 +127,15 @@ class Agreement:
     def leave(self) -> None:
         """Tell the others not to wait for our votes, nor to use a store that goes away with rank 0."""
         with self._using_store, self._store() as store:
-            if store and self._joined:
+            if store:
+                if store.add(f"{self._channel.prefix}members", 0) < self._place.world_size:
+                    self._channel.abandon(store)
                 self._collect()
                 for pending in self._pending:
                     if pending.message["kind"] == "shared" and not pending.sent:
-                        self._append(store, pending.message)
+                        self._channel.append(store, pending.message)
                 if not self._deserted or self._place.rank == 0:
-                    self._append(store, {"kind": "left", "rank": self._place.rank})
+                    self._channel.append(store, {"kind": "left", "rank": self._place.rank})
                 self._let_go(store)
         self._deserted = True
 
@@ -146,18 +147,18 @@ class Agreement:
             yield
             with self._changed:
                 self._decide_alone()
-                self._prefix += "next/"
+                self._channel.next_group()
                 self._forget_store()
 
     def post(self, key: str, value: object) -> None:
         with self._store() as store:
             if store:
-                store.set(f"{self._prefix}posted/{key}/{self._place.rank}", json.dumps(value))
+                store.set(f"{self._channel.prefix}posted/{key}/{self._place.rank}", json.dumps(value))
 
     def collect(self, key: str) -> dict[int, Any]:
         with self._store() as store:
             if store:
-                keys = {rank: f"{self._prefix}posted/{key}/{rank}" for rank in range(self._place.world_size)}
+                keys = {rank: f"{self._channel.prefix}posted/{key}/{rank}" for rank in range(self._place.world_size)}
                 if not store.check(list(keys.values())):
                     keys = {rank: name for rank, name in keys.items() if store.check([name])}
                 values = store.multi_get(list(keys.values())) if keys else []
@@ -167,20 +168,20 @@ class Agreement:
     @contextlib.contextmanager
     def _store(self) -> Any:
         try:
-            yield None if self._store_is_gone or self._place.world_size == 1 else self._find_store()
+            yield None if self._store_is_gone or self._place.world_size == 1 else self._channel.open()
         except RuntimeError:
             self._store_is_gone = True  # its host has died, and every further try would print a C++ trace
 
     def _let_go(self, store: Any) -> None:
         """Rank 0 keeps the store up until all have, as using one that is gone prints a C++ trace."""
         self._store_is_gone, deadline = True, time.monotonic() + _LEAVE_PATIENCE
-        gone, members = f"{self._prefix}gone", f"{self._prefix}members"
+        gone, members = f"{self._channel.prefix}gone", f"{self._channel.prefix}members"
         store.add(gone, 1)
         while self._place.rank == 0 and store.add(gone, 0) < store.add(members, 0) and time.monotonic() < deadline:
             time.sleep(0.01)
 
     def _is_alone(self) -> bool:
-        return self.alone or self._store_is_gone or self._find_store() is None
+        return self.alone or self._store_is_gone or not self._channel.exists()
 
     def _collect(self) -> None:
         while self._submitted and self._submitted[0].vote != _UNPLACED:
@@ -201,8 +202,7 @@ class Agreement:
 
     def _exchange(self, store: Any) -> None:
         if not self._complete:
-            members = store.add(f"{self._prefix}members", 0 if self._joined else 1)
-            self._joined, self._complete = True, members >= self._place.world_size
+            self._complete = store.add(f"{self._channel.prefix}members", 0) >= self._place.world_size
         self._receive(store)
         if self._store_is_gone:
             return
@@ -217,24 +217,23 @@ class Agreement:
     def _send(self, store: Any, pending: _Pending) -> None:
         kind = pending.message["kind"]
         if kind not in AGREED_KINDS:
-            self._append(store, pending.message)
+            self._channel.append(store, pending.message)
             self._settle(pending, None)
         elif self._deserted or (not self._complete and time.monotonic() - pending.since > _JOIN_PATIENCE):
             self._settle(pending, pending.vote)
         elif self._complete:
             pending.sent = True
             # When a thousand ranks get SIGTERM at once, one speaks for all.
-            if kind != "stop" or store.add(f"{self._prefix}stop/{self._stop_round}", 1) == 1:
-                self._append(store, pending.message)
-
-    def _append(self, store: Any, message: Message) -> None:
-        store.set(f"{self._prefix}{store.add(f'{self._prefix}length', 1)}", json.dumps(message))
+            if kind != "stop" or store.add(f"{self._channel.prefix}stop/{self._stop_round}", 1) == 1:
+                self._channel.append(store, pending.message)
 
     def _receive(self, store: Any) -> None:
-        while not self._store_is_gone and store.check([key := f"{self._prefix}{self._read + 1}"]):
+        while not self._store_is_gone and store.check([key := f"{self._channel.prefix}{self._read + 1}"]):
             self._read += 1
             message = json.loads(store.get(key))
-            if message["kind"] == "left":
+            if message["kind"] == SUPERSEDED:
+                self._start_over()
+            elif message["kind"] == "left":
                 self._deserted = True
                 if message["rank"] == 0:
                     for pending in [pending for pending in self._pending if pending.index]:
@@ -246,6 +245,14 @@ class Agreement:
                 self._on_heard(message)
         self._forget_repeated_stops()
 
+    def _start_over(self) -> None:
+        self._channel.move_on()
+        self._channel.open()
+        with self._changed:
+            self._forget_store()
+            for pending in self._pending:
+                pending.sent, pending.index = False, None
+
     def _vote(self, store: Any, message: Message) -> None:
         with self._changed:
             self.attention = True
@@ -256,7 +263,7 @@ class Agreement:
                 self._pending.remove(own)
             self._pending.append(_Pending(message, vote, index=self._read, sent=True))
             self._on_heard(message)
-        key = f"{self._prefix}{self._read}"
+        key = f"{self._channel.prefix}{self._read}"
         highest = bytes(store.compare_set(f"{key}/highest", "", str(vote))).decode()
         while int(highest) < vote:
             highest = bytes(store.compare_set(f"{key}/highest", highest, str(vote))).decode()
@@ -275,7 +282,7 @@ class Agreement:
         self._stop_is_in_log = False
 
     def _count(self, store: Any, pending: _Pending) -> None:
-        key = f"{self._prefix}{pending.index}/result"
+        key = f"{self._channel.prefix}{pending.index}/result"
         if self._deserted or time.monotonic() - pending.since > _VOTE_PATIENCE:
             store.compare_set(key, "", _VOID)
         if pending.result is not None or not store.check([key]):

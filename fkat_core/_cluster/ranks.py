@@ -4,6 +4,7 @@ import itertools
 import os
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -40,19 +41,31 @@ def _distributed() -> Any:
 
 
 def locate() -> Place:
-    local_rank = _number("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
     if distributed := _distributed():
         rank, world_size = distributed.get_rank(), distributed.get_world_size()
-        return Place(rank, rank if local_rank is None else local_rank, world_size)
+        return Place(rank, _local_rank(rank), world_size)
     # SLURM's own variables are not enough: several tasks of one job step may be separate runs.
     rank, world_size = _number("RANK") or 0, _number("WORLD_SIZE") or 1
     if rank >= world_size or _number("RANK") is None:
         return Place()
-    return Place(rank, rank if local_rank is None else local_rank, world_size)
+    return Place(rank, _local_rank(rank), world_size)
+
+
+def _local_rank(rank: int) -> int:
+    """From the innermost launcher. SLURM's variables may be inherited from the task that started it."""
+    if (told := _number("LOCAL_RANK")) is not None:
+        return told
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "_wrap" and frame.f_globals.get("__name__") == "torch.multiprocessing.spawn":
+            return int(frame.f_locals["i"])
+    if (told := _number("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")) is not None:
+        return told
+    told = _number("SLURM_LOCALID") if _number("SLURM_PROCID") in (rank, None) else None
+    return rank if told is None else told
 
 
 def local_world_size() -> int | None:
-    return _number("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+    return _number("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
 
 
 def _number(*variables: str) -> int | None:

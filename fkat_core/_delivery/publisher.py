@@ -14,7 +14,7 @@ from typing import Any
 
 from fkat_core._events import Crash, Finding
 from fkat_core._plugins.guard import Plugin, Plugins
-from fkat_core._store import layout, reader
+from fkat_core._store import layout, process
 from fkat_core._store.writer import Writer
 from fkat_core._system.files import write_atomically
 from fkat_core._system.threads import start_thread
@@ -25,12 +25,14 @@ TagListener = Callable[[str, Mapping[str, str]], None]
 
 _BATCH = 500
 _PAUSE, _MAX_PAUSE = 1.0, 10.0
-_EVENTS = {
-    "publish_tags": "tags",
-    "publish_artifact": "artifact",
-    "publish_finding": "finding",
-    "on_crash": "crash",
+_HOOKS = {
+    "tags": "publish_tags",
+    "artifact": "publish_artifact",
+    "finding": "publish_finding",
+    "crash": "on_crash",
+    "recovered": "on_recover",
 }
+_SHARES_CURSOR = {"on_recover": "on_crash"}  # so that they come in order
 
 
 class Delivery:
@@ -44,7 +46,8 @@ class Delivery:
         self.retry_after = 0.0
         self._writer = writer
         self._rank = rank
-        self._hooks = [hook for hook in ("publish_metrics", *_EVENTS) if sink.implements(hook)]
+        hooks = filter(sink.implements, ("publish_metrics", *_HOOKS.values()))
+        self._hooks = list(dict.fromkeys(_SHARES_CURSOR.get(hook, hook) for hook in hooks))
         self._withheld = withheld if sink.is_tracker else ()
         self._file = writer.folder / layout.DELIVERED / sink.name
         self._cursors: dict[str, Cursor] = {}
@@ -105,42 +108,45 @@ class Delivery:
         buffers = self.sink.implements("flush_sink")
         while batch := list(itertools.islice(self._waiting(hook), _BATCH)):
             try:
-                for arguments, cursor in batch:
-                    if arguments and hook not in self._withheld:
-                        self._offer(hook, arguments)
+                for called, arguments, cursor in batch:
+                    if arguments is not None and called not in self._withheld:
+                        self._offer(called, arguments)
                     if not buffers:
                         self._cursors[hook] = cursor
-                if any(arguments for arguments, _ in batch):
+                if any(arguments is not None for _, arguments, _ in batch):
                     self._offer("flush_sink", {})
-                self._cursors[hook] = batch[-1][1]
+                self._cursors[hook] = batch[-1][2]
             finally:
                 self._save()
 
-    def _waiting(self, hook: str) -> Iterator[tuple[dict[str, object] | None, Cursor]]:
+    def _waiting(self, hook: str) -> Iterator[tuple[str, dict[str, object] | None, Cursor]]:
         index, offset = self._cursors.get(hook, (0, 0))
         with contextlib.suppress(FileNotFoundError):
-            if hook in _EVENTS:
+            if hook != "publish_metrics":
                 for event, end in layout.read_lines(self._writer.folder / layout.EVENTS_FILE, offset):
-                    wanted = event and reader.is_sound(event) and event["event"] == _EVENTS[hook]
-                    yield self._arguments(event) if event and wanted else None, (0, end)
+                    called = _HOOKS.get(event["event"], "") if event and process.is_sound(event) else ""
+                    is_wanted = _SHARES_CURSOR.get(called, called) == hook
+                    yield called, self._arguments(event) if event and is_wanted else None, (0, end)
                 return
             for path in layout.segments(self._writer.folder, layout.METRICS):
                 if (segment := layout.segment_index(path)) >= index:
                     for line, end in layout.read_lines(path, offset if segment == index else 0):
-                        metrics = reader.to_metrics(line, self._rank)
-                        yield {"metrics": metrics} if metrics else None, (segment, end)
+                        metrics = process.to_metrics(line, self._rank)
+                        yield hook, {"metrics": metrics} if metrics else None, (segment, end)
 
     def _arguments(self, event: dict[str, Any]) -> dict[str, object] | None:
         match event["event"]:
             case "tags":
                 return None if event.get("from_tracker") else {"tags": event["tags"]}
             case "finding":
-                return {"finding": reader.from_event(Finding, event)}
+                return {"finding": process.from_event(Finding, event)}
+            case "recovered":
+                return None if event.get("cause") == "idle" else {}
             case "crash":
-                return {"crash": reader.from_event(Crash, event)}
+                return {"crash": process.from_event(Crash, event)}
         if event.get("to_trackers") is False and self.sink.is_tracker:
             return None
-        artifact = reader.to_artifact(event, self._writer.folder.parents[2], self._rank)
+        artifact = process.to_artifact(event, self._writer.folder.parents[2], self._rank)
         return {"artifact": artifact} if artifact and artifact.path.is_file() else None
 
     def _save(self) -> None:

@@ -70,6 +70,11 @@ class Driver:
         return self._progress.between_epochs
 
     @property
+    def epochs_ended(self) -> int:
+        """How often the training data has run out in this process."""
+        return self._progress.training.epochs_ended
+
+    @property
     def stage(self) -> Stage | None:
         """The innermost stage that is open."""
         return self._progress.stage
@@ -97,8 +102,9 @@ class Driver:
         """Say that this many training steps were completed before, as a checkpoint has it."""
         count = self._progress.training
         count.step, count.nth_step, count.batches_in_step = step, 0, 0
-        count.batches = step if batches is None else batches
+        count.batches = count.batches_before_epoch = step if batches is None else batches
         self._scheduler.rejudge()
+        self._writer.event("resume", step=step)
 
     def carry_on(self) -> None:
         """After a stop, the script has chosen to go on. The run can then be stopped again."""
@@ -144,6 +150,7 @@ class Driver:
         if not self._progress.count.batches_in_step:
             self._record_between()
         self._flags |= steps.FIRST_OF_EPOCH
+        self._progress.count.end_epoch()
         self._progress.between_epochs = True
 
     def end_evaluation_pass(self) -> None:
@@ -174,6 +181,7 @@ class Driver:
     def cancel_batch(self) -> None:
         """The data has run out."""
         self._progress.in_batch, self._progress.between_epochs = False, True
+        self._progress.count.end_epoch()
         self._shared.values[shared_state.STEP] = self._progress.count.step
         # With no trainer to end the stage, this may be the end of training, after which nothing is a hang.
         self._shared.values[shared_state.IDLE] = getattr(self.bridge, "trainer", None) is None

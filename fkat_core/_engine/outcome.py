@@ -11,9 +11,11 @@ from fkat_core._engine.requests import Requests
 from fkat_core._engine.trials import RunTrials
 from fkat_core._events import Crash, Stage, Status, Stop
 from fkat_core._plugins.guard import Plugins
-from fkat_core._store.reader import Process
+from fkat_core._store.process import Process
 from fkat_core._store.record import Record
 from fkat_core._summary import blame
+from fkat_core._system.data_workers import fatal_stack
+from fkat_core._system.stacks import format_stack, user_frame
 from fkat_core._text.messages import name_step, say
 
 
@@ -48,14 +50,17 @@ class Outcome:
         if stage == "train":
             self._trials.training_starts()
         if self.crash and not self.closing:
-            self.crash, self.status = None, "running"
-            self._record.writer.event("recovered")
-            self._plugins.call("on_recover")
+            self.recover()
         if self._was_stopped and not self.stop and stage == "train":
             self._was_stopped = False
             self._record.writer.event("resumed")
         if len(self._progress.open_stages) == 1 and self._progress.bridge and self._progress.bridge.can_stop:
             self._signals.arm()
+
+    def recover(self, cause: str | None = None) -> None:
+        self.crash, self.status = None, "running"
+        self._record.writer.event("recovered", **({"cause": cause} if cause else {}))
+        self._plugins.call("on_recover")
 
     def stages_ended(self) -> None:
         if self._signals.caught == "SIGTERM":
@@ -84,6 +89,9 @@ class Outcome:
         if isinstance(error, SystemExit) and not signal and (error.code in (None, 0) or self.stop):
             return None
         crash = blame.from_exception(error, **self.whereabouts())
+        if "DataLoader worker" in crash.message and (frames := fatal_stack(self._record.writer.folder)):
+            stack, own = f"{crash.stack}In the DataLoader worker:\n{format_stack(frames)}", user_frame(frames)
+            crash = attrs.evolve(crash, stack=stack, location=own.location if own else crash.location)
         if signal:
             return attrs.evolve(crash, cause="terminated", message=f"ended by {signal}", signal=signal, exit_code=None)
         return crash

@@ -44,6 +44,12 @@ class Count:
         self.code = STAGES.index(stage)
         self.step = self.nth_step = self.batches = self.batches_in_step = 0
         self.interrupted: Interrupted | None = None
+        self.epochs_ended = self.batches_before_epoch = 0
+
+    def end_epoch(self) -> None:
+        """Bridges may say so twice, or of a pass that had no batch."""
+        self.epochs_ended += self.batches > self.batches_before_epoch
+        self.batches_before_epoch = self.batches
 
 
 class Progress:

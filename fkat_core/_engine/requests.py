@@ -1,5 +1,6 @@
 """Requests to a live run, and what each does: stop, profile, tags, shared values and stack dumps."""
 
+import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from fkat_core._events import Stop
 from fkat_core._plugins.guard import Plugins
 from fkat_core._store import mailbox
 from fkat_core._store.record import Record
+from fkat_core._system.data_workers import busy_workers
 from fkat_core._system.shared_state import SharedState
 from fkat_core._system.signals import Signals
 from fkat_core._system.stacks import format_stack, stack_of
@@ -22,7 +24,7 @@ from fkat_core._text.messages import unknown
 
 _POLL_INTERVAL = 0.2
 _POLL_INTERVAL_ALONE = 0.5
-_STACKS_PATIENCE = 1.5
+_STACKS_PATIENCE = 2.5
 
 
 class Requests:
@@ -110,6 +112,7 @@ class Requests:
                 self._record.add_tags(message["tags"], from_tracker=message.get("from_tracker") or not mine)
             case "shared":
                 self._record.shared[message["key"]] = message["value"]
+                self._plugins.call("on_shared", key=message["key"], value=message["value"])
             case "stacks":
                 self._stacks_wanted.append(message["key"])
 
@@ -154,13 +157,15 @@ class Requests:
     def _own_stack(self) -> dict[str, Any]:
         activity = self._progress.activity()
         stack = format_stack(stack_of(activity.thread))
+        stack += "".join(worker.text for worker in busy_workers(self._record.writer.folder, os.getpid()))
         return {"stage": activity.stage, "step": activity.step, "phase": activity.phase, "stack": stack}
 
     def _answer_stacks(self) -> None:
         for awaited in list(self._stacks_awaited):
             key, answer, deadline = awaited
-            stacks = self.agreement.collect(key) | {self._place.rank: self._own_stack()}
-            if len(stacks) == self._place.world_size or time.monotonic() > deadline:
+            stacks = self.agreement.collect(key)
+            if len({*stacks, self._place.rank}) == self._place.world_size or time.monotonic() > deadline:
+                stacks[self._place.rank] = stacks.get(self._place.rank) or self._own_stack()
                 self._stacks_awaited.remove(awaited)
                 mailbox.answer(answer, {"stacks": stacks})
 

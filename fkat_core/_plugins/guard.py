@@ -21,8 +21,8 @@ from fkat_core._window import Window
 SINK_HOOKS = frozenset(
     ["publish_metrics", "publish_artifact", "publish_tags", "publish_finding", "flush_sink", "read_tags"]
 )
-_SUMMARY_HOOKS = frozenset(["summary_time", "summary_parts", "summary_sections"])
-_ON_THE_SINKS_THREAD = SINK_HOOKS | {"on_crash", "on_finish"}
+_SUMMARY_HOOKS = frozenset(["explain_crash", "summary_time", "summary_parts", "summary_sections"])
+_ON_THE_SINKS_THREAD = SINK_HOOKS | {"on_crash", "on_recover", "on_finish"}
 
 calling: contextvars.ContextVar["Plugin | None"] = contextvars.ContextVar("fkat_plugin", default=None)
 """The plugin whose code is running, to which artifacts and timers are credited."""

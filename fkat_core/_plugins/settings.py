@@ -13,7 +13,7 @@ import attrs
 from fkat_core._plugins import discovery
 from fkat_core._plugins.discovery import Candidate, plugin_name
 from fkat_core._plugins.options import Bytes, Seconds, Setting, build, convert, normal, option, plain
-from fkat_core._store.reader import Process
+from fkat_core._store.process import Process
 from fkat_core._text.messages import SettingsError, nearest, unknown
 
 MAX_FILE_BYTES = 1_000_000

@@ -35,6 +35,7 @@ def describe_process(place: Place, loaded: list[Loaded]) -> dict[str, object]:
         "mark": processes.birth_mark(os.getpid()),
         "parent": os.getppid(),
         "in_pool": any(frame.file.endswith(_POOL) for frame in frames_of(sys._getframe())),
+        "is_worker": _is_worker(),
         "user": os.geteuid(),
         "thread": threading.get_ident(),
         "command": redact_command(sys.argv),
@@ -43,6 +44,12 @@ def describe_process(place: Place, loaded: list[Loaded]) -> dict[str, object]:
         "opened": time.time(),
         "options": {plugin.name: options for plugin in loaded if (options := plugin.recordable())},
     }
+
+
+def _is_worker() -> bool:
+    """A child of multiprocessing or an actor of Ray's, which its owner may kill once it has the result."""
+    parent_of = getattr(sys.modules.get("multiprocessing"), "parent_process", bool)
+    return bool(parent_of()) or "".join(sys.argv[:1]).endswith("ray/_private/workers/default_worker.py")
 
 
 _recorded_until: dict[int, float] = {}

@@ -12,11 +12,14 @@ from fkat_core._cluster.ranks import Place
 from fkat_core._events import Crash
 from fkat_core._plugins.loading import import_selected
 from fkat_core._plugins.settings import load_recorded
+from fkat_core._runtime import identity
 from fkat_core._runtime.run import Run
 from fkat_core._runtime.session import Session
 from fkat_core._store import layout
-from fkat_core._store.reader import Process, RunFolder
+from fkat_core._store.process import Process
+from fkat_core._store.reader import RunFolder
 from fkat_core._store.writer import Writer
+from fkat_core._system.processes import is_alive
 from fkat_core._text.messages import SettingsError, say
 from fkat_core._window import Capture, Window
 
@@ -28,17 +31,16 @@ def report_crash(
 
     If the process had explained itself, its own account stands. `deliver` runs the sinks too, which is
     needless while the process's own threads can. A rank that is `idle`, outside its training loop,
-    counts as stuck only if other ranks wait for it.
+    counts as stuck only if other ranks wait for it, and as finished if it is a worker that its owner has killed.
     """
     process = Process(Path(process_folder))
     writer = Writer(process.folder)
     crash = attrs.evolve(crash, host=process.host, pid=process.pid)
-    if idle:
+    if idle and crash.stuck:
         writer.event("idle", **attrs.asdict(crash))
         return
     is_news = process.crash is None and not process.last_event("end")
-    is_dismissed = process.in_pool and crash.signal == "SIGTERM"  # which is how a pool ends its workers
-    if is_news and (crash.exit_code == 0 or is_dismissed):
+    if is_news and (crash.exit_code == 0 or _is_dismissed(process, crash, idle)):
         status = "stopped" if process.stop else "finished"
         writer.event("closing", status=status, time=crash.time, step=crash.step, stage=crash.stage, phase=crash.phase)
         writer.event("end", status=status)
@@ -54,10 +56,23 @@ def report_crash(
             run.deliver()
 
 
+def _is_dismissed(process: Process, crash: Crash, idle: bool) -> bool:
+    if process.in_pool and crash.signal == "SIGTERM":  # which is how a pool ends its workers
+        return True
+    is_killed = crash.cause != "oom" and crash.signal in ("SIGTERM", "SIGKILL")
+    return idle and is_killed and bool(process.info.get("is_worker")) and not _owner_was_killed_too(process)
+
+
+def _owner_was_killed_too(process: Process) -> bool:
+    """As in a preemption between two epochs. Under `fkat run`, the command's status decides instead."""
+    return identity.LAUNCH_LIST not in os.environ and not is_alive(int(process.info.get("parent", 0)), None)
+
+
 def report_recovery(process_folder: str | os.PathLike[str]) -> None:
     """Withdraw a hang, as the process has moved on."""
-    was_stuck = Process(folder := Path(process_folder)).crash
-    Writer(folder).event("recovered", cause="hang")
+    crash = Process(folder := Path(process_folder)).crash
+    was_stuck = crash is not None and crash.cause == "hang"
+    Writer(folder).event("recovered", cause="hang" if was_stuck else "idle")
     if was_stuck and (process := Process(folder)).crash is None:
         with _with_its_plugins(process) as run:
             run.hook.on_recover(run=run)

@@ -19,8 +19,7 @@ from fkat_core._runtime.lifetime import Lifetime
 from fkat_core._runtime.session import Session
 from fkat_core._store import layout
 from fkat_core._store.reader import RunFolder
-from fkat_core._summary import blame
-from fkat_core._summary.status import current_crashes
+from fkat_core._summary.status import crashes_of, current_processes
 from fkat_core._system.shared_state import GRACE
 from fkat_core._system.timers import Timer
 
@@ -94,13 +93,10 @@ class RunServices:
     def culprit(self) -> Crash | None:
         """The crash that caused this rank's, as far as this node's folder tells. None if it only lost a peer."""
         # Every rank asks this at once, which a large job's filesystem should be spared.
-        known = (
-            current_crashes(RunFolder(self.folder))
-            if 1 < self.world_size <= 128 and self._session.writer.catch_up()
-            else []
-        )
+        is_readable = 1 < self.world_size <= 128 and self._session.writer.catch_up()
+        known = crashes_of(current_processes(RunFolder(self.folder)), self._session.plugins) if is_readable else []
         first = known[0] if known else self.crash
-        return None if first is None or blame.lost_a_peer(first) else first
+        return None if first is None or first.lost_a_peer else first
 
     @property
     def closing(self) -> bool:

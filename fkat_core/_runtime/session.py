@@ -19,7 +19,7 @@ from fkat_core._plugins.settings import Settings
 from fkat_core._runtime import spread
 from fkat_core._runtime.heartbeat import Heartbeat
 from fkat_core._runtime.watcher import Watcher
-from fkat_core._store.reader import Process
+from fkat_core._store.process import Process
 from fkat_core._store.record import Record
 from fkat_core._store.writer import Writer
 from fkat_core._system.shared_state import SharedState
@@ -90,4 +90,4 @@ class Session:
         self.reopened = True
         self.outcome.restore(process)
         self.record.restore(process)
-        self.driver.resume(process.last_step or 0)
+        self.progress.training.step = self.progress.training.batches = process.last_step or 0

@@ -10,7 +10,7 @@ from fkat_core._events import Crash
 from fkat_core._runtime import identity
 from fkat_core._runtime.session import Session
 from fkat_core._store import layout
-from fkat_core._store.reader import Process
+from fkat_core._store.process import Process
 from fkat_core._system import processes
 from fkat_core._system.signals import sigterm_put_off
 from fkat_core._system.stacks import format_stack, stack_of, user_frame
@@ -32,6 +32,8 @@ class Shutdown:
             if outcome.crash is None and session.progress.thread == threading.get_ident():
                 session.driver.detach()
             session.driver.abandon()
+        if not outcome.crash and (hang := Process(session.writer.folder).crash) and hang.cause == "hang":
+            outcome.recover("hang")  # the watcher has not noticed yet
         outcome.close(left_at)
         for timer in session.timers.of_plugins:
             timer.cancel()

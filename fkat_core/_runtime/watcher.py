@@ -1,10 +1,12 @@
 """The process that follows this one from outside. A plugin brings its program, and we start and end it."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
 import subprocess
+from typing import NoReturn
 
 from fkat_core._engine.progress import Progress
 from fkat_core._events import PHASES, STAGES
@@ -12,7 +14,8 @@ from fkat_core._runtime.heartbeat import Heartbeat
 from fkat_core._store import layout
 from fkat_core._store.record import Record
 from fkat_core._system import processes
-from fkat_core._system.shared_state import FIELDS, STACK_BYTES, SharedState
+from fkat_core._system.patches import patch
+from fkat_core._system.shared_state import EXIT_CODE, FIELDS, STACK_BYTES, SharedState
 
 
 class Watcher:
@@ -22,6 +25,7 @@ class Watcher:
         self._shared = shared
         self._heartbeat = heartbeat
         self._process: subprocess.Popen[bytes] | None = None
+        self._patches = contextlib.ExitStack()
 
     def start(self, command: list[str]) -> None:
         writer, pidfd = self._record.writer, processes.own_pidfd()  # here, as we may be dead before the watcher is up
@@ -50,11 +54,26 @@ class Watcher:
         )
         if pidfd:
             os.close(pidfd)
+        self._note_abrupt_exits()
         self._heartbeat.dumps.dump_when_fatal()
         self._heartbeat.keep_last_stack()
         writer.event("watcher", pid=self._process.pid, mark=processes.birth_mark(self._process.pid))
 
+    def _note_abrupt_exits(self) -> None:
+        """Before Linux 6.15, only a process's parent can be sure of its status."""
+        pid, exit_now = os.getpid(), os._exit
+
+        @functools.wraps(exit_now)
+        def noted(status: int) -> NoReturn:
+            if os.getpid() == pid and isinstance(status, int):
+                self._shared.values[EXIT_CODE] = status & 0xFF
+            exit_now(status)
+
+        noted.__module__ = "os"  # where pickle will look for it
+        self._patches.enter_context(patch(os, "_exit", noted))
+
     def end(self) -> None:
+        self._patches.close()
         if self._process and self._process.poll() is None:
             with contextlib.suppress(OSError):
                 os.killpg(self._process.pid, signal.SIGKILL)

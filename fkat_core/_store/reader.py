@@ -1,290 +1,17 @@
-"""Reads a run folder, whether it is live, finished, killed or damaged. It parses JSON and records only."""
+"""Reads a run folder: its processes, and the attempts that they belong to."""
 
 import functools
 import os
-import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
 
-import attrs
+from fkat_core._store import layout
+from fkat_core._store.process import Process
 
-from fkat_core._events import Artifact, Crash, Finding, Metrics
-from fkat_core._store import layout, steps
-from fkat_core._store.steps import StepTable
-from fkat_core._system import processes
-
-T = TypeVar("T")
-
-SILENCE_MEANS_DEATH = 120.0  # for processes on other machines, whose state file is rewritten every 10 s
-
-# What each kind of event must hold before the rest of the code relies on it.
-_REQUIRED: dict[str, dict[str, type]] = {
-    "plugins": {"active": list, "sinks": list},
-    "tags": {"tags": dict},
-    "artifact": {"key": str, "plugin": str, "stage": str, "step": int},
-    "finding": {"kind": str, "message": str},
-    "crash": {"cause": str, "rank": int, "step": int, "message": str},
-    "idle": {"cause": str, "rank": int, "step": int, "message": str},
-    "plugin_error": {"plugin": str, "message": str},
-    "warning": {"message": str},
-    "shared": {"key": str},
-    "artifact_removed": {"key": str},
-    "watcher": {"pid": int},
-    "copier": {"pid": int},
-    "window": {"plugin": str, "is_open": bool},
-    "stop": {"reason": str, "rank": int, "step": int},
-    "trial": {"number": int, "offset": int},
-    "end": {"status": str},
-}
+_CLOCK_SKEW = 0.5
 
 
 class RunFolderError(Exception):
     """The path is no run folder that this version can read."""
-
-
-def is_sound(event: dict[str, Any] | None) -> bool:
-    if event is None or not isinstance(event.get("event"), str) or not isinstance(event.get("time"), float | int):
-        return False
-    return all(isinstance(event.get(name), kind) for name, kind in _REQUIRED.get(event["event"], {}).items())
-
-
-def from_event(cls: type[T], event: dict[str, Any]) -> T:
-    return cls(**{name: event[name] for name in attrs.fields_dict(cls) if name in event})  # type: ignore[arg-type]
-
-
-def to_metrics(line: dict[str, Any] | None, rank: int) -> Metrics | None:
-    try:
-        values = {name: float(value) for name, value in (line or {})["values"].items()}
-        return Metrics(values, int((line or {})["step"]), rank, float((line or {})["time"]))
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
-        return None
-
-
-def to_artifact(event: dict[str, Any], run_folder: Path, rank: int) -> Artifact | None:
-    try:
-        key = layout.checked_key(event["key"])
-    except ValueError:
-        return None
-    return Artifact(run_folder / layout.ARTIFACTS / key, key, event["plugin"], event["stage"], event["step"], rank)
-
-
-class Process:
-    """What one process of one `rank` recorded in its `folder`. A requeue or a restart adds another.
-
-    `info` is its process.json, and has its `world_size`, `local_rank`, `host`, `pid` and `command`, whether it
-    is `in_pool` of multiprocessing, and the times at which it `started` and `opened` its record. It `is_here`
-    if it ran on this machine, and only then can we tell that it `is_running`.
-    """
-
-    def __init__(self, folder: Path, damaged: Callable[[Path], None] = lambda path: None) -> None:
-        self.folder = folder
-        self.rank = int(folder.parent.name)
-        self._damaged = damaged
-        self.info = self._read_json(layout.PROCESS_FILE, required=True)
-        self.world_size: int = self._field("world_size", int, self.rank + 1)
-        self.local_rank: int = self._field("local_rank", int, 0)
-        self.host: str = self._field("host", str, "unknown")
-        self.pid: int = self._field("pid", int, 0)
-        self.command: list[str] = [str(word) for word in self._field("command", list, [])]
-        self.in_pool: bool = self._field("in_pool", bool, False)
-        self.opened: float = self._field("opened", float, 0.0)
-        self.started: float = self._field("started", float, self.opened)
-        # Asked before anything is read, so that a process which ends meanwhile is not taken for killed.
-        self.is_here = self.info.get("machine") == _machine()
-        self.is_running = self.is_here and self.pid > 0 and processes.is_alive(self.pid, self.info.get("mark"))
-
-    def _field(self, name: str, kind: type, default: Any) -> Any:
-        value = self.info.get(name)
-        return value if isinstance(value, kind) else default
-
-    def _read_json(self, name: str, required: bool = False) -> dict[str, Any]:
-        try:
-            return layout.decode((self.folder / name).read_bytes())
-        except (OSError, ValueError) as error:
-            if required or not isinstance(error, FileNotFoundError):
-                self._damaged(self.folder / name)
-            return {}
-
-    def _lines(self, path: Path, offset: int = 0) -> Iterator[dict[str, Any] | None]:
-        try:
-            for line, end in layout.read_lines(path, offset):
-                offset = end
-                yield line
-            if not self.is_running and path.stat().st_size > offset:
-                self._damaged(path)
-        except FileNotFoundError:
-            pass
-        except OSError:
-            self._damaged(path)
-
-    @functools.cached_property
-    def _all_events(self) -> list[dict[str, Any]]:
-        lines = list(self._lines(self.folder / layout.EVENTS_FILE))
-        sound = [line for line in lines if line and is_sound(line)]
-        if len(sound) < len(lines):
-            self._damaged(self.folder / layout.EVENTS_FILE)
-        return sound
-
-    def events(self, *kinds: str) -> list[dict[str, Any]]:
-        """The lines of its journal that are of these kinds."""
-        return [event for event in self._all_events if event["event"] in kinds]
-
-    def last_event(self, *kinds: str) -> dict[str, Any] | None:
-        """The newest of those."""
-        return next(reversed(self.events(*kinds)), None)
-
-    @functools.cached_property
-    def _state(self) -> dict[str, Any]:
-        state = self._read_json(layout.STATE_FILE)
-        return state if isinstance(state.get("time"), float) else {}
-
-    @property
-    def alive(self) -> bool:
-        """It is running and has not closed its record."""
-        if self.last_event("end", "dead"):
-            return False
-        return self.is_running if self.is_here else time.time() - self.last_seen < SILENCE_MEANS_DEATH
-
-    @property
-    def is_watched(self) -> bool:
-        """Its watcher is running, on this machine."""
-        return self._has_running("watcher")
-
-    def _has_running(self, *helpers: str) -> bool:
-        return self.is_here and any(processes.is_alive(one["pid"], one.get("mark")) for one in self.events(*helpers))
-
-    @property
-    def awaits_watcher(self) -> bool:
-        """It has died, and the process that watched it is about to say how."""
-        return not self.is_running and not self.last_event("end", "dead") and self._has_running("watcher", "copier")
-
-    @functools.cached_property
-    def last_seen(self) -> float:
-        """The time of its last sign of life."""
-        times = [self.opened, self._state.get("time", 0.0), *(event["time"] for event in self._all_events)]
-        tails = [self._last_table(stage) for stage in ("train", "validation", "test", "predict")]
-        return float(max(times + [table[-1].time for table in tails if table]))
-
-    @property
-    def last_step(self) -> int | None:
-        """The last training step that it completed."""
-        table = self._last_table("train")
-        return table[-1].number if table else None
-
-    @property
-    def crash(self) -> Crash | None:
-        """Its first crash that it did not recover from. What follows a crash is only a consequence."""
-        crashes: list[dict[str, Any]] = []
-        for event in self.events("crash", "recovered"):
-            if event["event"] == "crash":
-                crashes.append(event)
-            else:
-                crashes = [crash for crash in crashes if event.get("cause", crash["cause"]) != crash["cause"]]
-        if any(event.get("status") in ("finished", "stopped") for event in self.events("closing")):
-            crashes = [crash for crash in crashes if crash["cause"] != "hang"]
-        return from_event(Crash, crashes[0] | {"host": self.host, "pid": self.pid}) if crashes else None
-
-    @property
-    def left_at(self) -> dict[str, Any] | None:
-        """The time, step, stage and phase at which it began to close its record."""
-        event = self.last_event("closing")
-        if event is None or not isinstance(event.get("step"), int):
-            return None
-        return {name: event.get(name) for name in ("time", "step", "stage", "phase")}
-
-    @property
-    def stop(self) -> dict[str, Any] | None:
-        """The event in which it agreed to stop, unless it trained on afterwards."""
-        event = self.last_event("stop", "resumed")
-        return event if event and event["event"] == "stop" else None
-
-    @property
-    def tags(self) -> dict[str, str]:
-        """Each tag's last value."""
-        return {name: str(value) for event in self.events("tags") for name, value in event["tags"].items()}
-
-    @property
-    def artifacts(self) -> list[Artifact]:
-        """The last one of each key."""
-        found = [to_artifact(event, self.folder.parents[2], self.rank) for event in self.events("artifact")]
-        removed = {event["key"] for event in self.events("artifact_removed")}
-        return list({one.key: one for one in found if one and one.key not in removed}.values())
-
-    @property
-    def findings(self) -> list[Finding]:
-        """All of them in order, those that were replaced included."""
-        return [from_event(Finding, event) for event in self.events("finding")]
-
-    def steps(self, stage: str = "train") -> Iterator[StepTable]:
-        """The stage's steps in order, at most a megabyte at a time."""
-        return (table for path in self._segments(stage) if (table := self._table(path)))
-
-    def metrics(self) -> Iterator[Metrics]:
-        """Everything that was logged, in order."""
-        return self._metrics_from(0, 0)
-
-    def latest_metrics(self) -> dict[str, float]:
-        """Each metric's last value."""
-        known = to_metrics({"values": self._state.get("metrics"), "step": 0, "time": 0}, self.rank)
-        match self._state.get("read_on"):
-            case [int(index), int(offset)] if known and offset >= 0:
-                latest = dict(known.values)
-            case _:
-                latest, index, offset = {}, 0, 0
-        for metrics in self._metrics_from(index, offset):
-            latest.update(metrics.values)
-        return latest
-
-    def _metrics_from(self, index: int, offset: int) -> Iterator[Metrics]:
-        for path in self._segments(layout.METRICS):
-            if layout.segment_index(path) < index:
-                continue
-            start = offset if layout.segment_index(path) == index else 0
-            if self._sizes[path.name] < start and not self.alive:
-                self._damaged(path)
-            for line in self._lines(path, start):
-                if metrics := to_metrics(line, self.rank):
-                    yield metrics
-                else:
-                    self._damaged(path)
-
-    @functools.cached_property
-    def _sizes(self) -> dict[str, int]:
-        sizes = {}
-        for entry in os.scandir(self.folder):
-            try:
-                sizes[entry.name] = entry.stat().st_size
-            except OSError:
-                continue  # a scratch file that has just been renamed
-        return sizes
-
-    def _segments(self, series: str) -> list[Path]:
-        return [self.folder / name for name in sorted(self._sizes) if layout.is_segment(name, series)]
-
-    def _last_table(self, stage: str) -> StepTable | None:
-        for path in reversed(self._segments(stage)):
-            records = self._sizes[path.name] // steps.RECORD.size
-            if table := self._table(path, max(records - 4, 0) * steps.RECORD.size) or self._table(path):
-                return table
-        return None
-
-    def _table(self, path: Path, offset: int = 0) -> StepTable:
-        try:
-            with path.open("rb") as file:
-                file.seek(offset)
-                data = file.read(64 * layout.MAX_LINE_BYTES)
-        except OSError as error:
-            if not isinstance(error, FileNotFoundError):
-                self._damaged(path)
-            return StepTable(b"")
-        sound = steps.intact(data)
-        if len(data) - len(sound) >= (steps.RECORD.size if self.is_running else 1):
-            self._damaged(path)
-        return StepTable(sound)
-
-
-_machine = functools.cache(processes.machine)
 
 
 class RunFolder:
@@ -309,10 +36,35 @@ class RunFolder:
         self.ranks = dict(sorted(newest.items()))
         """Each rank's newest process. Ranks whose node's folder has not been merged in are missing."""
 
+    @functools.cached_property
+    def attempts(self) -> list[list[Process]]:
+        """The processes that were started together, oldest first. A requeue or an elastic restart adds a list."""
+        attempts: list[list[Process]] = []
+        seats: dict[int, Process] = {}
+        last_seen = 0.0
+        for process in self.processes:
+            if not attempts or _begins_attempt(process, seats, last_seen):
+                attempts.append([])
+                seats = {}
+            attempts[-1].append(process)
+            seats[process.rank] = process
+            last_seen = max(last_seen, float("inf") if process.is_running else process.last_seen)
+        return attempts
+
     @property
     def damaged(self) -> list[str]:
         """The files in which something unreadable has been met so far."""
         return sorted(path.relative_to(self.path).as_posix() for path in self._damaged)
+
+
+def _begins_attempt(process: Process, seats: dict[int, Process], last_seen: float) -> bool:
+    """`seats` has the current attempt's newest process of each rank, of which the last was seen at `last_seen`."""
+    if (before := seats.get(process.rank)) is None:  # its predecessor may have died before it had a record
+        other = next(iter(seats.values()))
+        return process.world_size != other.world_size or process.started > last_seen + _CLOCK_SKEW
+    is_same_process = all(process.info.get(key) == before.info.get(key) for key in ("machine", "pid", "mark"))
+    is_beside_it = process.world_size == 1 and (before.is_running or process.opened < before.last_seen)  # a sweep
+    return before.crash is not None if is_same_process else not is_beside_it
 
 
 def read_format(run_folder: Path) -> int | None:

@@ -12,7 +12,7 @@ import attrs
 
 from fkat_core._events import Artifact, Finding, Stage
 from fkat_core._store import layout
-from fkat_core._store.reader import Process
+from fkat_core._store.process import Process
 from fkat_core._store.writer import Writer
 from fkat_core._system.files import copy_atomically, replacing, write_atomically
 from fkat_core._system.signals import reraise_if_from_handler

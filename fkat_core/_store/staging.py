@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 from fkat_core._store import layout, mailbox
-from fkat_core._store.reader import Process
+from fkat_core._store.process import Process
 from fkat_core._system.files import copy_atomically, replacing
 from fkat_core._system.processes import child_environment
 

@@ -13,10 +13,6 @@ from fkat_core._system.stacks import Frame, parse_stack, user_frame, without_our
 from fkat_core._text.messages import describe
 from fkat_core._text.secrets import redact
 
-_LOST_A_PEER = re.compile(
-    r"Connection (closed|reset) by peer|DistNetworkError|DistStoreError|ncclRemoteError|remote process exited"
-    r"|NCCL communicator was aborted|Watchdog caught collective|gloo/transport|Timed out waiting .* operation"
-)
 _COLLECTIVE = re.compile(r"torch[/\\](distributed[/\\]|nn[/\\]parallel[/\\])")
 _MAX_STACK = 100_000
 _TIME_OF_DEATH = 0.5  # how late a watcher may put it
@@ -69,13 +65,9 @@ def from_exit_status(status: int, **where: Any) -> Crash:
     return Crash(causes.get(name, "signal"), message=message, signal=name, **where)
 
 
-def lost_a_peer(crash: Crash) -> bool:
-    return crash.cause == "exception" and bool(_LOST_A_PEER.search(crash.message))
-
-
 def culprit_first(crashes: Sequence[Crash]) -> list[Crash]:
     # A dead rank's peers can notice before its watcher does, so their times prove nothing.
-    ordered = sorted(crashes, key=lambda crash: (lost_a_peer(crash), crash.time, crash.rank))
+    ordered = sorted(crashes, key=lambda crash: (crash.lost_a_peer, crash.time, crash.rank))
     if killed := next((crash for crash in ordered[1:] if _led_to(crash, ordered[0])), None):
         ordered.insert(0, ordered.pop(ordered.index(killed)))
     stuck = [crash for crash in ordered if crash.stuck]

@@ -27,15 +27,17 @@ class _Notes:
         self.summary["plugin_errors"].append({"plugin": plugin, "message": message, "ranks": []})
 
 
-def add_contributions(run: RunFolder, summary: dict[str, Any], arguments: Mapping[str, object]) -> dict[str, Any]:
+def load_readers(run: RunFolder, summary: dict[str, Any], arguments: Mapping[str, object]) -> Plugins:
+    """The plugins that add to the summary, which they and their complaints go into."""
     notes = _Notes(summary)
     loaded, broken = import_plugins(discovery.candidates(discovery.READERS), {})
     own = _plugins_of(run, arguments, notes)
     for name, error in (broken | own.broken).items():
         disable(notes, name, error, "while being imported")
-    plugins = Plugins(
-        {one.name: one for one in loaded + own.loaded}.values(), notes, {"folder": run, "summary": summary}
-    )
+    return Plugins({one.name: one for one in loaded + own.loaded}.values(), notes, {"folder": run, "summary": summary})
+
+
+def add_contributions(plugins: Plugins, summary: dict[str, Any]) -> dict[str, Any]:
     for plugin in plugins.active():
         plugin.guard("summary_time", _move_time, plugin, summary)
     for plugin in plugins.active():

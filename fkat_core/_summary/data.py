@@ -1,23 +1,24 @@
 """A run folder boiled down to what `fkat summary --json` prints."""
 
 import os
-import time
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable
-from itertools import compress
+from collections.abc import Iterable, Iterator
+from itertools import chain, compress
 from typing import Any
 
 import attrs
 
 from fkat_core._events import PHASES, Crash
 from fkat_core._store import layout
-from fkat_core._store.reader import Process, RunFolder
+from fkat_core._store.process import Process
+from fkat_core._store.reader import RunFolder
 from fkat_core._store.steps import StepTable
-from fkat_core._summary import blame
-from fkat_core._summary.contributions import add_contributions
+from fkat_core._summary.action import with_action
+from fkat_core._summary.attempts import account_for
+from fkat_core._summary.contributions import add_contributions, load_readers
 from fkat_core._summary.findings import latest_findings, trials_of
-from fkat_core._summary.status import current_crashes, settled, status
+from fkat_core._summary.status import crashes_of, current_processes, newest_of, run_status, settled
 from fkat_core._window import Capture
 
 _SOON_AFTER = 2.0
@@ -30,26 +31,37 @@ def summarize(run: RunFolder | str | os.PathLike[str], **settings: Any) -> dict[
     `settings` are as `Run` takes them, for the plugins that add to it.
     """
     run = settled(run if isinstance(run, RunFolder) else RunFolder(run))
-    crashes = current_crashes(run)
-    newest = list(run.ranks.values())
+    summary: dict[str, Any] = {
+        "plugin_errors": _by_message(run.processes, "plugin_error", "plugin"),
+        "warnings": _by_message(run.processes, "warning"),
+    }
+    readers = load_readers(run, summary, settings)
+    newest = current_processes(run)
+    endings = [crashes_of(newest_of(attempt), readers) for attempt in run.attempts]
+    for index, ending in enumerate(endings):
+        ending[:1] = [with_action(first, [one[0] for one in endings[:index] if one]) for first in ending[:1]]
+    *earlier, crashes = endings or [[]]
     stop = next((event for process in newest if (event := process.stop)), None)
+    shown = crashes or _termination(stop)
     lead = [process for process in run.processes if process.rank == min(run.ranks, default=0)]
     metrics: dict[str, float] = {}
     for process in sorted(run.processes, key=lambda process: -process.rank):
         metrics.update(process.latest_metrics())
-    tags = {name: value for process in run.processes for name, value in process.tags.items()}
+    tagged = sorted((event for one in run.processes for event in one.events("tags")), key=lambda event: event["time"])
+    tags = {name: str(value) for event in tagged for name, value in event["tags"].items()}
     trials = trials_of(newest[0]) if newest else []
-    summary = {
+    summary |= {
         "format": run.format,
         "id": run.path.name,
         "folder": str(run.path),
-        "status": status(run, crashes),
+        "status": run_status(run, crashes),
         "command": newest[0].command if newest else [],
         "world_size": run.world_size,
         "missing_ranks": [rank for rank in range(min(run.world_size, 10**6)) if rank not in run.ranks],
         "steps": _completed_steps(run),
         "trials": trials,
         **_time(lead),
+        **account_for(run.attempts, endings),
         "ranks": _ranks(run),
         "metrics": {name: layout.json_number(value) for name, value in sorted(metrics.items())},
         "tags": {name: value for name, value in tags.items() if value},
@@ -57,22 +69,20 @@ def summarize(run: RunFolder | str | os.PathLike[str], **settings: Any) -> dict[
         "unmade_reports": sorted(
             {w.plugin for p in run.processes for w in Capture.all_in(p.folder / layout.CAPTURES) if w.stamp}
         ),
-        "crash": _crash(crashes) | {"profilers": _profilers_near(run, crashes[0])} if crashes else _termination(stop),
-        "earlier_crashes": [
-            attrs.asdict(crash) for process in run.processes if process not in newest and (crash := process.crash)
-        ],
+        "crash": _crash(shown) | {"profilers": _profilers_near(run, crashes[0]) if crashes else []} if shown else None,
+        "earlier_crashes": [attrs.asdict(crash) for crash in chain(*earlier, _of_superseded(run))],
         "stop": stop and {name: stop.get(name) for name in ("reason", "rank", "step", "stage", "signal")},
         "findings": latest_findings(run, has_trials=bool(trials)),
         "plugins": sorted({str(name) for p in newest for event in p.events("plugins") for name in event["active"]}),
-        "plugin_errors": _by_message(run.processes, "plugin_error", "plugin"),
-        "warnings": _by_message(run.processes, "warning"),
+        "damaged": run.damaged,
+        "sections": [],
     }
-    return add_contributions(run, summary | {"damaged": run.damaged, "sections": []}, settings)
+    return add_contributions(readers, summary)
 
 
 def _crash(crashes: list[Crash]) -> dict[str, Any]:
     victims = [
-        {"role": "waiting" if crash.stuck or blame.lost_a_peer(crash) else "victim", **attrs.asdict(crash)}
+        {"role": "waiting" if crash.stuck or crash.lost_a_peer else "victim", **attrs.asdict(crash)}
         for crash in crashes[1:]
     ]
     seen = {crashes[0].stack: crashes[0].rank}
@@ -83,6 +93,13 @@ def _crash(crashes: list[Crash]) -> dict[str, Any]:
     return attrs.asdict(crashes[0]) | {"victims": victims}
 
 
+def _of_superseded(run: RunFolder) -> Iterator[Crash]:
+    """The crashes of processes that ran beside a later one of their rank, as in a sweep."""
+    for attempt in run.attempts:
+        newest = set(newest_of(attempt))
+        yield from (crash for process in attempt if process not in newest and (crash := process.crash))
+
+
 def _profilers_near(run: RunFolder, crash: Crash) -> list[str]:
     """Those that were recording at the time, or had only just stopped."""
     events = run.ranks[crash.rank].events("window") if crash.rank in run.ranks else []
@@ -90,9 +107,9 @@ def _profilers_near(run: RunFolder, crash: Crash) -> list[str]:
     return sorted(name for name, event in last.items() if event["is_open"] or crash.time - event["time"] < _SOON_AFTER)
 
 
-def _termination(stop: dict[str, Any] | None) -> dict[str, Any] | None:
+def _termination(stop: dict[str, Any] | None) -> list[Crash]:
     if not stop or stop.get("signal") != "SIGTERM":
-        return None
+        return []
     message = "stopped cleanly after SIGTERM"
     details: dict[str, Any] = {
         "signal": "SIGTERM",
@@ -101,7 +118,7 @@ def _termination(stop: dict[str, Any] | None) -> dict[str, Any] | None:
         "stage": stop.get("heard_in") or stop.get("stage"),
     }
     step = heard_at if isinstance(heard_at := stop.get("heard_at"), int) else stop["step"]
-    return _crash([Crash("terminated", stop["rank"], step, message, **details)])
+    return [with_action(Crash("terminated", stop["rank"], step, message, **details), [])]
 
 
 def _completed_steps(run: RunFolder) -> int:
@@ -121,15 +138,13 @@ def _time(processes: list[Process]) -> dict[str, Any]:
     stride = 1
     counted_until: dict[tuple[str, int], float] = {}  # after `exec`, one process has two records
     for process in processes:
-        first = process.events("first_step")
-        end = process.last_event("end")
-        ended = time.time() if process.alive else end["time"] if end else process.last_seen
+        end, ended = process.last_event("end"), process.ended
         started = max(process.started, counted_until.get((process.host, process.pid), 0))
         counted_until[process.host, process.pid] = ended
         wall += max(ended - started, 0)
         if end and (closing := process.last_event("closing")):
             parts["fkat"] += max(ended - closing["time"], 0)  # waiting for reports
-        parts["startup"] += max((first[0]["time"] if first else ended) - started, 0)
+        parts["startup"] += max(process.startup_seconds - (started - process.started), 0)
         for stage in (*batches, layout.BETWEEN):
             for table in process.steps(stage):
                 for part, seconds in table.time_spent().items():

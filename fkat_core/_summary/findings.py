@@ -5,7 +5,8 @@ from typing import Any
 
 import attrs
 
-from fkat_core._store.reader import Process, RunFolder
+from fkat_core._store.process import Process
+from fkat_core._store.reader import RunFolder
 
 
 def latest_findings(run: RunFolder, has_trials: bool) -> list[dict[str, Any]]:

@@ -1,9 +1,13 @@
 """Whether a run is going, and if not, who ended it."""
 
+import functools
 import time
+from collections.abc import Sequence
 
 from fkat_core._events import Crash, Status
-from fkat_core._store.reader import Process, RunFolder, from_event
+from fkat_core._plugins.guard import Plugins
+from fkat_core._store.process import Process, from_event
+from fkat_core._store.reader import RunFolder
 from fkat_core._summary import blame
 
 _PATIENCE = 3.0  # how long a watcher may take to report, once another has
@@ -18,37 +22,53 @@ def settled(run: RunFolder) -> RunFolder:
     return run
 
 
-def current_crashes(run: RunFolder) -> list[Crash]:
-    """The newest attempt's crashes, the culprit first."""
-    processes = run.ranks.values()
+def newest_of(attempt: Sequence[Process]) -> list[Process]:
+    """One for each rank, in their order."""
+    return [process for _, process in sorted({process.rank: process for process in attempt}.items())]
+
+
+def current_processes(run: RunFolder) -> list[Process]:
+    return newest_of(run.attempts[-1]) if run.attempts else []
+
+
+def crashes_of(processes: Sequence[Process], plugins: Plugins | None = None) -> list[Crash]:
+    """Those of one attempt's ranks, the culprit first."""
+    crashes = _by_stacks_and_times(processes)
+    for plugin in plugins.active() if plugins and crashes else ():
+        explain = functools.partial(plugin.call, "explain_crash", processes=processes, crashes=crashes)
+        crashes = list(plugin.guard("explain_crash", explain) or crashes)
+    return crashes
+
+
+def status(processes: Sequence[Process], crashes: list[Crash]) -> Status:
+    alive = any(process.alive or process.awaits_watcher for process in processes)
+    if crashes:
+        dead = {process.rank for process in processes if not process.alive}
+        return "running" if alive and all(one.cause == "hang" and one.rank not in dead for one in crashes) else "failed"
+    return "running" if alive else "stopped" if any(process.stop for process in processes) else "finished"
+
+
+def run_status(run: RunFolder, crashes: list[Crash]) -> Status:
+    if not run.processes:  # its first process is making its folder, or died at it
+        return "running" if time.time() - run.path.stat().st_mtime < _PATIENCE else "failed"
+    return status(current_processes(run), crashes)
+
+
+def _by_stacks_and_times(processes: Sequence[Process]) -> list[Crash]:
     crashes = [crash for process in processes if (crash := process.crash or _vanished(process))]
     idle = [crash for process in processes if (crash := _idle(process))]
-    is_deadlock = len(idle) == run.world_size > 1 and all(map(blame.is_waiting, idle))
+    is_deadlock = len(idle) > 1 and len(idle) == processes[0].world_size and all(map(blame.is_waiting, idle))
     crashes = blame.culprit_first(crashes + idle if is_deadlock or any(crash.stuck for crash in crashes) else crashes)
-    if crashes and (deserter := _deserter(run, crashes[0])):
+    if crashes and (deserter := _deserter(processes, crashes[0])):
         return [deserter, *crashes]
     if crashes and crashes[0].cause == "hang":
         # The rank at fault may not have reported yet, and a victim must not be named in its place.
         silent = any(p.alive and not (p.crash or _idle(p)) and p.last_event("watcher") for p in processes)
         reported = min(event["time"] for process in processes if (event := process.last_event("crash", "idle")))
-        if silent and blame.is_waiting(crashes[0]) and time.time() - reported < 2 * _PATIENCE:
+        is_over = not all(process.alive for process in processes)
+        if silent and not is_over and blame.is_waiting(crashes[0]) and time.time() - reported < 2 * _PATIENCE:
             return []
     return crashes
-
-
-def status(run: RunFolder, crashes: list[Crash]) -> Status:
-    processes = run.ranks.values()
-    alive = any(process.alive or process.awaits_watcher for process in processes)
-    if crashes:
-        hanging = all(
-            crash.cause == "hang" and run.ranks[crash.rank].alive for crash in crashes if crash.rank in run.ranks
-        )
-        return "running" if alive and hanging else "failed"
-    if alive:
-        return "running"
-    if not processes:  # its first process is making its folder, or died at it
-        return "running" if time.time() - run.path.stat().st_mtime < _PATIENCE else "failed"
-    return "stopped" if any(process.stop for process in processes) else "finished"
 
 
 def _idle(process: Process) -> Crash | None:
@@ -65,14 +85,14 @@ def _vanished(process: Process) -> Crash | None:
     return Crash("signal", process.rank, (process.last_step or 0) + 1, message, time=process.last_seen)
 
 
-def _deserter(run: RunFolder, first: Crash) -> Crash | None:
+def _deserter(processes: Sequence[Process], first: Crash) -> Crash | None:
     """If even the first crash is a victim's, a rank that had left by then, however calmly, is the cause."""
-    if first.rank not in run.ranks or not (blame.lost_a_peer(first) or blame.is_waiting(first)):
+    if not (first.lost_a_peer or blame.is_waiting(first)):
         return None
-    began, message = run.ranks[first.rank].started, "it left while other ranks still needed it"
+    message = "it left while other ranks still needed it"
     left = [
         Crash("exit", process.rank, message=message, host=process.host, pid=process.pid, **at)
-        for process in run.ranks.values()
-        if (at := process.left_at) and not (process.crash or process.stop) and began < at["time"] < first.time + 1
+        for process in processes
+        if (at := process.left_at) and not (process.crash or process.stop) and at["time"] < first.time + 1
     ]
     return min(left, key=lambda crash: crash.time, default=None)

@@ -5,15 +5,14 @@ import re
 import shlex
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
 
 from fkat_core._plugins import discovery
 from fkat_core._system.stacks import parse_stack, without_ours
-from fkat_core._text.messages import name_step, name_trial, printable
+from fkat_core._text.messages import name_ranks, name_step, name_trial, printable
 from fkat_core._text.units import format_seconds
-from fkat_core.schedule import Rank
 
 WIDTH = 80
 _MAX_LISTED = 8
@@ -35,6 +34,7 @@ def summary_text(summary: dict[str, Any]) -> str:
         _headline(summary),
         _crash(summary["crash"], summary["steps"] > 0),
         *(_finding(alike, summary["world_size"]) for alike in findings[:_MAX_LISTED]),
+        _attempts(summary.get("attempts", []), summary.get("goodput", {})),
         _trials(summary.get("trials", [])),
         _time(summary),
         *map(_section, summary.get("sections", ())),
@@ -44,11 +44,6 @@ def summary_text(summary: dict[str, Any]) -> str:
     ]
     blocks = ["\n".join(lines) for section in sections if (lines := list(section))]
     return printable("\n\n".join(blocks)) + "\n"
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    ranks = list(ranks)
-    return str(Rank(ranks)).replace("rank", "ranks" if len(ranks) > 1 else "rank")
 
 
 def _wrapped(text: str, label: str = "", limit: int = 6) -> Iterator[str]:
@@ -70,6 +65,9 @@ def _headline(summary: dict[str, Any]) -> Iterator[str]:
     if not summary["steps"]:
         work = [f"{count:,} {stage} batches" for stage, count in summary["batches"].items() if count] or work
     took = format_seconds(float(summary["wall_seconds"]))
+    if (attempts := len(summary.get("attempts", ()))) > 1:
+        took = f"{attempts:,} attempts and {format_seconds(summary['goodput']['wall_seconds'])}"
+        work[0] += " since the last start" * (summary["goodput"]["repeated_steps"] is None)
     yield from _wrapped(f"Run {summary['id']} {summary['status']}: {', '.join(work)}{ranks} in {took}.")
     if (stop := summary["stop"]) and not summary["crash"]:
         yield from _wrapped(f"It was stopped after {name_step(stop['step'], stop['stage'])}: {stop['reason']}.")
@@ -81,8 +79,8 @@ def _crash(crash: dict[str, Any] | None, has_trained: bool) -> Iterator[str]:
     during = f", during {crash['phase']}" if crash["phase"] not in (None, "other", "fkat") else ""
     at_start = "while starting up again" if has_trained else "before its first step"
     when = f"at {name_step(crash['step'], crash['stage'])}{during}" if crash["step"] else at_start
-    yield from _wrapped(f"Rank {crash['rank']} {_VERBS.get(crash['cause'], 'died')} {when}.")
-    yield from _wrapped(crash["message"], "cause")
+    yield from _wrapped(f"{_subject(crash)} {_VERBS.get(crash['cause'], 'died')} {when}.")
+    yield from _wrapped(crash["message"], "cause", limit=9 if crash.get("collective") else 6)
     if crash["location"]:
         yield from _wrapped(crash["location"], "where")
     for index, frame in enumerate(reversed(without_ours(parse_stack(crash["stack"]))[-4:])):
@@ -92,13 +90,22 @@ def _crash(crash: dict[str, Any] | None, has_trained: bool) -> Iterator[str]:
         without = f"FKAT_PLUGINS={','.join(f'-{name}' for name in profilers)} rules that out as the cause"
         yield from _wrapped(f"It came during or just after a window of {', '.join(profilers)}. {without}.", "note")
     others = defaultdict(list)
-    for victim in crash["victims"]:
+    for victim in () if _subject(crash) == "The job" else crash["victims"]:
         fate = "ended afterwards" if victim["role"] == "victim" else "waited for it"
         others[f"{fate} at {victim['location']}" if victim["stuck"] and victim["location"] else fate].append(
             victim["rank"]
         )
     for fate, ranks in list(others.items())[:_MAX_LISTED]:
         yield from _wrapped(f"{name_ranks(ranks)} {fate}", "others")
+    if crash.get("action"):
+        yield from _wrapped(f"{crash['action']}. {crash['advice']}", "action")
+
+
+def _subject(crash: dict[str, Any]) -> str:
+    """A preemption is no rank's fault, unlike a signal that only one of them got."""
+    causes = {victim["cause"] for victim in crash["victims"]}
+    is_preempted = crash["cause"] == "terminated" and not crash["stuck"] and causes != {"exception"}
+    return "The job" if is_preempted else f"Rank {crash['rank']}"
 
 
 def _alike(findings: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
@@ -146,6 +153,38 @@ def _time(summary: dict[str, Any]) -> Iterator[str]:
             yield f"  {label:<12}{format_seconds(seconds):>9} {share:>6.1%}  {bar}".rstrip()
 
 
+def _attempts(attempts: list[dict[str, Any]], goodput: dict[str, Any]) -> Iterator[str]:
+    if len(attempts) < 2:
+        return
+    down, start, steps = goodput["downtime_seconds"], goodput["startup_seconds"], goodput["repeated_steps"]
+    lost = f"Downtime took {format_seconds(down)}, and start-up {format_seconds(start)}."
+    if steps is None:
+        share = f"At most {goodput['share']:.0%}"
+        lost += " How many steps were repeated is unknown, as nothing said at which step it resumed."
+    else:
+        share = f"{goodput['share']:.0%}"
+        lost += f" {steps:,} steps were repeated, in {format_seconds(goodput['repeated_seconds'])}." * bool(steps)
+    yield from _wrapped(f"{share} of the wall time made progress. {lost}")
+    rows = [
+        [
+            str(number),
+            format_seconds(one["downtime_seconds"]) * (number > 1),
+            format_seconds(one["startup_seconds"]),
+            "{first_step:,} to {last_step:,}".format(**one) if one["last_step"] else "none",
+            "?" if one["lost_steps"] is None else f"{one['lost_steps']:,}",
+            f"{one['world_size']:,}",
+            one["cause"] or one["status"],
+        ]
+        for number, one in enumerate(attempts, 1)
+    ]
+    columns = ["attempt", "downtime", "start-up", "steps", "lost", "ranks", "end"]
+    yield from _section({"title": "", "columns": columns, "rows": rows[-_MAX_LISTED:]})
+    if better := goodput["checkpoint_interval"]:
+        every, less, now = (format_seconds(better[f"{key}seconds"]) for key in ("", "would_have_lost_", "lost_"))
+        advice = f"A checkpoint every {better['steps']:,} steps ({every}) would have cost about {less} in saving"
+        yield from _wrapped(f"{advice} and repeated steps, and not {now}.", "try")
+
+
 def _trials(trials: list[dict[str, int]]) -> Iterator[str]:
     if trials:
         spans = ["{first_step} to {last_step}".format(**one) if one["steps"] else "" for one in trials]
@@ -155,6 +194,8 @@ def _trials(trials: list[dict[str, int]]) -> Iterator[str]:
 
 
 def _section(section: dict[str, Any]) -> Iterator[str]:
+    if section.get("page_only"):
+        return
     yield from _wrapped(section["title"], limit=3)
     rows = [row for row in (section["columns"], *section["rows"][:_MAX_LISTED]) if row]
     cells = [[" ".join(printable(cell[:WIDTH]).split()) for cell in row] for row in rows]
@@ -187,15 +228,21 @@ def _notes(summary: dict[str, Any], findings: int) -> Iterator[str]:
     notes += [f"{path} is damaged. The rest was read." for path in summary["damaged"]]
     if missing := summary["missing_ranks"]:
         notes.append(f"This folder has nothing from {name_ranks(missing)}. Copy the other nodes' folders over it.")
-    notes += [
-        f"An earlier attempt ended on rank {crash['rank']} at step {crash['step']}: {crash['message']}"
-        for crash in summary["earlier_crashes"][:2]
-    ]
+    notes += _earlier_failures(summary)[-2:]
     notes += [warning["message"] for warning in summary["warnings"]]
     for note in notes[:_MAX_LISTED]:
         yield from _wrapped(note, "note", limit=4)
     if hidden := max(len(notes) - _MAX_LISTED, 0) + max(findings - _MAX_LISTED, 0):
         yield from _wrapped(f"`fkat summary --json` has {hidden:,} more.", "note")
+
+
+def _earlier_failures(summary: dict[str, Any]) -> list[str]:
+    return [
+        "An earlier attempt ended on rank {rank} at step {step}: {message}".format(**crash)
+        for crash in summary["earlier_crashes"]
+        if (crash.get("action") or summary["world_size"] == 1)  # of several ranks, only the culprit has an action
+        and crash["cause"] != "terminated"
+    ]
 
 
 def _where(summary: dict[str, Any]) -> Iterator[str]:

@@ -115,6 +115,15 @@ def is_alive(pid: int, mark: int | None) -> bool:
     return mark is None
 
 
+def descendants(pid: int) -> list[int]:
+    pids = [int(path.name) for path in Path("/proc").glob("[0-9]*")]
+    parents = {child: int(fields[1]) for child in pids if (fields := _stat(child))}
+    found = [pid]
+    for parent in found:
+        found += [child for child in parents if parents[child] == parent]
+    return found[1:]
+
+
 def is_suspended(pid: int) -> bool:
     return (_stat(pid) or [b""])[0] in (b"T", b"t")
 

@@ -6,8 +6,11 @@ import os
 import tempfile
 from collections.abc import Iterable
 
-FIELDS = ("step", "stage", "phase", "since", "steps_done", "heartbeat", "want_stacks", "grace", "stop_signals", "idle")
-STEP, STAGE, PHASE, SINCE, STEPS_DONE, HEARTBEAT, WANT_STACKS, GRACE, STOP_SIGNALS, IDLE = range(len(FIELDS))
+FIELDS = (
+    *("step", "stage", "phase", "since", "steps_done", "heartbeat", "want_stacks", "grace", "stop_signals", "idle"),
+    "exit_code",
+)
+STEP, STAGE, PHASE, SINCE, STEPS_DONE, HEARTBEAT, WANT_STACKS, GRACE, STOP_SIGNALS, IDLE, EXIT_CODE = range(len(FIELDS))
 STACK_BYTES = 8000
 _NUMBERS = 8 * len(FIELDS)
 _SIZE = _NUMBERS + STACK_BYTES
@@ -30,7 +33,7 @@ class SharedState:
         fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_APPEND | os.O_NONBLOCK)
         self._memory = mmap.mmap(self.descriptor, _SIZE)
         self.values: memoryview[float] = memoryview(self._memory)[:_NUMBERS].cast("d")
-        self.values[STAGE] = -1
+        self.values[STAGE] = self.values[EXIT_CODE] = -1
 
     def keep_stack(self, text: str) -> None:
         self._memory[_NUMBERS:] = text.encode(errors="replace")[-STACK_BYTES:].ljust(STACK_BYTES, b"\n")

@@ -82,3 +82,15 @@ def unknown(kind: str, word: str, choices: Iterable[str]) -> str:
     if match := nearest(word, choices):
         return f'unknown {kind} {quote(word)}. Did you mean "{match}"?'
     return f"unknown {kind} {quote(word)}. " + (f"Choose from {', '.join(choices)}." if choices else "There are none.")
+
+
+def list_ranks(ranks: Iterable[int]) -> str:
+    present = set(ranks)
+    firsts, lasts = (sorted(rank for rank in present if rank + side not in present) for side in (-1, 1))
+    return ",".join(f"{a}" if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0-2,5`."""
+    ranks = list(ranks)
+    return f"rank{'s' * (len(ranks) > 1)} {list_ranks(ranks)}"

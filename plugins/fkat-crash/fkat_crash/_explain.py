@@ -1,5 +1,6 @@
 """Turns what the watcher saw into a Crash, and has the core record and deliver it."""
 
+import contextlib
 import json
 import re
 import signal
@@ -11,6 +12,8 @@ import attrs
 
 import fkat_core
 from fkat_core import Crash, Frame, format_seconds
+from fkat_core.toolkit import busy_workers
+from fkat_crash._collectives.blame import BACKGROUND_ABORT
 
 _FATAL_SIGNALS = {
     "Segmentation fault": signal.SIGSEGV,
@@ -27,8 +30,8 @@ def main(target: dict[str, Any], seen: dict[str, Any]) -> None:
         fkat_core.report_recovery(target["folder"])
     else:
         is_dead_or_frozen = not seen.get("responds") and seen["kind"] != "overdue"
-        crash = explain(target, seen)
-        fkat_core.report_crash(target["folder"], crash, deliver=is_dead_or_frozen, idle=seen["kind"] == "idle")
+        crash, is_idle = explain(target, seen), seen["kind"] == "idle" or bool(seen.get("is_over"))
+        fkat_core.report_crash(target["folder"], crash, deliver=is_dead_or_frozen, idle=is_idle)
 
 
 def explain(target: dict[str, Any], seen: dict[str, Any]) -> Crash:
@@ -46,7 +49,32 @@ def explain(target: dict[str, Any], seen: dict[str, Any]) -> Crash:
         last = fkat_core.parse_stack(seen["last_stack"])
         return attrs.evolve(crash, stack=heading + fkat_core.format_stack(last)) if last else crash
     own = fkat_core.user_frame(frames)
-    return attrs.evolve(crash, stack=fkat_core.format_stack(frames), location=own and own.location)
+    crash = attrs.evolve(crash, stack=fkat_core.format_stack(frames), location=own and own.location)
+    awaits_batch = any(frame.function == "_try_get_data" for frame in frames) or crash.phase == "input"
+    return _with_workers(crash, target) if crash.stuck and awaits_batch else crash
+
+
+def _with_workers(crash: Crash, target: dict[str, Any]) -> Crash:
+    """The rank only waits, and the line at fault is in a worker. Those that are merely busy have moved by now."""
+    earlier = busy_workers(Path(target["folder"]), target["pid"])
+    later = busy_workers(Path(target["folder"]), target["pid"]) if len(earlier) > 1 else earlier
+    if not (worker := next((one for one in later if one in earlier), next(iter(later), None))):
+        return crash
+    message, own = f"{crash.message}, in its DataLoader worker {worker.pid}", fkat_core.user_frame(worker.frames)
+    if _is_forked_and_locked_out(worker.pid, target["pid"]):
+        message += (
+            ". The worker was forked, and waits for a lock. One that another thread held at the fork is never "
+            'released, which multiprocessing_context="spawn" avoids'
+        )
+    location = own.location if own else crash.location
+    return attrs.evolve(crash, message=message, stack=crash.stack + worker.text, location=location)
+
+
+def _is_forked_and_locked_out(worker: int, trainer: int) -> bool:
+    with contextlib.suppress(OSError):
+        is_forked = Path(f"/proc/{worker}/cmdline").read_bytes() == Path(f"/proc/{trainer}/cmdline").read_bytes()
+        return is_forked and "futex" in Path(f"/proc/{worker}/wchan").read_text()
+    return False
 
 
 def _hang(target: dict[str, Any], seen: dict[str, Any], dumps: str, where: dict[str, Any]) -> tuple[Crash, list[Frame]]:
@@ -74,11 +102,13 @@ def _death(
     if seen["oom"] and status in (None, -signal.SIGKILL):
         message = f"killed for lack of memory: oom_kill rose in {seen['oom']}"
         return Crash("oom", message=message, signal="SIGKILL", **where), frames
-    if status is None:
-        return Crash(
-            "signal", message="killed, cause unknown: this system does not tell us the status", **where
-        ), frames
-    return fkat_core.crash_from_exit_status(status, **where), frames
+    if status is None:  # an exit and a fault leave a trace of their own, and SIGKILL cannot
+        message = "killed, cause unknown: most likely by SIGKILL, but this system does not tell us the status"
+        return Crash("signal", message=message, signal="SIGKILL", **where), frames
+    crash = fkat_core.crash_from_exit_status(status, **where)
+    if fatal and status == -signal.SIGABRT and not fkat_core.parse_dump(dump, None):
+        crash = attrs.evolve(crash, message=BACKGROUND_ABORT)
+    return crash, frames
 
 
 if __name__ == "__main__":

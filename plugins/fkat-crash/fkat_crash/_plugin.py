@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import math
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +13,9 @@ import attrs
 
 from fkat_core import Cgroup, Crash, Finding, Process, Run, Seconds, hookimpl, option
 from fkat_crash import _gpu_memory
+from fkat_crash._collectives import blame
+from fkat_crash._collectives.evidence import STUCK_FILE
+from fkat_crash._collectives.roll_call import RollCalls
 
 _STEPS_KEPT = 20
 
@@ -37,6 +42,7 @@ class CrashWatch:
         self._options = options
         self._holders: Finding | None = None
         self._recording: contextlib.ExitStack | None = None
+        self._roll_calls: RollCalls | None = None
 
     @hookimpl(tryfirst=True)
     def on_start(self, run: Run) -> None:
@@ -45,10 +51,25 @@ class CrashWatch:
             run.warn("away from Linux, exit codes, out-of-memory kills and the stack under a held GIL are unknown.")
         counter = Cgroup(options.root).oom_kill_counter()
         limits = {"timeout": options.hang_timeout, "abort": options.abort_on_hang, "oom": counter and str(counter)}
+        limits["stuck"] = str(run.process_folder / STUCK_FILE)
         # With neither site-packages nor our own imports, it starts in a moment and stays small.
         run.start_watcher(
             [sys.executable, "-I", "-S", str(Path(__file__).with_name("_watcher.py")), json.dumps(limits)]
         )
+        if run.world_size > 1:
+            fixed = options.hang_timeout if isinstance(options.hang_timeout, float) else 0
+            self._roll_calls = RollCalls(run, fixed or math.inf)
+        if run.rank == 0 and len(list(run.folder.glob("ranks/0/[!.]*"))) > 1:  # an earlier attempt may have set them
+            self._clear_tags(run)
+
+    @hookimpl
+    def on_shared(self, key: str, value: Any) -> None:
+        if self._roll_calls:
+            self._roll_calls.hear(key, value)
+
+    @hookimpl
+    def explain_crash(self, processes: Sequence[Process], crashes: Sequence[Crash]) -> list[Crash] | None:
+        return blame.explain(processes, crashes) if processes[0].world_size > 1 else None
 
     @hookimpl
     def on_stage_start(self) -> None:
@@ -56,8 +77,10 @@ class CrashWatch:
             self._recording = contextlib.ExitStack()
             self._recording.enter_context(_gpu_memory.allocation_lines(cuda))
 
-    @hookimpl
+    @hookimpl(tryfirst=True)  # a launcher is about to end this rank
     def on_crash(self, run: Run, crash: Crash) -> None:
+        if self._roll_calls:
+            self._roll_calls.last_word(crash)
         stem = f"crashes/rank{run.rank}-step{crash.step}-{time.time_ns() // 1_000_000}"
         report = attrs.asdict(crash) | {"last_steps": _last_steps(Process(run.process_folder))}
         run.log_artifact(f"{stem}.json", json.dumps(report, indent=1).encode())
@@ -72,17 +95,21 @@ class CrashWatch:
     @hookimpl
     def on_recover(self, run: Run) -> None:
         self._holders = None
-        run.set_tags(dict.fromkeys([self._options.error_tag, self._options.info_tag], ""))
+        self._clear_tags(run)
+        if self._roll_calls:
+            self._roll_calls.recover()
 
     @hookimpl
     def on_finish(self, run: Run) -> None:
-        # The run may end before the watcher has noticed that a hang is over.
-        if run.status != "failed" and Process(run.process_folder).events("crash"):
-            self.on_recover(run)
+        if self._roll_calls:
+            self._roll_calls.last_word(run.crash)
         if self._holders:  # only now, as a search for the largest batch runs out of memory on purpose
             run.add_finding(self._holders)
         if self._recording:
             self._recording.close()
+
+    def _clear_tags(self, run: Run) -> None:
+        run.set_tags(dict.fromkeys([self._options.error_tag, self._options.info_tag], ""))
 
 
 def _last_steps(process: Process) -> list[dict[str, Any]]:

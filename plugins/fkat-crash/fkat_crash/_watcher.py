@@ -6,6 +6,7 @@ process that loads fkat and the sinks.
 
 import collections
 import contextlib
+import ctypes
 import fcntl
 import json
 import mmap
@@ -27,6 +28,7 @@ _REAPING_ATTEMPTS = 600  # of 10 ms. Lightning's launcher looks at its ranks eve
 _COMPILING = ("torch/_dynamo/convert_frame", "torch/_inductor/compile_fx", "torch/utils/cpp_extension")
 _SAVING = ("torch/serialization", "torch/distributed/checkpoint", "safetensors/")
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
+_PR_SET_PDEATHSIG, _PF_EXITING = 1, 4
 
 
 class HangLimit:
@@ -34,16 +36,14 @@ class HangLimit:
 
     def __init__(self, setting: str | float) -> None:
         self._setting = setting
-        self._longest = self._longest_usual = 0.0
+        self._longest: dict[str, float] = collections.defaultdict(float)  # by the kind of work
         self._steps_seen: dict[float, float] = {}
         self._steps_done = 0.0
 
-    def observe(self, state: dict[str, float], silence: float) -> None:
-        """A silence has ended. `state` is as it was during it."""
-        if state["stage"] >= 0:
-            self._longest = max(self._longest, silence)
-            if not self._is_settling(state):
-                self._longest_usual = max(self._longest_usual, silence)
+    def observe(self, state: dict[str, float], silence: float, phase: str = "", stack: str = "") -> None:
+        """A silence has ended. The rest is as it was during it. A long save says nothing about steps."""
+        work = self._work(state, phase, stack)
+        self._longest[work] = max(self._longest[work], silence)
 
     def count(self, state: dict[str, float]) -> None:
         stage = state["stage"]
@@ -51,21 +51,28 @@ class HangLimit:
             self._steps_seen[stage] = self._steps_seen.get(stage, 0) + state["steps_done"] - self._steps_done
         self._steps_done = state["steps_done"]
 
-    def limit(self, state: dict[str, float], phase: str, stack: str) -> float:
-        is_over = state["stage"] < 0 and bool(self._steps_seen or self._steps_done)
-        if self._setting in ("off", 0) or is_over:
+    def is_over(self, state: dict[str, float]) -> bool:
+        return state["stage"] < 0 and bool(self._steps_seen or self._steps_done)
+
+    def limit(self, state: dict[str, float], phase: str, stack: str, stuck: str = "") -> float:
+        """`stuck` is what the rank knows of its collectives."""
+        if self._setting in ("off", 0) or (self.is_over(state) and not stuck):
             return float("inf")  # what a script does after training is its own business
         if not isinstance(self._setting, str):
-            return self._setting * (1 if self._steps_done else 10)
-        limit = max(SHORTEST_TIMEOUT, 10 * self._longest_usual, 2 * self._longest)
-        if any(name in stack for name in _COMPILING) or state["stage"] < 0:
-            return max(limit, COMPILING_TIMEOUT)
-        if self._is_settling(state) or phase == "checkpoint" or any(name in stack for name in _SAVING):
-            return max(limit, SLOW_WORK_TIMEOUT)
-        return limit
+            return self._setting * (1 if self._steps_done or stuck == "deadlock" else 10)
+        if stuck == "deadlock":
+            return SHORTEST_TIMEOUT
+        work = self._work(state, phase, stack)
+        least = {"steps": SHORTEST_TIMEOUT, "compiling": COMPILING_TIMEOUT}.get(work, SLOW_WORK_TIMEOUT)
+        usual = min(10 * self._longest["steps"], SLOW_WORK_TIMEOUT)
+        return max(least, usual, 2 * self._longest["steps"], 2 * self._longest[work])
 
-    def _is_settling(self, state: dict[str, float]) -> bool:
-        return self._steps_seen.get(state["stage"], 0) < _SETTLING_STEPS
+    def _work(self, state: dict[str, float], phase: str, stack: str) -> str:
+        if any(name in stack for name in _COMPILING) or state["stage"] < 0:
+            return "compiling"
+        if phase == "checkpoint" or any(name in stack for name in _SAVING):
+            return "saving"
+        return "settling" if self._steps_seen.get(state["stage"], 0) < _SETTLING_STEPS else "steps"
 
 
 class Watcher:
@@ -80,18 +87,23 @@ class Watcher:
         self._seen_alive = 0.0
         self._explainer: int | None = None
         self._pidfd: int | None = target["pidfd"]
+        self._woken = _wake_when_parent_ends()
+        self._early_status: int | None = None
 
     def watch(self) -> None:
         before = self._state()
         quiet_since = looked_at = counted_at = time.monotonic()
         hung_at: dict[str, float] | None = None
-        signalled_at = None
-        while not self._wait_for_death(TICK if self._pidfd is None else _LONG_TICK):  # a pidfd wakes us at once
+        signalled_at, stack, is_mere_idling = None, "", False
+        while not self._wait_for_death(_LONG_TICK):
             state, now = self._state(), time.monotonic()
             if state["since"] != before["since"] or now - looked_at > 30:  # or we were suspended with the job
                 if hung_at is None:
-                    self._hang_limit.observe(before, now - quiet_since)
-                quiet_since = now
+                    self._hang_limit.observe(before, now - quiet_since, self._phase(before), stack)
+                quiet_since, stack = now, ""
+            stuck = self._stuck() if now - quiet_since > 1 else ""
+            if now - quiet_since > 1 and not any(name in stack for name in _COMPILING + _SAVING):
+                stack = self._last_stack()
             self._hang_limit.count(state)
             if now - counted_at > 1:
                 counted_at = now
@@ -99,12 +111,24 @@ class Watcher:
                 if now - quiet_since > 1 and self._is_waited_for():
                     return
             if hung_at and (state["steps_done"] > hung_at["steps_done"] or _has_begun(hung_at, state)):
-                self._hang_limit.observe(hung_at, hung_at["silence"])
-                hung_at = None
+                self._hang_limit.observe(hung_at, hung_at["silence"], self._phase(hung_at))
+                hung_at, is_mere_idling = None, False
                 self._report("recovery")
-            elif not hung_at and now - quiet_since > self._limit(state, now - quiet_since):
-                hung_at = state | {"silence": now - quiet_since}
-                self._report_hang(now - quiet_since)
+            elif hung_at and hung_at["is_waiting"] and not self._stuck():  # the collective has completed after all
+                hung_at, quiet_since = None, now
+                self._report("recovery")
+            elif not hung_at or (is_mere_idling and stuck):
+                silence = now - quiet_since
+                is_due = silence > self._hang_limit.limit(state, self._phase(state), self._last_stack(), stuck)
+                if is_due or (stuck == "timeout" and self._options["timeout"] not in ("off", 0)):
+                    hung_at = state | {"silence": silence, "is_waiting": bool(stuck)}
+                    # The script may have finished training, so only other ranks can show it to be stuck.
+                    if is_mere_idling := bool(state["idle"] and not stuck):
+                        self._report("idle", seconds=silence, responds=True)
+                    else:
+                        self._report_hang(silence)
+            if hung_at and not is_mere_idling and self._options["abort"]:
+                self._abort_if_due(state, now - quiet_since, stuck)
             # The rank ends itself when it is stuck after a stop signal, unless its GIL is held.
             if not (state["grace"] and self._is_asked_to_stop(int(state["stop_signals"]))):
                 signalled_at = None
@@ -118,7 +142,8 @@ class Watcher:
         died_at, status = self._time_of_death(), self._exit_status()
         counts = self._oom_kills[0], self._count_oom_kills()
         is_oom = counts[0] is not None and counts[1] is not None and counts[1] > counts[0]
-        self._report("death", time=died_at, status=status, oom=is_oom and self._options["oom"])
+        is_over = bool(self._state()["idle"] or self._hang_limit.is_over(self._state()))
+        self._report("death", time=died_at, status=status, oom=is_oom and self._options["oom"], is_over=is_over)
         self._wait_for_explainer()
 
     def _is_asked_to_stop(self, stop_signals: int) -> bool:
@@ -126,21 +151,26 @@ class Watcher:
         caught = os.pread(self._target["pulse"], os.fstat(self._target["pulse"]).st_size, self._size)
         return any(number in caught for number in signal.valid_signals() if stop_signals >> number & 1)
 
-    def _limit(self, state: dict[str, float], silence: float) -> float:
-        stack = self._last_stack() if silence > SHORTEST_TIMEOUT else ""
-        return self._hang_limit.limit(state, self._target["phases"][int(state["phase"])], stack)
+    def _phase(self, state: dict[str, float]) -> str:
+        return str(self._target["phases"][int(state["phase"])])
+
+    def _stuck(self) -> str:
+        with contextlib.suppress(OSError), open(self._options["stuck"]) as file:
+            return file.read()
+        return ""
 
     def _report_hang(self, silence: float) -> None:
-        if self._state()["idle"]:  # the script may have finished training, so only other ranks can show it to be stuck
-            self._report("idle", seconds=silence, responds=True)
-            return
         responds = self._dump_stacks(silence)
         self._report("hang", seconds=silence, responds=responds)
-        if self._options["abort"]:
-            silent_since = self._state()["since"]
-            # The other ranks' watchers need a moment to record their stacks before the job falls apart.
-            if not self._wait_for_death(3) and self._state()["since"] == silent_since:
-                self._kill()
+
+    def _abort_if_due(self, state: dict[str, float], silence: float, stuck: str) -> None:
+        """A collective that is merely close to its timeout may still complete."""
+        is_training = not (state["idle"] or self._hang_limit.is_over(state))
+        limit = self._hang_limit.limit(state, self._phase(state), self._last_stack(), stuck)
+        # The other ranks' watchers need a moment to record their stacks before the job falls apart.
+        is_due = silence > limit and (is_training or stuck == "deadlock") and not self._wait_for_death(3)
+        if is_due and self._state()["since"] == state["since"]:
+            self._kill()
 
     def _kill(self) -> None:
         self._wait_for_explainer(2)
@@ -198,10 +228,11 @@ class Watcher:
         if os.getppid() != self._pid:
             return True
         self._seen_alive = now
-        if self._pidfd is None:
-            time.sleep(seconds)
-            return os.getppid() != self._pid
-        return bool(select.select([self._pidfd], [], [], seconds)[0])
+        ready = select.select([self._woken, *filter(None, [self._pidfd])], [], [], seconds)[0]
+        if self._woken in ready:
+            os.read(self._woken, 64)
+            self._early_status = self._early_status or _zombies_status(_stat(self._pid))
+        return self._pidfd in ready or os.getppid() != self._pid
 
     def _time_of_death(self) -> float:
         """Blame goes by this. We may have been starting up, or have had no core, when it happened."""
@@ -211,12 +242,12 @@ class Watcher:
 
     def _exit_status(self) -> int | None:
         """Only a parent can wait for it. A zombie shows it in /proc and, since Linux 6.15, a pidfd keeps it."""
+        if (noted := self._state()["exit_code"]) >= 0:
+            return int(noted)
         for attempt in range(_REAPING_ATTEMPTS):
             fields = _stat(self._pid)
-            is_zombie = fields[:1] == [b"Z"]
-            # Some kernels show others a zombie's status as 0, which the pidfd may correct once it is reaped.
-            if is_zombie and len(fields) > 49 and (status := int(fields[49])):
-                return os.waitstatus_to_exitcode(status)
+            if status := self._early_status or _zombies_status(fields):
+                return status
             if self._pidfd is not None:
                 info = bytearray(struct.pack("Q56x", _PIDFD_INFO_EXIT))
                 with contextlib.suppress(OSError):
@@ -224,7 +255,7 @@ class Watcher:
                     mask, status = struct.unpack("Q52xi", info)
                     if mask & _PIDFD_INFO_EXIT:
                         return os.waitstatus_to_exitcode(status)
-            if attempt >= 50 and not is_zombie:
+            if attempt >= 50 and fields[:1] != [b"Z"]:
                 break
             time.sleep(0.01)
         return None
@@ -246,6 +277,26 @@ class Watcher:
             if os.waitpid(self._explainer, os.WNOHANG)[0]:
                 self._explainer = None
             time.sleep(0.01)
+
+
+def _wake_when_parent_ends() -> int:
+    """A descriptor that becomes readable as the rank's thread ends. Before Linux 5.3 nothing else says so at once.
+
+    That is also earlier than a pidfd, which waits for all threads, and so leaves time to read the status in /proc.
+    """
+    woken, wake = os.pipe()
+    if sys.platform == "linux":
+        os.set_blocking(wake, False)
+        signal.signal(signal.SIGRTMIN, lambda *_: None)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGRTMIN)
+    return woken
+
+
+def _zombies_status(fields: list[bytes]) -> int | None:
+    """Some kernels show others a zombie's status as 0, so that one says nothing."""
+    status = int(fields[49]) if len(fields) > 49 and (fields[0] == b"Z" or int(fields[6]) & _PF_EXITING) else 0
+    return os.waitstatus_to_exitcode(status) if status else None
 
 
 def _has_begun(before: dict[str, float], now: dict[str, float]) -> bool:

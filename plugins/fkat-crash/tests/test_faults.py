@@ -9,10 +9,14 @@ import pytest
 from fkat_core import Crash
 from fkat_core._summary.blame import culprit_first
 from harness.jobs import free_port, wait_until
+from harness.old_kernel import CAN_FILTER
 
 SCRIPT = """
     import ctypes, multiprocessing, os, signal, sys, time
+    from harness import old_kernel
     from harness.tiny import *
+    if "KERNEL" in os.environ:
+        old_kernel.become(os.environ["KERNEL"])
 
     class Faulty(Model):
         def at(self, step):
@@ -41,15 +45,26 @@ HANGS = {
 }
 
 
+OLD = pytest.mark.skipif(not CAN_FILTER, reason="needs seccomp on x86-64 or ARM64")
+
+
+def on_each_kernel(names):
+    """5.x differs from today's only in what it tells of a death that ran no Python."""
+    silent = [name for name in names if name in ("segfault", "abort", "SIGKILL", "os._exit")]
+    old = [*((name, "4.18") for name in names), *((name, "5.x") for name in silent)]
+    cases = [*((name, None) for name in names), *(pytest.param(*case, marks=OLD) for case in old)]
+    return pytest.mark.parametrize(("name", "kernel"), cases)
+
+
 def start(jobs, rank, fault, ranks=2, **env):
     script = SCRIPT.format(rank=rank, fault=fault, workers=int(fault == KILL_WORKER))
     return jobs.start_ranks(ranks, script, FKAT_PLUGINS="crash", **env)
 
 
-@pytest.mark.parametrize("name", DEATHS)
-def test_a_death_is_blamed_on_its_rank_and_step(jobs, name):
+@on_each_kernel(DEATHS)
+def test_a_death_is_blamed_on_its_rank_and_step(jobs, name, kernel):
     rank, fault, cause, signal_name, status = DEATHS[name]
-    ranks = start(jobs, rank, fault)
+    ranks = start(jobs, rank, fault, KERNEL=kernel)
     ranks[rank].wait(status)
     ranks[1 - rank].wait(1)
     wait_until(lambda: not jobs.survivors())
@@ -73,9 +88,9 @@ def test_a_death_is_blamed_on_its_rank_and_step(jobs, name):
     assert report.parent.name == "crashes"
 
 
-@pytest.mark.parametrize("name", HANGS)
-def test_in_a_hang_the_odd_rank_comes_first(jobs, name):
-    ranks = start(jobs, 1, HANGS[name], ranks=3 if name == "sleep" else 2, FKAT_CRASH_HANG_TIMEOUT="3s")
+@on_each_kernel(HANGS)
+def test_in_a_hang_the_odd_rank_comes_first(jobs, name, kernel):
+    ranks = start(jobs, 1, HANGS[name], ranks=3 if name == "sleep" else 2, FKAT_CRASH_HANG_TIMEOUT="3s", KERNEL=kernel)
     summary = jobs.wait_for(
         lambda s: s["crash"] and s["crash"]["step"] == 5 and len(s["crash"]["victims"]) == len(ranks) - 1
     )

@@ -13,6 +13,7 @@ from fkat_core._store.reader import RunFolder
 from fkat_crash._watcher import COMPILING_TIMEOUT, SHORTEST_TIMEOUT, SLOW_WORK_TIMEOUT, HangLimit
 from harness.jobs import wait_until
 from harness.machine import CAN_LIMIT_MEMORY, memory_limit
+from harness.old_kernel import CAN_FILTER
 
 LOOP = """
     import multiprocessing, os, pathlib, signal, time, fkat_core
@@ -104,6 +105,29 @@ def test_an_abrupt_exit_with_code_0_is_no_crash(jobs):
     time.sleep(1)  # as a parent that is slow to ask for the status
     job.wait(0)
     assert (ended(jobs)["status"], jobs.summary()["crash"]) == ("finished", None)
+
+
+@pytest.mark.skipif(not CAN_FILTER, reason="needs seccomp on x86-64 or ARM64")
+@pytest.mark.parametrize(
+    ("fault", "status", "how"),
+    [
+        ("os._exit(0)", 0, None),
+        ("ctypes.CDLL(None)._exit(0)", 0, None),
+        ("ctypes.CDLL(None)._exit(7)", 7, ("exit", None, 7)),
+        ("os.kill(os.getpid(), signal.SIGHUP)", -signal.SIGHUP, ("signal", "SIGHUP", None)),
+    ],
+)
+def test_on_an_old_kernel_fkat_run_knows_the_status_that_the_watcher_has_missed(jobs, fault, status, how):
+    late = "[child.suspend() for child in psutil.Process().children()]"  # so that it finds no zombie
+    script = "\n    import ctypes, psutil, harness.old_kernel; harness.old_kernel.become('4.18')" + LOOP
+    job = jobs.start_fkat("run", jobs.write(script.format(fault=f"{late}; {fault}")), FKAT_PLUGINS="crash")
+    jobs.wait_for(lambda summary: summary["steps"] == 4)
+    process = RunFolder(jobs.run_folder).ranks[0]
+    wait_until(lambda: not psutil.pid_exists(process.pid))
+    psutil.Process(process.last_event("watcher")["pid"]).resume()
+    job.wait(status)
+    crash = ended(jobs)["crash"]
+    assert (crash and (crash["cause"], crash["signal"], crash["exit_code"])) == how
 
 
 def test_after_sigkill_plugins_and_sinks_run_from_the_watcher(jobs):
@@ -217,10 +241,15 @@ def test_the_timeout_adapts_to_the_job():
     assert hang_limit.limit(training, "forward", "") == SHORTEST_TIMEOUT
     assert hang_limit.limit(training, "checkpoint", "") == SLOW_WORK_TIMEOUT
     assert hang_limit.limit(training, "forward", 'File "x/torch/_dynamo/convert_frame.py"') == COMPILING_TIMEOUT
+    hang_limit.observe(training, 65, "checkpoint")
+    hang_limit.observe(training, 310, "forward", 'File "x/torch/_inductor/compile_fx.py"')
+    assert hang_limit.limit(training, "forward", "") == SHORTEST_TIMEOUT
     hang_limit.observe(training, 30)
     assert hang_limit.limit(training, "forward", "") == 300
     assert hang_limit.limit(at(1, 50), "forward", "") == SLOW_WORK_TIMEOUT  # the first validation
     assert hang_limit.limit(at(-1, 60), "other", "") == float("inf")  # the rest of the script
+    hang_limit.observe(training, 100)
+    assert hang_limit.limit(training, "forward", "") == SLOW_WORK_TIMEOUT
 
 
 def run_out_of_memory(tmp_path, fail):

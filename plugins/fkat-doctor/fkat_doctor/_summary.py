@@ -90,6 +90,5 @@ def _shares(folder: RunFolder) -> list[tuple[Row, float]]:
 
 def _unsampled_startup(process: Process, sampled: list[Row]) -> Row:
     """Sampling begins once torch is imported, and the time before that belongs to none of the lines that it sees."""
-    until = next((event["time"] for event in process.events("first_step")), process.last_seen)
     seen = sum(row.seconds for row in sampled if row.part == "startup")
-    return Row("startup", "startup", max(until - process.started - seen, 0), device_is_busy=False)
+    return Row("startup", "startup", max(process.startup_seconds - seen, 0), device_is_busy=False)

@@ -1,14 +1,17 @@
 """What the GPUs said before a crash, for the summary."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fkat_core import RunFolder, Section, format_seconds
+import attrs
+
+from fkat_core import Crash, Process, RunFolder, Section, format_seconds
 from fkat_hardware import _xids
 from fkat_hardware._health import KIND, XID_METRIC
 
 KEY = "gpu_events"
+_RECENT = 1800.0  # seconds, as a hang is reported that much later
 _WHOSE = {"hardware": "the device", "application": "a program", "harmless": "no fault", "unknown": "unknown"}
 
 
@@ -23,6 +26,20 @@ def events(folder: RunFolder, crash: Mapping[str, Any]) -> list[dict[str, Any]] 
     if not found and not (crashed and "hardware/gpu_index" in crashed.latest_metrics()):
         return None
     return sorted(found, key=lambda event: (event["blame"] != "hardware", -event["seconds_before"]))
+
+
+def blame_the_node(processes: Sequence[Process], crashes: Sequence[Crash]) -> list[Crash] | None:
+    """A GPU that broke shortly before, on any rank, is likelier the cause than whatever error came of it."""
+    faults = {
+        process.rank: event["message"]
+        for process in processes
+        for event in process.events("finding")
+        if event["kind"] == KIND and event.get("key") != "throttled" and crashes[0].time - event["time"] < _RECENT
+    }
+    if not faults or crashes[0].cause in ("terminated", "interrupted"):
+        return None
+    first, *others = sorted(crashes, key=lambda crash: crash.rank not in faults)
+    return [attrs.evolve(first, action="replace_node", advice=faults.get(first.rank) or min(faults.values())), *others]
 
 
 def section(found: list[dict[str, Any]]) -> Section:

@@ -1,13 +1,13 @@
 """When to sample, and what."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from fkat_core import Run, RunFolder, Seconds, Section, Stage, hookimpl, option
+from fkat_core import Crash, Process, Run, RunFolder, Seconds, Section, Stage, hookimpl, option
 from fkat_hardware import _before_crash
 from fkat_hardware._gpu import Gpu
 from fkat_hardware._peaks import Peak, host_usage
@@ -88,6 +88,10 @@ class Hardware:
                 self._ranges.close()
             if self._gpu:
                 self._gpu.close()
+
+    @hookimpl
+    def explain_crash(self, processes: Sequence[Process], crashes: Sequence[Crash]) -> list[Crash] | None:
+        return _before_crash.blame_the_node(processes, crashes)
 
     @hookimpl
     def summary_parts(self, folder: RunFolder, summary: Mapping[str, Any]) -> dict[str, object] | None:

@@ -122,6 +122,7 @@ def test_an_xid_is_blamed_rightly_beside_the_crash_that_follows(tmp_path, driver
     assert [warning in one["message"] for one in summary["warnings"]] == [True] * bool(warning)
     assert f"{row}  Xid {code}" in summary_text(summary)
     assert len(summary["gpu_events"]) == 1
+    assert summary["crash"]["action"] == ("replace_node" if fault else "fix")
 
 
 def test_a_crash_on_a_healthy_gpu_says_so(tmp_path, driver):

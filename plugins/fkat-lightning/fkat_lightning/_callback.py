@@ -152,7 +152,7 @@ class FkatCallback(Callback):
         if self._run.should_stop and trainer.ckpt_path is None:
             self._run.warn("the run was stopped, so the script ends before its next fit.")
             raise SystemExit(0)
-        if trainer.ckpt_path is not None or (trainer.global_step and not self._run.step):
+        if trainer.ckpt_path is not None or not self._run.step:
             driver.resume(*self._bridge.completed())
         self._start_stage("train")
         self._time_fetches(trainer.fit_loop.epoch_loop, "_on_before_fetch", "_on_after_fetch", trainer.fit_loop)

@@ -69,6 +69,7 @@ class LoopMachine:
             self.leave_validation()
         if self.stage not in TRAINING_IS_OPEN:
             self.prepare_stage()
+            self._notice_resume()
             self.stage = STAGE_AFTER[StageEvent.TRAIN][self.stage]
             self._run.driver.start_stage("train")
 
@@ -113,6 +114,8 @@ class LoopMachine:
             self.drop_batch()
             run.driver.start_epoch()
             self.step_has_fetched = True
+        if not self.has_trained:
+            self._notice_resume()
         if self.stage is not Stage.TRAINING:
             self.enter_training()
         if not run.driver.in_batch:
@@ -127,6 +130,11 @@ class LoopMachine:
         self.has_trained = True
         if loss is not None:
             self.step, self._loss = STEP_AFTER[StepEvent.BACKWARD][self.step], None if loss is UNKNOWN_LOSS else loss
+
+    def _notice_resume(self) -> None:
+        """Before the first update, an optimizer can have counted steps only in a state that it has loaded."""
+        if not (self.has_trained or self._run.run.step) and (step := self._optimizers.steps_in_state()):
+            self._run.driver.resume(step)
 
     def review_trial(self) -> None:
         """If the new optimizers begin a trial, training ends and starts again, as it does between two fits."""

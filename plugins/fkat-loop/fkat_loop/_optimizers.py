@@ -1,8 +1,10 @@
 """The job's optimizers, and which of them have stepped in this step."""
 
+import contextlib
 import weakref
 from typing import Any
 
+_COUNTS_READ = 16  # as each may be on a device
 _MAX_NEW = 1000  # nobody takes them while another bridge drives
 
 
@@ -34,6 +36,14 @@ class Optimizers:
         """The others are an earlier trial's. One that steps after all turns up as new."""
         self._known = weakref.WeakValueDictionary({id(one): one for one in optimizers})
         self._expected = set(map(key_of, optimizers))
+
+    def steps_in_state(self) -> int:
+        """The most updates that any has counted. Adam and its kin count for each weight, and SGD does not at all."""
+        holders = [held for one in self.live() for held in (*getattr(one, "state", {}).values(), *one.param_groups)]
+        counts = [held["step"] for held in holders if isinstance(held, dict) and "step" in held]
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # some optimizer's `step` is something else
+            return int(max(counts[:_COUNTS_READ], default=0))
+        return 0
 
     def has_stepped(self, optimizer: Any) -> bool:
         return key_of(optimizer) in self.stepped

@@ -492,3 +492,23 @@ def test_a_model_that_was_found_inside_run_steps_is_freed_when_the_script_drops_
             print(*(reference() for reference in dropped), run.bridge.model, run.bridge.optimizers)
     """
     assert jobs.run(script, FKAT_PLUGINS="loop").stdout == "True True\nNone None None []\n"
+
+
+@pytest.mark.parametrize(("optimizer", "first"), [("AdamW", 8), ("SGD", 1)])
+def test_a_resume_is_recognised_from_the_optimizers_state_where_that_counts_steps(play, jobs, optimizer, first):
+    loop = f"""
+        import os
+        opt = torch.optim.{optimizer}(model.parameters(), lr=0.01)
+        if os.path.exists("saved"):
+            opt.load_state_dict(torch.load("saved"))
+        for step, batch in enumerate(loader(10), 1):
+            train(batch)
+            if step == 7:
+                torch.save(opt.state_dict(), "saved")
+        raise OSError
+    """
+    for _ in range(2):
+        play(loop, parts=PARTS.replace("opt = ", "# "), expect=1)
+    summary = jobs.summary()
+    assert (summary["attempts"][1]["first_step"], summary["steps"]) == (first, first + 9)
+    assert summary["goodput"]["repeated_steps"] == (3 if optimizer == "AdamW" else None)

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import math
 import os
 import signal
 import time
@@ -9,11 +10,13 @@ import time
 import attrs
 
 from fkat_core import Process, Run, Seconds, Stop, format_seconds, hookimpl, option
+from fkat_shutdown import _torchrun
 from fkat_shutdown._checkpoint import Checkpoint
 
 STOPPING, FINISHED = "SHUTTING_DOWN", "JOB_FINISHED"
 _NOT_A_REQUEST = {STOPPING.lower(), FINISHED.lower(), "", "false", "no", "off", "0"}
 _CHECKPOINT_PATIENCE = 10  # times the grace
+_SHARE_OF_TORCHRUNS = 2 / 3
 
 
 def _signal(name: str) -> signal.Signals:
@@ -64,13 +67,16 @@ class Shutdown:
     @hookimpl
     def on_start(self, run: Run) -> None:
         options = self._options
-        run.stop_on_signals([*[signal.SIGTERM] * options.sigterm, *map(_signal, options.signals)], options.grace)
+        self._kill_after = _torchrun.patience() or math.inf
+        # A stuck rank has to record where it is before torchrun kills it.
+        self._grace = min(options.grace, _SHARE_OF_TORCHRUNS * self._kill_after)
+        run.stop_on_signals([*[signal.SIGTERM] * options.sigterm, *map(_signal, options.signals)], self._grace)
         run.watch_tags(options.poll_interval or _interval_from_environment(run))
         self._deadline = options.time_limit and Process(run.process_folder).started + options.time_limit
         self._checkpoint = Checkpoint(run, options.dir, options.to_trackers)
         if options.checkpoint:
             self._checkpoint.check_url()
-        run.every(min(max(options.grace / 4, 0.1), 1.0), lambda: self._look(run))
+        run.every(min(max(self._grace / 4, 0.1), 1.0), lambda: self._look(run))
 
     @hookimpl
     def on_schedule_fire(self, run: Run) -> None:
@@ -120,7 +126,14 @@ class Shutdown:
         # Once training has stopped, the rest of the script is the user's, unless SIGTERM wants it gone.
         if not stop.exit_code and not is_saving and (run.should_stop or activity.stage is None):
             return
-        grace = self._options.grace * (_CHECKPOINT_PATIENCE if is_saving or run.should_stop else 1)
+        if stop.signal and is_saving and now - self._progress_at > self._kill_after / 2 and run.rank == 0:
+            run.warn(
+                f"torchrun kills the job {format_seconds(self._kill_after)} after the signal, and the checkpoint is "
+                "not written yet. Its --shutdown-timeout allows more."
+            )
+        grace = self._grace if stop.signal else self._options.grace
+        if is_saving or run.should_stop:
+            grace = self._options.grace * _CHECKPOINT_PATIENCE
         if now - self._progress_at > grace and not run.crash:
             run.abort(
                 f"no progress for {format_seconds(grace)} after a request to stop ({stop.reason})", stop.exit_code or 1

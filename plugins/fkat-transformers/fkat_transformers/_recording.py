@@ -143,7 +143,7 @@ class Recording(TrainerCallback):  # type: ignore[misc]
             self._driver.cancel_batch()
             self._end_stages()
             self._driver.resume(self._first_step)
-        elif state.global_step:
+        elif state.global_step or not self._run.step:
             self._driver.resume(state.global_step, state.global_step * args.gradient_accumulation_steps)
         self._first_step = self._run.step
         self._start_stage("train")

@@ -9,20 +9,16 @@ import functools
 import json
 import os
 import socket
-import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, NamedTuple
 
 from fkat_core import Frame
+from fkat_core.toolkit import in_dataloader_workers
 from fkat_doctor._evidence import worker_sampler
 from fkat_doctor._evidence.switch_interval import switch_interval
-
-_INHERITED_AS = "fkat_doctor"
-_open: list["Workers"] = []
 
 
 class WorkerProfile(NamedTuple):
@@ -49,14 +45,14 @@ class Workers:
         self._mode: bytes | None = None
         self._reports: deque[dict[str, Any]] = deque(maxlen=1024)
         self._lock = threading.Lock()
-        _open.append(self)
+        self._following = contextlib.ExitStack()
         _follow_forks()
         self.follow_spawns()
 
     def follow_spawns(self) -> None:
-        """multiprocessing copies this table into each new Process, and pickles it for one that is not forked."""
-        if (settings := _inherited_settings()) is not None:
-            settings[_INHERITED_AS] = _StartWhenUnpickled()
+        """Again, as torch may have been imported since."""
+        self._following.close()
+        self._following = in_dataloader_workers(worker_sampler.start, self._theirs)
 
     def request_samples(self, mode: bytes | None) -> None:
         if mode != self._mode:
@@ -99,47 +95,12 @@ class Workers:
 
     def close(self) -> None:
         self.request_samples(None)
-        if self in _open:
-            _open.remove(self)
-        if not _open and (settings := _inherited_settings()):
-            settings.pop(_INHERITED_AS, None)
+        self._following.close()
         with self._lock:
             self._ours.close()
             self._theirs.close()
 
 
-class _StartWhenUnpickled:
-    """Starts the sampler when it is unpickled in a spawned worker. For any other process it becomes None."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if _open and _is_starting_a_worker():
-            return worker_sampler.start, (_open[-1]._theirs,)
-        return dict.get, ({}, None)
-
-
-def _inherited_settings() -> dict[str, Any] | None:
-    process = sys.modules.get("multiprocessing.process")  # torch has imported it, if there is a DataLoader
-    return getattr(process.current_process(), "_config", None) if process else None
-
-
 @functools.cache
 def _follow_forks() -> None:
-    os.register_at_fork(after_in_child=_after_fork)
-
-
-def _after_fork() -> None:
-    switch_interval.shorten(False)
-    if _open and _is_starting_a_worker():
-        # Not yet: until memray's own fork handler has run, a new thread would write into the parent's capture.
-        from multiprocessing.util import register_after_fork
-
-        register_after_fork(_open[-1]._theirs, worker_sampler.start)
-    _open.clear()
-
-
-def _is_starting_a_worker() -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_qualname != "BaseProcess.start":
-        frame = frame.f_back
-    caller = frame and frame.f_back
-    return bool(caller and caller.f_code.co_qualname.endswith("DataLoaderIter.__init__"))
+    os.register_at_fork(after_in_child=lambda: switch_interval.shorten(False))

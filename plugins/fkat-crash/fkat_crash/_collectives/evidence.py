@@ -1,0 +1,100 @@
+"""What a rank keeps in its folder about a stall, for as long as that holds."""
+
+import contextlib
+import json
+import math
+import os
+import socket
+import threading
+import time
+from typing import Any
+
+from fkat_core import Crash, Run, current_frames, format_stack, frames_of, user_frame
+from fkat_core.toolkit import write_atomically
+from fkat_crash._collectives import recorder
+from fkat_crash._collectives.blame import VERDICT_FILE
+from fkat_crash._collectives.snapshot import FILE, Snapshot
+
+STUCK_FILE = ".stuck"
+"""Tells the watcher that the rank is in a `deadlock`, or close to its group's `timeout`."""
+_WARNING = 0.2  # of the group's timeout, before it
+_LEAST_WARNING = 3.0
+_UNWINDING = 2.0  # gloo retires a call that has failed like any other, a moment before the job raises
+
+
+class Evidence:
+    def __init__(self, run: Run) -> None:
+        self.is_final = False
+        self._run = run
+        self._lock = threading.Lock()
+        self._status: object = None  # of the collectives, when the snapshot was taken
+        self._step = 0
+        self._alarm_at = self._outdated_at = math.inf
+        self._stuck: str | None = None
+        self._is_waiting = self._with_lines = False
+
+    def keep_snapshot(self) -> str:
+        self._status, self._step, self._outdated_at = recorder.status(), self._run.activity().step, math.inf
+        snapshot, deadline = take_snapshot(self._run, with_lines=self._with_lines)
+        timeout = recorder.shortest_timeout() or 0
+        warning = min(max(_WARNING * timeout, _LEAST_WARNING), timeout / 2)
+        self._is_waiting, self._alarm_at = bool(deadline), deadline - warning if deadline else math.inf
+        self._write(FILE, text := snapshot.to_json())
+        return text
+
+    def keep_verdict(self, verdict: dict[str, Any]) -> None:
+        if self._status is None or self._status != recorder.status():
+            return
+        self._write(VERDICT_FILE, json.dumps(verdict))
+        if self._is_waiting and not self._stuck and verdict["collective"]["instead"]:
+            self._write(STUCK_FILE, "deadlock")
+            # A host that has run on, as under NCCL, no longer stands at the call. The job is lost by now anyway.
+            has_run_on = "torch/distributed/" not in verdict.get("stack", "") and verdict.get("phase") != "backward"
+            if verdict["rank"] == self._run.rank and has_run_on:
+                self._with_lines = True
+                self.keep_snapshot()
+
+    def keep_last_word(self, crash: Crash | None) -> None:
+        if not self.is_final and (snapshot := take_snapshot(self._run, crash)[0]).groups:
+            with self._lock:
+                self.is_final, self._status = True, "any other"
+                with contextlib.suppress(OSError):
+                    write_atomically(self._run.process_folder / FILE, snapshot.to_json().encode())
+
+    def review(self) -> None:
+        """Sound the alarm before the group's timeout, or drop it all if this rank's collectives have moved on."""
+        if self._status is None:
+            return
+        now = time.time()
+        if self._status == recorder.status():
+            if now > self._alarm_at and self._stuck != "timeout":
+                self._write(STUCK_FILE, "timeout")
+            return
+        self._outdated_at = min(self._outdated_at, now)
+        if now > self._outdated_at + _UNWINDING or self._run.activity().step != self._step:
+            with self._lock:
+                for name in () if self.is_final else (STUCK_FILE, VERDICT_FILE, FILE):
+                    (self._run.process_folder / name).unlink(missing_ok=True)
+            self._status = self._stuck = None
+
+    def _write(self, name: str, text: str) -> None:
+        self._stuck = text if name == STUCK_FILE else self._stuck
+        with self._lock, contextlib.suppress(OSError):
+            if not self.is_final:
+                write_atomically(self._run.process_folder / name, text.encode())
+
+
+def take_snapshot(run: Run, crash: Crash | None = None, with_lines: bool = False) -> tuple[Snapshot, float | None]:
+    """And the time at which the first of its waiting calls will time out."""
+    groups, deadline = recorder.groups(last_has_failed=bool(crash and crash.lost_a_peer), with_lines=with_lines)
+    now = run.activity()
+    where: dict[str, Any] = {"host": socket.gethostname(), "pid": os.getpid()}
+    if crash:
+        where |= {name: getattr(crash, name) for name in ("step", "stage", "phase", "stack", "location")}
+    else:
+        own = user_frame(frames := frames_of(current_frames().get(now.thread)))
+        where |= {"step": now.step, "stage": now.stage, "phase": now.stage and now.phase}
+        where |= {"stack": format_stack(frames[-30:]), "location": own and own.location}
+    has_left = run.closing and not crash  # its stages have been closed by now
+    in_epoch = not run.driver.between_epochs and (where["stage"] == "train" or (has_left and run.step > 0))
+    return Snapshot(run.rank, groups, where, run.driver.epochs_ended, in_epoch, has_left), deadline

@@ -1,0 +1,87 @@
+"""Where one rank stands among its collectives. It is JSON in the store and in the run folder."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import attrs
+
+FILE = "collectives.json"
+DONE, QUEUED, STARTED = "done", "queued", "started"
+# In the others, such as all_gather and all_to_all, ranks may give different amounts.
+_SAME_SIZE = ("all_reduce", "broadcast", "reduce", "all_gather_into_tensor", "reduce_scatter_tensor")
+
+
+class Call(NamedTuple):
+    sequence: int
+    operation: str
+    shapes: list[list[int]]
+    dtype: str
+    state: str
+    order: int
+    """Among this rank's calls in all groups."""
+    is_new: bool = False
+    """It has never before followed the call that it follows, although the rank has a routine."""
+    location: str | None = None
+    peer: int | None = None
+    """Of a send or a receive."""
+
+    @property
+    def elements(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    @property
+    def signature(self) -> tuple[str, int, str]:
+        """What all of a group's ranks have to agree on."""
+        return (self.operation, self.elements, self.dtype) if self.operation in _SAME_SIZE else (self.operation, 0, "")
+
+
+def _calls(rows: list[Any]) -> list[Call]:
+    return [Call(*row) for row in rows]
+
+
+@attrs.frozen
+class Group:
+    ranks: list[int] | None = None
+    """None for all, or if the group has been destroyed."""
+    backend: str = ""
+    last: int = 0
+    """The sequence number of this rank's last collective."""
+    calls: list[Call] = attrs.field(factory=list, converter=_calls)
+    """Those around the first that is not done, or else the last few."""
+    transfers: list[Call] = attrs.field(factory=list, converter=_calls)
+    """Sends and receives that are not done."""
+
+
+def _groups(groups: Mapping[str, Any]) -> dict[str, Group]:
+    return {name: group if isinstance(group, Group) else Group(**group) for name, group in groups.items()}
+
+
+@attrs.frozen
+class Snapshot:
+    rank: int
+    groups: dict[str, Group] = attrs.field(converter=_groups)
+    where: dict[str, Any] = attrs.field(factory=dict)
+    """The fields of a Crash that say where the training thread is."""
+    epochs_ended: int = 0
+    in_epoch: bool = False
+    has_left: bool = False
+    """Its run is over."""
+
+    @property
+    def pending(self) -> list[tuple[str, Call]]:
+        """Each with its group's name, the earliest first."""
+        calls = [(name, call) for name, group in self.groups.items() for call in (*group.calls, *group.transfers)]
+        return sorted((one for one in calls if one[1].state != DONE), key=lambda one: one[1].order)
+
+    @property
+    def progress(self) -> tuple[bool, int, int]:
+        return self.has_left, self.epochs_ended, self.where.get("step", 0) if self.where.get("stage") == "train" else 0
+
+    def to_json(self) -> str:
+        return json.dumps(self, default=lambda value: attrs.asdict(value, recurse=False), separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Snapshot":
+        return cls(**json.loads(text))

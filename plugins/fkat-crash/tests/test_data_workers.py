@@ -1,0 +1,50 @@
+"""The line at fault may be in a DataLoader worker, while the rank only waits for it."""
+
+import pytest
+
+SCRIPT = """
+    import ctypes, multiprocessing, threading, time, torch, fkat_core
+    LOCK = threading.Lock()
+
+    class Records(torch.utils.data.Dataset):
+        def __len__(self):
+            return 9
+
+        def __getitem__(self, index):
+            if index == 4:
+                {fault}  # here
+            return index
+
+    if __name__ == "__main__":
+        LOCK.acquire()
+        with fkat_core.Run() as run:
+            loader = torch.utils.data.DataLoader(Records(), num_workers={workers}, multiprocessing_context="{method}")
+            for _ in run.steps(loader):
+                pass
+"""
+STUCK = {
+    "a lock held at the fork": ("LOCK.acquire()", "fork", 2),
+    "a loop": ("any(False for _ in iter(int, 1))", "fork", 2),
+    "a held GIL in a spawned worker": ("ctypes.PyDLL(None).sleep(1000)", "spawn", 1),
+}
+
+
+@pytest.mark.parametrize("name", STUCK)
+def test_a_stuck_worker_is_found_in_a_hang_and_by_fkat_stacks(jobs, name):
+    fault, method, workers = STUCK[name]
+    script = SCRIPT.format(fault=fault, method=method, workers=workers)
+    job = jobs.start(script, FKAT_PLUGINS="crash", FKAT_CRASH_HANG_TIMEOUT="1s")
+    crash = jobs.wait_for(lambda summary: summary["crash"] and summary["crash"]["step"] > 1)["crash"]
+    assert (crash["cause"], crash["phase"], crash["location"]) == ("hang", "input", jobs.line("# here"))
+    assert ("waits for a lock" in crash["message"]) == ("fork" in name)
+    shown = jobs.fkat("stacks").stdout
+    assert shown.count("In its DataLoader worker") == 1
+    assert "# here" in shown.partition("In its DataLoader worker")[2]
+    assert job.returncode is None
+
+
+def test_a_workers_segfault_has_its_line(jobs):
+    job = jobs.run(SCRIPT.format(fault="ctypes.string_at(0)", method="fork", workers=1), FKAT_PLUGINS="crash", expect=1)
+    assert "Unexpected segmentation fault encountered in worker" in job.stderr  # as torch says without us
+    crash = jobs.summary()["crash"]
+    assert (crash["location"], crash["action"]) == (jobs.line("# here"), "unknown")

@@ -1,0 +1,181 @@
+"""Launchers and their stores: restarts, changes of membership, and who is which rank."""
+
+import signal
+
+import pytest
+
+from harness.jobs import free_port, wait_until
+
+STORE = """
+    import sys, time, torch.distributed as dist
+    store = dist.TCPStore("127.0.0.1", int(sys.argv[1]), is_master=True, wait_for_workers=False)
+    time.sleep(1000)
+"""
+WORKER = """
+    import os, sys, time, torch.distributed as dist, fkat_core
+    import torch.testing._internal.distributed.fake_pg
+    store = dist.TCPStore("127.0.0.1", int(sys.argv[1]), is_master=False)
+    dist.init_process_group("fake", store=store, rank=int(os.environ["RANK"]), world_size=2)
+    with fkat_core.Run() as run:
+        for _ in run.steps(range(10**6)):
+            run.post("generation", sys.argv[2])
+            print(run.collect("generation") == dict.fromkeys([0, 1], sys.argv[2]))
+            time.sleep(0.02)
+"""
+
+
+def test_each_generation_on_a_lasting_store_starts_afresh(jobs):
+    jobs.start(jobs.write(STORE, "store.py"), port := free_port())
+
+    def start(generation, rank, count):
+        env = {"RANK": rank, "WORLD_SIZE": 2, "TORCHELASTIC_RESTART_COUNT": count, "FKAT_PLUGINS": "shutdown"}
+        return jobs.start(WORKER, port, generation, FKAT_RUN_ID=generation, **env)
+
+    # Neither count says anything: a change of membership keeps it, and nodes count for themselves.
+    for generation, counts in ("first", (0, 0)), ("same", (0, 0)), ("partial", (0,)), ("differing", (5, 6)):
+        ranks = {}
+        for rank in reversed(range(len(counts))):  # so rank 1 finds the seat that the partial one has left free
+            ranks[rank] = start(generation, rank, counts[rank])
+            wait_until(lambda: ranks[rank].stdout)  # noqa: B023
+        if generation == "partial":
+            ranks[0].signal(signal.SIGKILL)
+            continue
+        wait_until(lambda: all("True" in job.stdout for job in ranks.values()))  # noqa: B023
+        assert jobs.summary(jobs.folder / "fkat-runs" / generation)["stop"] is None
+        ranks[0].signal(signal.SIGTERM)
+        assert [job.wait(None).returncode for job in ranks.values()] == [143, 143]
+
+
+def test_requests_are_answered_while_the_job_waits_in_its_store(jobs):
+    script = """
+        import torch.distributed as dist, fkat_core
+        dist.init_process_group("gloo")
+        with fkat_core.Run() as run:
+            for step in run.steps(range(9)):
+                if step == 4:
+                    dist.distributed_c10d._get_default_store().get("never")  # here
+    """
+    jobs.start_ranks(2, script, FKAT_PLUGINS="none")
+    jobs.wait_for(lambda summary: summary["steps"] == 4 and not summary["missing_ranks"])
+    assert "Ranks 0-1, train step 5" in jobs.fkat("stacks").stdout
+
+
+def test_torchrun_restarts_after_an_error_and_again_for_a_new_node(jobs):
+    script = jobs.write(
+        """
+        import os, time, torch, torch.distributed as dist, fkat_core
+        size, restarts = int(os.environ["WORLD_SIZE"]), os.environ["TORCHELASTIC_RESTART_COUNT"]
+        dist.init_process_group("gloo")
+        with fkat_core.Run() as run:
+            run.resume(start := 20 if size == 2 else 3 * os.path.exists("failed"))
+            for step in run.steps(range(start + 1, 31)):
+                if step == 5 and not start:
+                    open("failed", "w").close()
+                    raise ConnectionError("flaky")
+                while step == 25 and size == 1 and not run.stop_request:
+                    time.sleep(0.05)
+                dist.all_reduce(torch.ones(1))
+        """
+    )
+    rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-id=job"]
+    torchrun = ["torchrun", "--nnodes=1:2", "--max-restarts=1", "--local-addr=127.0.0.1", *rendezvous]
+    command = [*torchrun, "--rdzv-conf=last_call_timeout=1,is_host=1", script]
+    first = jobs.start_command(*command, FKAT_PLUGINS="crash,shutdown")
+    jobs.wait_for(lambda summary: summary["steps"] == 24)
+    second = jobs.start_command(*torchrun, "--rdzv-conf=is_host=0", script, FKAT_PLUGINS="crash,shutdown")
+    first.wait(), second.wait()
+    summary = jobs.summary()
+    assert [(one["first_step"], one["world_size"], one["status"]) for one in summary["attempts"]] == [
+        (1, 1, "failed"),
+        (4, 1, "stopped"),
+        (21, 2, "finished"),
+    ]
+    assert (summary["steps"], summary["earlier_crashes"][0]["action"]) == (30, "retry")
+    assert "error" not in summary["tags"]
+
+
+def test_a_stuck_rank_says_where_it_is_before_torchrun_kills_it(jobs):
+    script = """
+        import time, fkat_core
+        with fkat_core.Run() as run:
+            for step in run.steps(range(9)):
+                time.sleep(1000 * (step == 4))  # here
+    """
+    env = {"TORCHELASTIC_RUN_ID": "job", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": 3, "FKAT_PLUGINS": "shutdown"}
+    job = jobs.start(script, fresh=True, **env)
+    jobs.wait_for(lambda summary: summary["steps"] == 4)
+    job.signal(signal.SIGTERM)
+    job.wait(143)
+    crash = jobs.summary()["crash"]
+    assert (crash["location"], "no progress for 2 s" in crash["message"]) == (jobs.line("# here"), True)
+
+
+@pytest.mark.parametrize(
+    ("env", "local_rank"),
+    [
+        ({"SLURM_PROCID": 3, "SLURM_LOCALID": 1}, 1),
+        ({"SLURM_PROCID": 0, "SLURM_LOCALID": 0, "OMPI_COMM_WORLD_LOCAL_RANK": 1}, 1),
+        ({"SLURM_PROCID": 0, "SLURM_LOCALID": 0, "MPI_LOCALRANKID": 1}, 1),
+        ({"SLURM_PROCID": 0, "SLURM_LOCALID": 0}, 3),
+    ],
+    ids=["srun", "Open MPI in sbatch", "MPICH in sbatch", "a launcher of its own in sbatch"],
+)
+def test_an_inherited_slurm_localid_is_not_believed(jobs, env, local_rank):
+    script = "import fkat_core\nwith fkat_core.Run() as run: print(run.local_rank)"
+    assert jobs.run(script, fresh=True, RANK=3, WORLD_SIZE=4, FKAT_PLUGINS="none", **env).stdout == f"{local_rank}\n"
+
+
+def test_mp_spawn_on_a_second_node_inside_sbatch(jobs):
+    script = """
+        import os, torch.multiprocessing, fkat_core
+        def train(index):
+            os.environ.update(RANK=str(2 + index), WORLD_SIZE="4")
+            with fkat_core.Run() as run:
+                os.write(1, f"{run.rank}:{run.local_rank} ".encode())
+        torch.multiprocessing.start_processes(train, nprocs=2, start_method="fork")
+    """
+    job = jobs.run(script, FKAT_PLUGINS="none", SLURM_PROCID=1, SLURM_LOCALID=0)
+    assert sorted(job.stdout.split()) == ["2:0", "3:1"]
+
+
+@pytest.mark.parametrize("plugins", ["crash", "none"])
+@pytest.mark.parametrize(("killed_at", "status"), [("done", "finished"), ("training", "failed")])
+def test_a_worker_that_is_killed_once_it_has_trained_has_finished(jobs, plugins, killed_at, status):
+    script = """
+        import multiprocessing, sys, time, fkat_core
+        def train(said):
+            with fkat_core.Run() as run:
+                for step in run.steps(range(9)):
+                    if step == 4 and sys.argv[1] == "training":
+                        said.set(), time.sleep(1000)
+                said.set(), time.sleep(1000)
+        (worker := multiprocessing.Process(target=train, args=[said := multiprocessing.Event()])).start()
+        said.wait(), worker.kill(), worker.join()
+        sys.exit(sys.argv[1] == "training")
+    """
+    jobs.fkat("run", jobs.write(script), killed_at, FKAT_PLUGINS=plugins, expect=int(status == "failed"))
+    assert jobs.summary()["status"] == status
+
+
+def test_a_sink_hears_of_a_hang_and_of_its_end_in_order(jobs):
+    sink = """
+        from fkat_core import hookimpl
+        @hookimpl
+        def publish_tags(): pass
+        @hookimpl
+        def on_crash(crash): print(crash.cause)
+        @hookimpl
+        def on_recover(run): print("recovered", run.reopened)
+    """
+    script = """
+        import os, time, fkat_core
+        with fkat_core.Run() as run:
+            for step in run.steps(range(9)):
+                while step == 4 and not os.path.exists("go"):
+                    time.sleep(0.05)
+    """
+    env = {"FKAT_LOCAL_PLUGINS": f"own={jobs.write(sink, 'own.py')}", "FKAT_CRASH_HANG_TIMEOUT": 1}
+    job = jobs.start(script, fresh=True, FKAT_PLUGINS="crash,own", **env)
+    wait_until(lambda: job.stdout)
+    (jobs.folder / "go").touch()
+    assert job.wait().stdout == "hang\nrecovered False\n"
