@@ -58,6 +58,8 @@ class Metrics:
     rank: int
     time: float
     """Seconds since 1970."""
+    is_automatic: bool = False
+    """They are the loss, the learning rate or the framework's logs, which the job's own tracker may have already."""
 
     @property
     def by_rank(self) -> dict[str, float]:

@@ -60,6 +60,11 @@ def on_batch(run: Run, batch: Any, loss: Any) -> None:
 
 
 @hookspec
+def on_loss(run: Run, step: int, loss: float) -> None:
+    """The loss of a training batch of that step is known. From a GPU it comes a moment later, with no wait."""
+
+
+@hookspec
 def on_step(run: Run, step: Step) -> None:
     """A step is complete. To spare the training thread, read `run.step_feed()` from a timer instead."""
 

@@ -79,10 +79,11 @@ def test_torchrun_restarts_after_an_error_and_again_for_a_new_node(jobs):
     )
     rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-id=job"]
     torchrun = ["torchrun", "--nnodes=1:2", "--max-restarts=1", "--local-addr=127.0.0.1", *rendezvous]
-    command = [*torchrun, "--rdzv-conf=last_call_timeout=1,is_host=1", script]
-    first = jobs.start_command(*command, FKAT_PLUGINS="crash,shutdown")
+    # With its own store shared, torchrun never tells a node that comes later where rank 0 is.
+    env = {"FKAT_PLUGINS": "crash,shutdown", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
+    first = jobs.start_command(*torchrun, "--rdzv-conf=last_call_timeout=1,is_host=1", script, **env)
     jobs.wait_for(lambda summary: summary["steps"] == 24)
-    second = jobs.start_command(*torchrun, "--rdzv-conf=is_host=0", script, FKAT_PLUGINS="crash,shutdown")
+    second = jobs.start_command(*torchrun, "--rdzv-conf=is_host=0", script, **env)
     first.wait(), second.wait()
     summary = jobs.summary()
     assert [(one["first_step"], one["world_size"], one["status"]) for one in summary["attempts"]] == [

@@ -3,9 +3,11 @@
 import threading
 import time
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from fkat_core._bridge import Bridge
+from fkat_core._engine.curves import Curves
 from fkat_core._engine.outcome import Outcome
 from fkat_core._engine.progress import RING, Interrupted, Progress
 from fkat_core._engine.requests import Requests
@@ -39,6 +41,7 @@ class Driver:
         requests: Requests,
         outcome: Outcome,
         step_times: StepTimes,
+        curves: Curves,
     ) -> None:
         self._progress = progress
         self._writer = writer
@@ -48,6 +51,7 @@ class Driver:
         self._requests = requests
         self._outcome = outcome
         self._step_times = step_times
+        self._curves = curves
         self._since = progress.step_began
         self._spent = [0.0] * len(PHASES)
         self._flags = self._tick = 0
@@ -124,6 +128,7 @@ class Driver:
         self._shared.values[shared_state.IDLE] = False
         self._switch()
         self._outcome.stage_started(stage)
+        self._curves.forget_optimizer()
         self._plugins.call("on_stage_start", stage=stage)
         self.start_epoch()
 
@@ -134,6 +139,7 @@ class Driver:
         if len(progress.open_stages) == 1:
             self._scheduler.close_all()
         self._scheduler.change_stage()
+        self._curves.collect()
         self._plugins.call("on_stage_end", stage=progress.stage)
         if len(progress.open_stages) == 1:
             self._step_times.log()
@@ -195,6 +201,8 @@ class Driver:
         shared[shared_state.PHASE] = _PHASE_INDEX[phase]
         shared[shared_state.SINCE] = self._since = now
         progress.phase = phase
+        if phase == "optimizer":
+            self._curves.note_rate()
         for watcher in self._plugins.phase_watchers:
             watcher(phase)
 
@@ -211,6 +219,8 @@ class Driver:
         self.mark("fkat")
         progress, plugins = self._progress, self._plugins
         count = progress.count
+        if not count.code:
+            self._curves.end_batch(count.step + 1, loss)
         if plugins.on_batch:
             plugins.on_batch(batch, loss)
         done = self._next_batch() if progress.profiled else None
@@ -235,6 +245,10 @@ class Driver:
                 self._act_on_requests()
         self.mark("other")
 
+    def framework_logged(self, values: Mapping[str, Any], is_routine: bool = False) -> None:
+        """Keep what the framework has logged. Of what `is_routine`, as on every step, a device gives only some."""
+        self._curves.add_logged(values, is_routine)
+
     def fail(self, error: BaseException | Crash, signal: str | None = None) -> None:
         """The job has raised, or crashed so. `signal` names the signal that the exception stands for, if it does."""
         if self._outcome.crash or self._outcome.closing:
@@ -253,6 +267,7 @@ class Driver:
             interrupted = self._next_batch() if progress.in_batch else None
             self.mark("fkat")
             self._scheduler.close_all(interrupted)
+            self._curves.collect()
             progress.open_stages.clear()
             progress.count.batches_in_step = 0
             self._switch()

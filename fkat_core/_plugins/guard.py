@@ -140,6 +140,7 @@ class Plugins:
     def __init__(self, loaded: Iterable[Loaded], complaints: Complaints, offered: Mapping[str, object]) -> None:
         self.on_batch: Callable[..., None] | None = None
         self.on_step: Callable[..., None] | None = None
+        self.on_loss: Callable[..., None] | None = None
         self.phase_watchers: tuple[Callable[[Phase], object], ...] = ()
         self._offered = offered
         manager = pluggy.PluginManager("fkat")
@@ -179,7 +180,7 @@ class Plugins:
 
     def start(self) -> None:
         self.call("on_start")
-        self.on_batch, self.on_step = self._direct_caller("on_batch"), self._direct_caller("on_step")
+        self.on_batch, self.on_step, self.on_loss = map(self._direct_caller, ("on_batch", "on_step", "on_loss"))
 
     def _direct_caller(self, hook: str) -> Callable[..., None] | None:
         """For the step path: calls the hook in pluggy's order, at a fifth of its cost. None if nobody listens."""

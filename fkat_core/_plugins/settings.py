@@ -41,6 +41,7 @@ class CoreOptions:
     staging: Literal["auto", "off"] | Annotated[Path, _absolute] = option(
         "auto", "A local folder for the record, from which it is copied"
     )
+    auto_metrics: bool = option(True, "Record the loss, the learning rate and what the framework logs")
     debug: bool = option(False, "Say on standard error what fkat does, with the stack of each plugin's error")
 
     def __attrs_post_init__(self) -> None:

@@ -1,6 +1,7 @@
 """The core's own background work: signs of life, memory, stacks and step times."""
 
 import time
+from collections.abc import Callable
 
 from fkat_core._engine.progress import Progress
 from fkat_core._engine.step_times import StepTimes
@@ -24,6 +25,8 @@ class Heartbeat:
     ) -> None:
         self.dumps = StackDumps(record.writer.folder / layout.STACKS_FILE)
         self.step_times = step_times
+        self.chores: list[Callable[[], None]] = []
+        """Quick work of others, done on each beat."""
         self._progress = progress
         self._record = record
         self._shared = shared
@@ -56,6 +59,8 @@ class Heartbeat:
             self.dumps.dump()
             say(f"rank {self._record.rank} has made no progress for {format_seconds(stuck_for)}: see `fkat summary`.")
             self._shared.values[WANT_STACKS] = 0
+        for chore in self.chores:
+            chore()
         if now >= self._state_due:
             self._state_due = now + _STATE_INTERVAL
             self.step_times.log()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from fkat_core._cluster.ranks import LARGE_JOB, Place, is_sampled
 from fkat_core._delivery.publisher import Publisher
 from fkat_core._delivery.reporter import Reporter
+from fkat_core._engine.curves import Curves
 from fkat_core._engine.driver import Driver
 from fkat_core._engine.outcome import Outcome
 from fkat_core._engine.progress import Progress
@@ -18,6 +19,7 @@ from fkat_core._plugins.loading import Imported
 from fkat_core._plugins.settings import Settings
 from fkat_core._runtime import spread
 from fkat_core._runtime.heartbeat import Heartbeat
+from fkat_core._runtime.provenance import Provenance
 from fkat_core._runtime.watcher import Watcher
 from fkat_core._store.process import Process
 from fkat_core._store.record import Record
@@ -62,14 +64,22 @@ class Session:
         self.trials = RunTrials(progress, writer)
         self.outcome = Outcome(progress, record, plugins, self.requests, self.trials)
         step_times = StepTimes(progress, record)
-        self.driver = Driver(progress, writer, shared, plugins, self.scheduler, self.requests, self.outcome, step_times)
+        self.curves = curves = Curves(progress, record, plugins, settings.core.auto_metrics)
+        self.driver = Driver(
+            progress, writer, shared, plugins, self.scheduler, self.requests, self.outcome, step_times, curves
+        )
         self.heartbeat = Heartbeat(progress, record, shared, self.requests.signals, step_times)
+        self.heartbeat.chores.append(curves.write)
+        self.provenance = Provenance(writer)
         self.watcher = Watcher(progress, record, shared, self.heartbeat)
 
     def start(self) -> None:
         self.heartbeat.start(self.timers)
         self.requests.start(self.timers)
         self.reporter.start()
+        if self.place.rank == 0:
+            self.provenance.start()
+            self.heartbeat.chores.append(self.provenance.look_for_device)
         self.plugins.start()
         self.writer.event("plugins", **self.plugins.by_kind(), **self.heartbeat.how_to_dump_stacks())
         if self.scheduler.waits_for_tags:

@@ -38,6 +38,8 @@ class Shutdown:
         for timer in session.timers.of_plugins:
             timer.cancel()
         session.heartbeat.step_times.log()
+        session.curves.write(is_last=True)
+        session.provenance.finish()
         session.plugins.call("on_finish")
         try:
             with contextlib.nullcontext() if aborting else sigterm_put_off(session.reporter.give_up):

@@ -51,9 +51,10 @@ def from_event(cls: type[T], event: dict[str, Any]) -> T:
 
 
 def to_metrics(line: dict[str, Any] | None, rank: int) -> Metrics | None:
+    line = line or {}
     try:
-        values = {name: float(value) for name, value in (line or {})["values"].items()}
-        return Metrics(values, int((line or {})["step"]), rank, float((line or {})["time"]))
+        values = {name: float(value) for name, value in line["values"].items()}
+        return Metrics(values, int(line["step"]), rank, float(line["time"]), "auto" in line)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         return None
 

@@ -34,6 +34,7 @@ class Record:
         self.posted: dict[str, object] = {}
         self.writer = writer
         self.rank = rank
+        self._logged_by_hand: set[str] = set()
         self._findings: set[tuple[object, ...]] = set()
         self._sent: deque[tuple[str, str]] = deque(maxlen=1000)
         self._lock = threading.Lock()
@@ -58,7 +59,16 @@ class Record:
                 if self._admits(str(name), self.writer.latest, "metric"):
                     numbers[str(name)] = number
         if numbers:
+            self._logged_by_hand.update(numbers)
             self.writer.metrics(numbers, int(step))
+
+    def add_automatic_metrics(self, values: Mapping[str, float], step: int, at: float) -> None:
+        """A name that the script or a plugin logs itself is theirs."""
+        free = values.keys() - self._logged_by_hand
+        if ours := {
+            name: values[name] for name in values if name in free and self._admits(name, self.writer.latest, "metric")
+        }:
+            self.writer.metrics(ours, step, time=round(at, 3), auto=1)
 
     def add_tags(self, tags: Mapping[str, object], from_tracker: bool = False) -> dict[str, str]:
         """Returns those that changed."""

@@ -181,9 +181,9 @@ class Writer:
             except OSError as error:
                 self.cannot_write(error)
 
-    def metrics(self, values: dict[str, float], step: int) -> None:
+    def metrics(self, values: dict[str, float], step: int, **fields: object) -> None:
         numbers = {name: layout.json_number(value) for name, value in values.items()}
-        line = layout.encode({"time": round(time.time(), 3), "step": step, "values": numbers})
+        line = layout.encode({"time": round(time.time(), 3), "step": step, "values": numbers, **fields})
         if self.is_forked():
             return
         with self._lock:

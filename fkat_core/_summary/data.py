@@ -56,6 +56,8 @@ def summarize(run: RunFolder | str | os.PathLike[str], **settings: Any) -> dict[
         "folder": str(run.path),
         "status": run_status(run, crashes),
         "command": newest[0].command if newest else [],
+        "started": lead[0].started if lead else None,
+        "provenance": _provenance(lead[-1]) if lead else None,
         "world_size": run.world_size,
         "missing_ranks": [rank for rank in range(min(run.world_size, 10**6)) if rank not in run.ranks],
         "steps": _completed_steps(run),
@@ -91,6 +93,14 @@ def _crash(crashes: list[Crash]) -> dict[str, Any]:
         if (first := seen.setdefault(victim["stack"], victim["rank"])) != victim["rank"] and victim["stack"]:
             victim.update(stack="", same_stack_as=first)
     return attrs.asdict(crashes[0]) | {"victims": victims}
+
+
+def _provenance(process: Process) -> dict[str, Any] | None:
+    known = {name: value for event in process.events("provenance") for name, value in event.items()}
+    if not isinstance(known.get("packages"), dict):
+        return None
+    found = {name: known.get(name) for name in ("git_commit", "git_dirty", "python", "packages")}
+    return found | {"devices": known.get("devices") or [known.get("cpu")]}
 
 
 def _of_superseded(run: RunFolder) -> Iterator[Crash]:

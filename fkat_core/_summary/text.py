@@ -12,7 +12,7 @@ from typing import Any
 from fkat_core._plugins import discovery
 from fkat_core._system.stacks import parse_stack, without_ours
 from fkat_core._text.messages import name_ranks, name_step, name_trial, printable
-from fkat_core._text.units import format_seconds
+from fkat_core._text.units import format_date, format_seconds
 
 WIDTH = 80
 _MAX_LISTED = 8
@@ -69,6 +69,10 @@ def _headline(summary: dict[str, Any]) -> Iterator[str]:
         took = f"{attempts:,} attempts and {format_seconds(summary['goodput']['wall_seconds'])}"
         work[0] += " since the last start" * (summary["goodput"]["repeated_steps"] is None)
     yield from _wrapped(f"Run {summary['id']} {summary['status']}: {', '.join(work)}{ranks} in {took}.")
+    if summary.get("started"):
+        yield from _wrapped(f"{format_date(summary['started'])}  {shlex.join(summary['command'])}", "began", limit=3)
+    if curves := [name for name in ("loss", "val_loss", "eval_loss") if name in summary["metrics"]]:
+        yield from _wrapped(", ".join(f"{name} {float(summary['metrics'][name]):.4g}" for name in curves), "last")
     if (stop := summary["stop"]) and not summary["crash"]:
         yield from _wrapped(f"It was stopped after {name_step(stop['step'], stop['stage'])}: {stop['reason']}.")
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from datetime import timedelta
 
 from fkat_core._text.messages import quote, unknown
@@ -74,3 +75,11 @@ def format_bytes(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB"
+
+
+def format_date(seconds: float) -> str:
+    """In the reader's time zone."""
+    try:
+        return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
+    except (ValueError, OverflowError, OSError):
+        return "unknown"

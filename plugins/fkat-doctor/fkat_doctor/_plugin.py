@@ -86,21 +86,22 @@ class Doctor:
         self._evidence.stage_starts(stage)
 
     @hookimpl
-    def on_batch(self, loss: Any) -> None:
-        if evidence := self._evidence:
-            if loss is not None:
-                evidence.losses.see(loss)
-            if monotonic() >= evidence.reading_due:
-                evidence.between_steps()
+    def on_batch(self) -> None:
+        if (evidence := self._evidence) and monotonic() >= evidence.reading_due:
+            evidence.between_steps()
+
+    @hookimpl
+    def on_loss(self, step: int, loss: float) -> None:
+        if self._evidence:
+            self._evidence.losses.see(step, loss)
 
     @hookimpl
     def on_stage_end(self, run: Run, stage: Stage) -> None:
         if self._evidence:
             self._evidence.stage_ends(stage)
-        if stage == "train" and self._evidence and self._runner:
-            self._evidence.losses.collect()
-            if run.world_size > 1:  # while the other ranks can still be reached
-                self._runner.check()
+        # While the other ranks can still be reached.
+        if stage == "train" and self._runner and run.world_size > 1:
+            self._runner.check()
 
     @hookimpl(optionalhook=True)
     def on_allocations(self, stage: Stage, last_step: int, steps: int, leaked: list[dict[str, Any]]) -> None:

@@ -1,6 +1,5 @@
 """Runs the checks on a timer, and reports what they find."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Mapping
@@ -32,7 +31,6 @@ class CheckRunner:
 
     def training_starts(self) -> None:
         if self._evidence.model_has_changed():
-            self._evidence.losses.collect()
             self.check(final=True)
             with self._lock:
                 self._evidence.start_model()
@@ -64,8 +62,6 @@ class CheckRunner:
         try:
             self._evidence.sampler.close()
             self._evidence.time_use.settle(has_gone_on=False)
-            with contextlib.suppress(RuntimeError):  # the device may be what has failed
-                self._evidence.losses.collect()
             self.check(final=True)
         finally:
             self._evidence.cuda_memory.close()

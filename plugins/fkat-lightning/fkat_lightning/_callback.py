@@ -13,6 +13,7 @@ import fkat_core
 from fkat_core import Driver, Phase, Place, Run, SettingsError, Stage
 from fkat_core.toolkit import patch
 from fkat_lightning._bridge import LightningBridge
+from fkat_lightning._logged import Logged
 
 
 def _callback_classes() -> tuple[type, ...]:
@@ -79,6 +80,7 @@ class FkatCallback(Callback):
         self._driver: Driver | None = None  # set while a stage is open, so not in the sanity check
         self._mark: Callable[[Phase], None] = _ignore
         self._undo = contextlib.ExitStack()
+        self._logged = Logged(None)
         self._is_manual = self._updated = False
         self._global_step: int | None = None  # followed only under a strategy that accumulates gradients itself
 
@@ -174,6 +176,8 @@ class FkatCallback(Callback):
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._driver:
             self._driver.batch_arrived()
+            if self._logged.latest:
+                self._logged.pass_on(self._driver, is_routine=batch_idx > 0)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
         self._mark("backward")
@@ -274,10 +278,13 @@ class FkatCallback(Callback):
                 if self._run.should_stop:
                     self._run.driver.carry_on()
                 self._driver, self._mark = self._run.driver, self._run.driver.mark
+                self._logged = Logged(self._run.bridge.trainer)
+            self._logged.pass_on(self._driver)
             self._driver.start_stage(stage)
 
     def _end_stage(self) -> None:
         if self._driver:
+            self._logged.pass_on(self._driver)
             self._driver.end_stage()
             if self._driver.stage is None:
                 self._driver, self._mark = None, _ignore

@@ -56,7 +56,9 @@ class MlflowSink:
         self._destination.at(time.time())  # a run of our own exists even if nothing is logged
         points: dict[Target, list[dict[str, Any]]] = defaultdict(list)
         for metrics in batch:
-            if target := self._target_at(metrics.time):
+            # The job's own run gets the loss and the rest from the job.
+            target = self._destination.at(metrics.time) if metrics.is_automatic else self._target_at(metrics.time)
+            if target and (target.is_ours or not metrics.is_automatic):
                 where = {"timestamp": int(metrics.time * 1000), "step": metrics.step}
                 points[target] += [
                     {"key": _names.key(name), "value": value, **where} for name, value in metrics.by_rank.items()

@@ -71,7 +71,8 @@ class TensorBoardSink:
 
     @hookimpl
     def publish_metrics(self, metrics: Metrics) -> None:
-        self._buffer.append(metrics)
+        if not (metrics.is_automatic and self._has_logger):  # which gets the loss and the rest from the job
+            self._buffer.append(metrics)
 
     @hookimpl
     def flush_sink(self, run: Run) -> None:

@@ -190,6 +190,10 @@ class Recording(TrainerCallback):  # type: ignore[misc]
         self._driver.end_batch(updated, batch, loss)
 
     @_guarded
+    def on_log(self, *_: Any, logs: dict[str, Any] | None = None, **__: Any) -> None:
+        self._driver.framework_logged(logs or {})
+
+    @_guarded
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
         self._bridge.keep_halted()
 

@@ -61,6 +61,10 @@ class Destination:
         return bool(self._own or self._run.shared(_RUNS))
 
     @property
+    def may_be_our_own(self) -> bool:
+        return bool(self._own)
+
+    @property
     def is_undecided(self) -> bool:
         """The script may be about to start a run."""
         run = self._run

@@ -11,6 +11,7 @@ import attrs
 from fkat_core import Artifact, Crash, Finding, Metrics, Run, RunFolder, StandAside, hookimpl, option, redact
 from fkat_wandb import _scale
 from fkat_wandb._destination import Destination
+from fkat_wandb._detached import DetachedWriter
 from fkat_wandb._spool import Entry, Spool
 
 _MAX_TEXT = 10_000
@@ -52,7 +53,11 @@ class WandbSink:
 
     @hookimpl
     def publish_metrics(self, metrics: Metrics) -> None:
-        self._buffer.append({"time": metrics.time, "step": metrics.step, "values": metrics.by_rank})
+        entry = {"time": metrics.time, "step": metrics.step, "values": metrics.by_rank}
+        if not metrics.is_automatic:
+            self._buffer.append(entry)
+        elif self._destination.may_be_our_own:
+            self._buffer.append(entry | {"is_automatic": True})
 
     @hookimpl
     def publish_tags(self, tags: Mapping[str, str]) -> None:
@@ -150,6 +155,8 @@ class WandbSink:
         with self._spool.reading() as entries:
             for entry in entries:
                 writer = self._destination.writer_at(entry["time"])
+                if entry.get("is_automatic") and not isinstance(writer, DetachedWriter):
+                    continue  # the job's own run gets the loss and the rest from the job
                 with self._spool.file_of(entry) if "name" in entry else contextlib.nullcontext() as file:
                     if not writer:
                         run.warn(f"the script has finished its W&B run, so what came later is only in {run.folder}.")

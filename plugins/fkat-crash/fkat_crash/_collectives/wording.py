@@ -19,7 +19,7 @@ def message(verdict: Verdict) -> str:
     is_subgroup = len(members) < len({*members, *verdict.snapshots})
     where = f" in the group of {_few(members)}" if is_subgroup and call.peer is None else ""
     number = f" number {call.sequence:,}" * (call.peer is None)
-    shape = f" of {_tensors(call)}" if verdict.reason == "mismatch" and call.shapes else ""
+    shape = _tensors(call) if verdict.reason == "mismatch" else ""
     collective, waiting = f"{call.operation}{number}{shape}{where}", _few(verdict.waiting)
     wait = f"{waiting} wait{'s' * (len(verdict.waiting) == 1)} in {collective}"
     instead = verdict.instead
@@ -34,7 +34,7 @@ def message(verdict: Verdict) -> str:
         case "alone":
             return f"only {waiting} called {collective}, and {_few(verdict.missing)} went on{_purpose(verdict)}"
         case "mismatch" if instead:
-            what = instead.operation + f" of {_tensors(instead)}" * bool(instead.shapes)
+            what = instead.operation + _tensors(instead)
             return f"{wait}, but {culprit} called {what}{_purpose(verdict)}"
         case "other_group" if instead:
             other = "for another rank" if instead.peer is not None else "of another group"
@@ -61,8 +61,10 @@ def _doing(snapshot: Snapshot | None) -> str | None:
 
 
 def _tensors(call: Call) -> str:
+    if not call.shapes or call.operation == "barrier":
+        return ""
     dtype = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64", "Int": "int32"}
-    return f"{dtype.get(call.dtype, call.dtype.lower())}{call.shapes[0]}" + " and more" * (len(call.shapes) > 1)
+    return f" of {dtype.get(call.dtype, call.dtype.lower())}{call.shapes[0]}" + " and more" * (len(call.shapes) > 1)
 
 
 def _few(ranks: list[int]) -> str:

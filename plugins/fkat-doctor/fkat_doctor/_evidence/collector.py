@@ -136,7 +136,6 @@ class Evidence:
             if (excess := self.sampler.memory_peaks.excess) and not activity.profiled:
                 self.holders.count_in_spike(excess)
             return
-        self.losses.collect()
         self.machine.read_switches(activity.step)
         self._disturbed |= activity.profiled
         if activity.profiled or activity.step <= max(self._warm_after, self._read_at):

@@ -1,0 +1,114 @@
+"""A row for each of many runs. It reads only what a row needs, as thousands have to take under a second."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from fkat_core._store import layout, steps
+from fkat_core._store.reader import RunFolder, RunFolderError
+from fkat_core._summary.status import crashes_of, current_processes, run_status
+
+_RANKS_READ = 16
+_WANTED = re.compile(rb'^\{"event":"(?:finding|crash|recovered|end|dead)".*\n', re.MULTILINE)
+
+
+def list_runs(folder: str) -> Iterator[dict[str, Any]]:
+    for name in _names(folder):
+        path = f"{folder}/{name}"
+        ranks = sorted(int(rank) for rank in _names(f"{path}/{layout.RANKS}") if rank.isdecimal())
+        records = [found for rank in ranks[:_RANKS_READ] if (found := _records(f"{path}/{layout.RANKS}/{rank}"))]
+        if records:
+            try:
+                yield {"id": name, "folder": path, **_row(path, records)}
+            except (OSError, ValueError, LookupError, TypeError, RunFolderError):
+                unknown = dict.fromkeys(["started", "seconds", "world_size", "finding", "crash"])
+                yield {"id": name, "folder": path, "status": "damaged", "steps": 0, "command": [], **unknown}
+
+
+def _row(path: str, records: list[list[str]]) -> dict[str, Any]:
+    """`records` has each rank's processes' folders, oldest first."""
+    first = _description(records[0][0])
+    lead = _description(records[0][-1]) if len(records[0]) > 1 else first
+    journals = [_events(own[-1]) for own in records[: lead["world_size"]]]
+    last_steps = [next(filter(None, map(_last_step, reversed(own))), 0) for own in records[: lead["world_size"]]]
+    ends = [next((event for event in events if event["event"] == "end"), None) for events in journals]
+    has_crash = any(event["event"] == "crash" for events in journals for event in events)
+    if all(ends) and (len(journals) == 1 or not has_crash):
+        crash = _unrecovered(journals[0])
+        statuses = {end["status"] for end in ends if end} | ({"failed"} if crash else set())
+        status = next((one for one in ("failed", "stopped") if one in statuses), "finished")
+        ended = max(end["time"] for end in ends if end)
+    else:  # it takes all of the record to say what has become of it
+        run = RunFolder(path)
+        crashes = crashes_of(processes := current_processes(run))
+        status, ended = run_status(run, crashes), max(process.ended for process in processes)
+        crash = {"cause": crashes[0].cause, "message": crashes[0].message} if crashes else None
+    latest = {
+        (event["kind"], event.get("rank"), event.get("key") or event.get("location"), event.get("trial") or 1): event
+        for events in journals
+        for event in events
+        if event["event"] == "finding"
+    }
+    top = min(latest.values(), key=lambda one: (one.get("cost") is not None, -(one.get("cost") or 0)), default=None)
+    return {
+        "status": status,
+        "steps": min(last_steps),
+        "command": [str(word) for word in lead["command"]],
+        "started": float(first["started"]),
+        "seconds": max(float(ended - first["started"]), 0.0),
+        "world_size": lead["world_size"],
+        "finding": top and {name: top.get(name) for name in ("kind", "message", "location")},
+        "crash": crash and {"cause": crash["cause"], "message": crash["message"]},
+    }
+
+
+def _unrecovered(events: list[dict[str, Any]]) -> dict[str, Any] | None:
+    crash = None
+    for event in events:
+        if event["event"] == "crash":
+            crash = crash or event
+        elif crash and event["event"] == "recovered" and event.get("cause", crash["cause"]) == crash["cause"]:
+            crash = None
+    return crash
+
+
+def _names(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def _records(rank_folder: str) -> list[str]:
+    folders = [f"{rank_folder}/{name}" for name in _names(rank_folder) if not name.startswith(".")]
+    if len(folders) > 1:  # their names tell the time only to the second
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            folders.sort(key=lambda folder: _description(folder)["opened"])
+    return folders
+
+
+def _description(folder: str) -> dict[str, Any]:
+    with open(f"{folder}/{layout.PROCESS_FILE}", "rb", buffering=0) as file:
+        return layout.decode(file.read())
+
+
+def _events(folder: str) -> list[dict[str, Any]]:
+    with open(f"{folder}/{layout.EVENTS_FILE}", "rb", buffering=0) as file:
+        lines = _WANTED.findall(file.read())
+    events = []
+    for line in lines:
+        with contextlib.suppress(ValueError):
+            events.append(json.loads(line))
+    return events
+
+
+def _last_step(folder: str) -> int | None:
+    for name in sorted((name for name in _names(folder) if name.startswith("train-")), reverse=True):
+        with open(f"{folder}/{name}", "rb", buffering=0) as file:
+            file.seek(max(file.seek(0, os.SEEK_END) // steps.RECORD.size - 4, 0) * steps.RECORD.size)
+            if records := steps.intact(file.read()):
+                return int(steps.RECORD.unpack(records[-steps.RECORD.size :])[0])
+    return None

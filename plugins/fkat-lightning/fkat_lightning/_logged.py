@@ -1,0 +1,22 @@
+"""What the module has passed to `self.log`."""
+
+from typing import Any
+
+from fkat_core import Driver
+
+
+class Logged:
+    """It reads what Lightning has computed anyway. `trainer.callback_metrics` would compute more, and may wait."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._connector = getattr(trainer, "_logger_connector", None)
+        self._seen = dict(self.latest)  # those of an earlier stage, or of the sanity check
+
+    @property
+    def latest(self) -> dict[str, Any]:
+        return getattr(self._connector, "_callback_metrics", {})
+
+    def pass_on(self, driver: Driver, is_routine: bool = False) -> None:
+        seen, self._seen = self._seen, dict(self.latest)
+        if fresh := {name: value for name, value in self._seen.items() if seen.get(name) is not value}:
+            driver.framework_logged(fresh, is_routine)
