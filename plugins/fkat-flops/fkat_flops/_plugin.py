@@ -5,14 +5,14 @@ import json
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 import attrs
 
-from fkat_core import Run, Seconds, Stage, StepFeed, Timer, Window, hookimpl, option
-from fkat_flops import _gpt
+from fkat_core import Run, RunFolder, Seconds, Section, Stage, StepFeed, Timer, Window, hookimpl, option
+from fkat_flops import _gpt, _summary
 from fkat_flops._all_ranks import AllRanks
 from fkat_flops._batches import size_of
 from fkat_flops._count import Count
@@ -183,6 +183,10 @@ class Flops:
             self._timer.cancel()  # or a tick might log after the last totals
             self._exchange(run, self._options.wait_for_ranks)
 
+    @hookimpl
+    def summary_sections(self, folder: RunFolder, summary: Mapping[str, Any]) -> list[Section]:
+        return _summary.sections(folder.path, summary)
+
     @contextlib.contextmanager
     def _count(self, run: Run, window: Window) -> Iterator[None]:
         feed, stage = run.step_feed(), window.stage
@@ -293,7 +297,7 @@ class Flops:
     ) -> None:
         if count.calls or count.gaps:
             heading = {"flops_per_step": per_step, "steps": steps, "batches": work.batches, "peak": meter.peak}
-            (window.folder / "operators.json").write_text(json.dumps(heading | count.table(), indent=1))
+            (window.folder / _summary.OPERATORS).write_text(json.dumps(heading | count.table(), indent=1))
 
     def _tick(self, run: Run) -> None:
         with self._lock:

@@ -7,13 +7,13 @@ import json
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fkat_core import Run, Window, current_run, hookimpl
+from fkat_core import Run, RunFolder, Section, Window, current_run, hookimpl
 from fkat_core.toolkit import reraise_if_from_handler
-from fkat_memprofiler import _marks, _options, _reports, _snapshots
+from fkat_memprofiler import _marks, _options, _reports, _snapshots, _summary
 from fkat_memprofiler._recording import Recording, Span
 
 _COMPILED = "Compiled code is measured as a whole. FKAT_MEMPROFILER_COMPILED=eager shows the modules in it."
@@ -70,6 +70,10 @@ class MemProfiler:
                 for path in sorted(Path(scratch).iterdir()):
                     name = f"rank{run.rank}.{run.process_folder.name}.{path.name}"
                     run.log_artifact(f"memprofiler/between-steps/{name}", path)
+
+    @hookimpl
+    def summary_sections(self, folder: RunFolder, summary: Mapping[str, Any]) -> list[Section]:
+        return _summary.sections(folder.path, summary)
 
     @contextlib.contextmanager
     def _record(self, window: Window) -> Iterator[None]:

@@ -5,13 +5,13 @@ import gc
 import inspect
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
 
-from fkat_core import Artifact, Bytes, Run, StandAside, Window, hookimpl, hookspec, option
-from fkat_memray import _reports, _sources
+from fkat_core import Artifact, Bytes, Run, RunFolder, Section, StandAside, Window, hookimpl, hookspec, option
+from fkat_memray import _reports, _sources, _summary
 
 _CAPTURE_SHARE = 0.3  # of a default window's allowance. A report takes many times a capture's size
 
@@ -93,6 +93,10 @@ class Memray:
             )
         is_cut = tracking.was_displaced or tracking.was_too_large
         self._ask_for_reports(window, whole_steps=not is_cut and window.steps > window.last_step - window.first_step)
+
+    @hookimpl
+    def summary_sections(self, folder: RunFolder, summary: Mapping[str, Any]) -> list[Section]:
+        return _summary.sections(folder.path, summary)
 
     def _ask_for_reports(self, window: Window, whole_steps: bool) -> None:
         options = self._options

@@ -5,11 +5,11 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
-from fkat_core import Phase, Run, StandAside, Window, format_bytes, hookimpl
-from fkat_torchprof import _files, _options
+from fkat_core import Phase, Run, RunFolder, Section, StandAside, Window, format_bytes, hookimpl
+from fkat_torchprof import _files, _options, _summary
 from fkat_torchprof._forecast import Forecast
 
 if TYPE_CHECKING:
@@ -96,6 +96,10 @@ class TorchProfiler:
     def on_finish(self) -> None:
         if self._cupti:
             self._cupti.settle()
+
+    @hookimpl
+    def summary_sections(self, folder: RunFolder, summary: Mapping[str, Any]) -> list[Section]:
+        return _summary.sections(folder.path, summary)
 
     def _watch_phases(self, run: Run) -> None:
         self._unwatch = self._unwatch or run.watch_phases(self._on_phase)

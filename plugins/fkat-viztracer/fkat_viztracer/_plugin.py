@@ -5,16 +5,23 @@ import inspect
 import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import attrs
 
-from fkat_core import Run, StandAside, Window, hookimpl, option
+from fkat_core import Run, Section, StandAside, Window, hookimpl, option
 
 _ENTRIES, _ENTRY_SIZE = 250_000, 80
 _RING_SHARE = 0.2  # of a default window's allowance, as the ring cannot be freed
 _DEFAULT_SECONDS = 1.0  # of the training thread's CPU time, after which a default window takes no further batch
+_FOR_PERFETTO = "The Python timeline with arguments and your own events, for `vizviewer FILE` or Perfetto."
+_FILES = {
+    "trace.html": "A timeline of every Python call, with its source. It opens in the browser.",
+    "trace.json": _FOR_PERFETTO,
+    "trace.json.gz": _FOR_PERFETTO,
+    "trace.cvf": "The Python timeline, packed. `viztracer --decompress FILE -o trace.json` unpacks it.",
+}
 
 
 class VizTracer:
@@ -23,7 +30,7 @@ class VizTracer:
     @attrs.frozen
     class Options:
         formats: tuple[Literal["json", "html", "cvf"], ...] = option(("json", "html"), "The reports to make")
-        compress: bool = option(True, "Gzip the JSON and the HTML")
+        compress: bool = option(True, "Gzip the JSON")
         entries: int | None = option(
             None, "The newest calls that are kept; by default 250,000, and fewer in a default window", minimum=100
         )
@@ -98,4 +105,9 @@ class VizTracer:
             base_time=tracing.base_time,
         )
         if options.compress:
-            window.compress(_reports.TRACE, _reports.PAGE)
+            window.compress(_reports.TRACE)
+
+    @hookimpl
+    def summary_sections(self, summary: Mapping[str, Any]) -> list[Section]:
+        has_files = any(artifact["plugin"] == "viztracer" for artifact in summary["artifacts"])
+        return [Section("Python calls", page_only=True, files=_FILES)] if has_files else []

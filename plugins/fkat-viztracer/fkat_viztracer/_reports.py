@@ -10,6 +10,7 @@ from typing import Any
 
 from fkat_core import Frame, redact, user_frame
 from fkat_core.toolkit import copy_atomically
+from fkat_viztracer._page import write_page
 
 TRACE = "trace.json"
 PAGE = "trace.html"
@@ -40,7 +41,7 @@ def make_reports(folder: Path, formats: list[str], with_sources: bool, base_time
     scratch = folder / f".{TRACE}"
     builder.save(str(scratch), file_info=with_sources)
     if "html" in formats:
-        builder.save(str(folder / PAGE), file_info=with_sources)
+        write_page(builder.combined_json, folder / PAGE)
     if "cvf" in formats:
         from viztracer.vcompressor import VCompressor
 

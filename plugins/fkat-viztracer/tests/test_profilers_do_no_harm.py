@@ -77,9 +77,9 @@ def test_no_file_holds_a_secret_and_every_report_is_made_in_an_ascii_locale(jobs
         jobs.fkat("report", jobs.run_folder, **ASCII)
     found = contents(jobs.run_folder)
     assert [error for error in jobs.summary()["plugin_errors"] if "left for" not in error["message"]] == []
-    for name in ("capture.bin", "flamegraph.html", "trace.json.gz", "trace.html.gz"):
+    for name in ("capture.bin", "flamegraph.html", "trace.json.gz"):
         assert b"--tokenizer=gpt2" in found[name], name
-    for name in ("flamegraph.html", "allocations.json", "trace.json.gz", "trace.html.gz", "trace.cvf"):
+    for name in ("flamegraph.html", "allocations.json", "trace.json.gz", "trace.html", "trace.cvf"):
         assert b"api_key=" in found[name], name
         assert b"dict(token=" in found[name], name
     for name in ("pt.trace.json.gz", "execution_trace.json.gz", "operators.txt", "operators.csv"):

@@ -59,7 +59,7 @@ def test_the_default_window_is_quiet_and_leaves_no_hook(jobs):
     found = trace(jobs)
     assert len(calls(found, "work")) == 2
     assert "def work" in found["file_info"]["files"][str(jobs.folder / "train.py")][0]
-    page = gzip.decompress(jobs.artifacts("viztracer", "trace.html.gz")[0].read_bytes()).decode()
+    page = jobs.artifacts("viztracer", "trace.html")[0].read_text()
     assert calls(found, "work")[0]["name"] in page
 
 
