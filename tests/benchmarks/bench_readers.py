@@ -1,5 +1,6 @@
 """`fkat summary` and `fkat report` on long and on wide runs, simulated by repeating a real process's folder."""
 
+import base64
 import json
 import os
 import re
@@ -7,8 +8,10 @@ import shutil
 import subprocess
 import sys
 import time
+import zlib
 
 from fkat_core.testing import FakeRun
+from fkat_report._series import RECORD
 
 SLOW_STEP = 7_777
 
@@ -41,6 +44,12 @@ def measure(*arguments):
     return f"{time.perf_counter() - began:.1f} s, {int(peak) / 1000:.0f} MB"
 
 
+def slow_steps(page):
+    steps = json.loads(re.search(r'<script id="data"[^>]*>(.*?)</script>', page)[1])["steps"]
+    stretches = RECORD.iter_unpack(zlib.decompress(base64.b64decode(steps["records"])))
+    return {number for _, number, _, *seconds in stretches if sum(seconds[:8]) > 1}
+
+
 cases = {
     "1,000,000 steps": lambda: long_run("long", 10**6),
     "1,024 ranks of 10,000 steps": lambda: wide_run("wide", 1024, 10_000),
@@ -52,8 +61,7 @@ for index, (label, make) in enumerate(cases.items()):
     print(f"{label}: summary {measure('summary', folder)}", end="", flush=True)
     if index < 2:
         cost, page = measure("report", folder), (folder / "report.html").read_text()
-        data = json.loads(re.search(r'<script id="data"[^>]*>(.*?)</script>', page)[1])
-        visible = [step["step"] for step in data["times"]["slowest"] if step["ms"] > 1000] == [SLOW_STEP]
+        visible = slow_steps(page) == {SLOW_STEP}
         print(f"; report {cost}, a page of {len(page) / 1e6:.1f} MB, slow step shown: {visible}", end="")
     print()
     shutil.rmtree(folder)

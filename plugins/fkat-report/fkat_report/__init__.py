@@ -1,1 +1,1 @@
-"""The HTML report, the live view and run comparison."""
+"""The HTML report, the timeline, the live view and run comparison."""

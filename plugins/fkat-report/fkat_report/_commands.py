@@ -1,6 +1,10 @@
-"""`fkat report`, `watch` and `compare`. Their libraries are imported only when they are run."""
+"""`fkat report`, `timeline`, `watch` and `compare`. Their libraries are imported only when they are run."""
 
 import argparse
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +18,18 @@ _RUN = "a run folder or its id; by default the latest"
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("report", help="write one HTML file about a run")
     parser.add_argument("run", nargs="?", metavar="RUN", help=_RUN)
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="by default report.html in the run folder")
+    target = parser.add_mutually_exclusive_group()
+    target.add_argument("-o", "--output", type=Path, metavar="FILE", help="by default report.html in the run folder")
+    target.add_argument("--bundle", type=Path, metavar="FILE.zip", help="write a zip of the page and its files")
     parser.set_defaults(handler=_report)
+
+    parser = commands.add_parser("timeline", help="write all ranks' steps as one trace for Perfetto")
+    parser.add_argument("run", nargs="?", metavar="RUN", help=_RUN)
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="by default timeline.json in the run folder; .gz compresses"
+    )
+    parser.add_argument("--steps", type=_steps, metavar="FIRST-LAST", help="only these training steps")
+    parser.set_defaults(handler=_timeline)
 
     parser = commands.add_parser("watch", help="follow a run in the terminal until it ends")
     parser.add_argument("run", nargs="?", metavar="RUN", help=_RUN)
@@ -25,21 +39,55 @@ def add_commands(commands: Any) -> None:
     add_compare(commands)
 
 
+def _steps(text: str) -> range:
+    match = re.fullmatch(r"(\d{1,10})(?:-(\d{1,10}))?", text.strip())
+    if not match or not (steps := range(int(match[1]), int(match[2] or match[1]) + 1)):
+        raise argparse.ArgumentTypeError(f"expected steps such as 100-200, not {text!r}")
+    return steps
+
+
+@contextlib.contextmanager
+def _writing(place: Path, default_name: str, option: str) -> Iterator[Path]:
+    """The file to write, whose path is printed afterwards."""
+    path = place.expanduser().absolute()
+    try:
+        path = path / default_name if path.is_dir() else path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield path
+    except OSError as error:
+        raise RunFolderError(f"cannot write {path} ({error.strerror}). Choose another place with {option}.") from None
+    print(printable(path))
+
+
+def _say(message: str) -> None:
+    print(printable(f"fkat: {message}"), file=sys.stderr)
+
+
 def _report(parsed: argparse.Namespace) -> int:
-    from fkat_report._page import render_page
+    from fkat_report._bundle import write_bundle
+    from fkat_report._html.page import Page
 
     folder = find_run(parsed.run)
-    output: Path = (parsed.output or folder).expanduser().absolute()
-    if output.is_dir():
-        output /= "report.html"
     make_reports(folder)
-    page = render_page(folder, output.parent)
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_text(page, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise RunFolderError(f"cannot write {output} ({error.strerror}). Choose another place with -o.") from None
-    print(printable(output))
+    page = Page(folder)
+    if parsed.bundle:
+        with _writing(parsed.bundle, f"{folder.name}.zip", "--bundle") as path:
+            if left_out := write_bundle(page, path):
+                more = f" and {len(left_out) - 1} more" * (len(left_out) > 1)
+                _say(f"too large for the bundle: {left_out[0]}{more}.")
+    else:
+        with _writing(parsed.output or folder, "report.html", "-o") as path:
+            path.write_text(page.beside_the_run(path), encoding="utf-8", errors="replace")
+    return 0
+
+
+def _timeline(parsed: argparse.Namespace) -> int:
+    from fkat_report._timeline import write_timeline
+
+    folder = find_run(parsed.run)
+    with _writing(parsed.output or folder, "timeline.json", "-o") as path:
+        if (width := write_timeline(folder, path, parsed.steps)) > 1:
+            _say(f"a slice is up to {width:,} steps, unless one stands out. --steps FIRST-LAST shows fewer in full.")
     return 0
 
 

@@ -1,154 +1,126 @@
-"""Any number of steps and ranks, boiled down to what a chart can show. Maxima keep single slow steps visible."""
+"""Any number of steps and ranks, boiled down to what a page can hold. Each stretch keeps its slowest step whole."""
 
+import base64
 import math
-import operator
+import struct
+import zlib
 from array import array
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from fkat_core import PHASES, Process, RunFolder, StepTable
+from fkat_core import PHASES, Process, RunFolder
 
-MAX_POINTS = 1000
-MAX_COLUMNS, MAX_ROWS = 250, 256
-MAX_METRICS, MAX_METRIC_POINTS = 36, 400
+# As steps.js reads it: the count of steps, the slowest one's number, whether none (0), some (1) or all (2) were
+# profiled, and as half floats the slowest one's seconds by phase, the others' mean, and the resident gigabytes.
+RECORD = struct.Struct(f"<IIB{2 * len(PHASES) + 1}e")
+_LARGEST_HALF = 65504.0
+_ALL_STRETCHES = 60_000  # 3.5 MB if none of it can be compressed
+_FINEST, _FEATURED = 20_000, 2000
 
-Numbers = list[float | None]
 
+class _Stretch:
+    """Neighbouring steps of one rank."""
 
-class Buckets:
-    """Equal stretches of step numbers."""
+    def __init__(self) -> None:
+        self.count, self.number, self.seconds, self.rss = 0, 0, -1.0, 0.0
+        self.slowest = self.totals = [0.0] * len(PHASES)
 
-    def __init__(self, run: RunFolder, most: int) -> None:
-        spans = [(min(numbers), max(numbers)) for _, numbers in _tables(lead_processes(run))]
-        self.first = min((low for low, _ in spans), default=1)
-        last = max([high for _, high in spans] + [process.last_step or 0 for process in run.ranks.values()] + [0])
-        self.width = max(math.ceil((last - self.first + 1) / most), 1)
-        self.count = max((last - self.first) // self.width + 1, 0)
+    def add(self, columns: Mapping[str, "array[Any]"], part: slice) -> None:
+        seconds = columns["seconds"][part]
+        self.count += len(seconds)
+        self.totals = [total + sum(columns[phase][part]) for total, phase in zip(self.totals, PHASES, strict=True)]
+        self.rss = max(self.rss, columns["rss"][part.stop - 1])
+        if (worst := max(seconds)) > self.seconds:
+            at = part.start + seconds.index(worst)
+            self.seconds, self.number = worst, columns["number"][at]
+            self.slowest = [columns[phase][at] for phase in PHASES]
 
-    @property
-    def starts(self) -> list[int]:
-        return [self.first + index * self.width for index in range(self.count)]
-
-    def slices(self, numbers: "array[int]") -> Iterator[tuple[int, slice]]:
-        """Each bucket's part of a table. The numbers rise by one, except where a fit resumes."""
-        at = 0
-        while at < len(numbers):
-            bucket, offset = divmod(numbers[at] - self.first, self.width)
-            end = min(at + self.width - offset, len(numbers))
-            if numbers[end - 1] - numbers[at] != end - 1 - at:
-                end = at + 1
-            if 0 <= bucket < self.count:
-                yield bucket, slice(at, end)
-            at = end
+    def pack(self, profiled: int) -> bytes:
+        others = [(total - own) / max(self.count - 1, 1) for total, own in zip(self.totals, self.slowest, strict=True)]
+        halves = [min(value, _LARGEST_HALF) if value > 0 else 0 for value in (*self.slowest, *others, self.rss / 1e9)]
+        return RECORD.pack(self.count, self.number, profiled, *halves)
 
 
 def lead_processes(run: RunFolder) -> list[Process]:
-    return [process for process in run.processes if process.rank == min(run.ranks)]
+    lead = min(run.ranks, default=0)
+    return [process for process in run.processes if process.rank == lead]
 
 
-def _tables(processes: list[Process]) -> Iterator[tuple[StepTable, "array[int]"]]:
-    return ((table, table.column("number")) for process in processes for table in process.steps())
+def _by_rank(run: RunFolder) -> dict[int, list[Process]]:
+    """Each rank's, oldest first. Ranks that only an earlier, larger attempt had are left out."""
+    found: dict[int, list[Process]] = {rank: [] for rank in run.ranks}
+    for process in run.processes:
+        found.get(process.rank, []).append(process)
+    return found
 
 
-def step_times(run: RunFolder) -> dict[str, Any]:
-    """The first rank's mean milliseconds by phase, and each bucket's slowest step."""
-    buckets = Buckets(run, MAX_POINTS)
-    counts = [0] * buckets.count
-    totals = {phase: [0.0] * buckets.count for phase in PHASES}
-    slowest = [(0.0, 0, False)] * buckets.count
-    for table, numbers in _tables(lead_processes(run)):
-        seconds, profiled = table.column("seconds"), table.column("profiled")
-        columns = {phase: table.column(phase) for phase in PHASES}
-        for bucket, part in buckets.slices(numbers):
-            counts[bucket] += part.stop - part.start
-            for phase, column in columns.items():
-                totals[phase][bucket] += sum(column[part])
-            worst = max(range(part.start, part.stop), key=seconds.__getitem__)
-            slowest[bucket] = max(slowest[bucket], (seconds[worst], numbers[worst], bool(profiled[worst])))
-    seen = [row for row, count in zip(slowest, counts, strict=True) if count]
+def step_series(run: RunFolder, stage: str, featured: Collection[int]) -> dict[str, Any]:
+    """Every rank's steps and wall time. In a wide run, the `featured` ranks get shorter stretches than the others."""
+    tables = (table.column("number") for process in lead_processes(run) for table in process.steps(stage))
+    ends = [end for numbers in tables for end in (min(numbers), max(numbers))]
+    ends += [step for process in run.ranks.values() if stage == "train" and (step := process.last_step)]
+    first, last = min(ends, default=1), max(ends, default=1)
+    share = min(max(_ALL_STRETCHES // max(len(run.ranks), 1), 1), _FINEST)
+    fine = math.ceil((last - first + 1) / max(share, _FEATURED))
+    coarse = fine * math.ceil((last - first + 1) / share / fine)  # a multiple, so that the heat map's columns fit both
+    ranks, records, time = [], [], {}
+    for rank, processes in _by_rank(run).items():
+        plain, profiled = _cut(processes, stage, first, fine if rank in featured else coarse)
+        # Profiled steps would hide the job's own pauses, so they count only in a stretch that has no others.
+        indices = sorted(plain.keys() | profiled.keys())
+        records += [plain[at].pack(at in profiled) if at in plain else profiled[at].pack(2) for at in indices]
+        ranks.append({"rank": rank, "stretches": len(indices)})
+        time[rank] = _time_spent(processes, [*plain.values(), *profiled.values()] if stage == "train" else [])
     return {
-        "steps": buckets.starts,
-        "width": buckets.width,
-        "phases": {phase: _means(total, counts) for phase, total in totals.items() if any(total)},
-        "order": PHASES,
-        "slowest": [{"ms": _short(1000 * seconds), "step": step, "profiled": slow} for seconds, step, slow in seen],
+        "first": first,
+        "last": last,
+        "fine": fine,
+        "coarse": coarse,
+        "featured": list(featured),
+        "ranks": ranks if records else [],
+        "records": base64.b64encode(zlib.compress(b"".join(records))).decode(),
+        "time": time,
     }
 
 
-def by_rank(run: RunFolder) -> dict[str, Any]:
-    """For rows of ranks and columns of steps: own time, which leaves out waiting, and memory."""
-    buckets = Buckets(run, MAX_COLUMNS)
-    ranks = list(run.ranks)
-    per_row = max(math.ceil(len(ranks) / MAX_ROWS), 1)
-    rows = [ranks[start : start + per_row] for start in range(0, len(ranks), per_row)]
-    processes: dict[int, list[Process]] = {rank: [] for rank in ranks}
-    for process in run.processes:
-        processes.get(process.rank, []).append(process)
-    means, peaks, memory = [], [], []
-    for row in rows:
-        found = [_own_times(processes[rank], buckets) for rank in row]
-        means.append(_highest([mean for mean, _, _ in found]))
-        peaks.append(_highest([peak for _, peak, _ in found]))
-        memory.append(_highest([rss for _, _, rss in found]))
-    names = [f"{row[0]}" if len(row) == 1 else f"{row[0]}-{row[-1]}" for row in rows]
-    lines = dict(zip([f"rank {name}" for name in names], memory, strict=True))
-    if len(lines) > 8:
-        lines = {f"rank {names[0]}": memory[0], "highest of all ranks": _highest(memory)}
-    return {"steps": buckets.starts, "width": buckets.width, "rows": names, "mean": means, "max": peaks, "mb": lines}
+def _cut(processes: list[Process], stage: str, first: int, width: int) -> list[dict[int, _Stretch]]:
+    """The stretches of plain steps, and those of profiled ones."""
+    found: list[dict[int, _Stretch]] = [defaultdict(_Stretch), defaultdict(_Stretch)]
+    for table in (table for process in processes for table in process.steps(stage)):
+        columns = {name: table.column(name) for name in ("number", "seconds", "rss", *PHASES)}
+        profiled = table.column("profiled").tobytes()
+        for index, part in stretches(columns["number"], profiled, first, width):
+            found[profiled[part.start]][index].add(columns, part)
+    return found
 
 
-def _own_times(processes: list[Process], buckets: Buckets) -> tuple[Numbers, Numbers, Numbers]:
-    counts = [0] * buckets.count
-    totals, peaks, memory = ([0.0] * buckets.count for _ in range(3))
-    for table, numbers in _tables(processes):
-        not_own = map(operator.add, table.column("wait"), table.column("fkat"))
-        own, rss = list(map(operator.sub, table.column("seconds"), not_own)), table.column("rss")
-        for bucket, part in buckets.slices(numbers):
-            counts[bucket] += len(values := own[part])
-            totals[bucket] += sum(values)
-            peaks[bucket] = max(peaks[bucket], *values)
-            memory[bucket] = max(memory[bucket], rss[part.stop - 1])
-    present = [min(count, 1) for count in counts]
-    return _means(totals, counts), _means(peaks, present), _means(memory, present, scale=1e-6)
+def stretches(numbers: "array[int]", flags: bytes, first: int, width: int) -> Iterator[tuple[int, slice]]:
+    """A table cut every `width` steps, where the flag changes, and where a resumed fit makes the numbers jump."""
+    at = 0
+    while at < len(numbers):
+        index, offset = divmod(numbers[at] - first, width)
+        end = min(at + width - offset, len(numbers))
+        if (change := flags.find(not flags[at], at, end)) >= 0:
+            end = change
+        if numbers[end - 1] - numbers[at] != end - 1 - at:
+            end = at + 1
+        if index >= 0:
+            yield index, slice(at, end)
+        at = end
 
 
-def metric_series(run: RunFolder) -> list[dict[str, Any]]:
-    """The first rank's metrics that have a history: the user's own, then the plugins'."""
-    series: dict[str, list[tuple[int, float]]] = {}
-    for process in lead_processes(run):
-        for metrics in process.metrics():
-            for name, value in metrics.values.items():
-                if math.isfinite(value) and not name.startswith("time/"):
-                    (points := series.setdefault(name, [])).append((metrics.step, value))
-                    if len(points) >= 20 * MAX_METRIC_POINTS:
-                        points[:] = _extremes(points, 5 * MAX_METRIC_POINTS)
-    varying = [name for name, points in series.items() if len({value for _, value in points}) > 1 and len(points) > 2]
-    return [
-        {"name": name, "points": [(step, _short(value)) for step, value in _extremes(series[name], MAX_METRIC_POINTS)]}
-        for name in sorted(varying, key=lambda name: ("/" in name, name))[:MAX_METRICS]
-    ]
-
-
-def _extremes(points: list[tuple[int, float]], most: int) -> list[tuple[int, float]]:
-    """The lowest and highest point of each stretch of steps."""
-    if len(points) <= most:
-        return points
-    first = min(points)[0]
-    width = (max(points)[0] - first) // (most // 2) + 1
-    stretches: dict[int, list[tuple[int, float]]] = {}
-    for point in points:
-        stretches.setdefault((point[0] - first) // width, []).append(point)
-    value = operator.itemgetter(1)
-    return sorted({pick(stretch, key=value) for stretch in stretches.values() for pick in (min, max)})
-
-
-def _means(totals: list[float], counts: list[int], scale: float = 1000) -> Numbers:
-    return [_short(scale * total / count) if count else None for total, count in zip(totals, counts, strict=True)]
-
-
-def _highest(rows: list[Numbers]) -> Numbers:
-    return [max((value for value in column if value is not None), default=None) for column in zip(*rows, strict=True)]
-
-
-def _short(value: float) -> float | None:
-    return float(f"{value:.4g}") if math.isfinite(value) else None
+def _time_spent(processes: list[Process], training: list[_Stretch]) -> dict[str, float]:
+    """One rank's wall time by the parts of the summary's `time`, which has only the first rank's."""
+    parts: dict[str, float] = defaultdict(float)
+    parts |= {phase: sum(stretch.totals[at] for stretch in training) for at, phase in enumerate(PHASES)}
+    for process in processes:
+        parts["startup"] += process.startup_seconds
+        if closing := process.last_event("end") and process.last_event("closing"):
+            parts["fkat"] += max(process.ended - closing["time"], 0)
+        for stage in ("validation", "test", "predict", "between"):
+            for table in process.steps(stage):
+                for name, seconds in table.time_spent().items():
+                    parts[name] += seconds
+    parts["other"] += max(sum(process.ended - process.started for process in processes) - sum(parts.values()), 0)
+    return parts

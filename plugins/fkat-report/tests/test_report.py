@@ -1,109 +1,315 @@
-import html
+"""The page as a reader uses it: in Chromium, with no network."""
+
 import json
+import math
 import os
-import random
 import re
 import shutil
-import subprocess
+import zipfile
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import unquote, urlparse
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
-from fkat_core import Finding
+from fkat_core import Finding, Section, hookimpl
 from fkat_core._cli import main
 from fkat_core.testing import FakeRun
-from harness.jobs import wait_until
+from harness.jobs import PATIENCE
 
 MARKUP = '<img src=x onerror="document.title=1"></script><b>[red]bold</b>'
+FORMAT_1 = Path(__file__).parents[3] / "tests/formats/1"
+expect.set_options(timeout=PATIENCE * 1000)
 
 
-def job(name, steps=60, seed=0, slow_step=None, **phases):
-    chance = random.Random(seed)
-    with FakeRun("fkat-runs", run_id=name) as run:
-        for step in run.steps(range(1, steps + 1)):
-            for phase, seconds in ({"input": 0.01, "forward": 0.05, "backward": 0.1} | phases).items():
-                with run.phase(phase):
-                    run.clock.advance(seconds * chance.uniform(0.8, 1.2) + 5 * (step == slow_step))
-    return run
-
-
-def rendered(page):
-    """The page's DOM after its scripts have run in Chromium."""
+@pytest.fixture(scope="module")
+def browser():
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if not chromium:
         assert not os.environ.get("CI"), "CI needs Chromium"
         pytest.skip("needs Chromium")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    command = [
-        chromium,
-        *(f"--{flag}" for flag in flags.split()),
-        "--disable-sync",
-        f"--user-data-dir={Path('c').absolute()}",
-    ]
-    command += ["--host-resolver-rules=MAP * ~NOTFOUND", *["--no-sandbox"] * (os.geteuid() == 0)]
-    dom = subprocess.run([*command, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=200).stdout
-    return re.sub(r"<script.*?</script>", "", dom, flags=re.DOTALL)
+    with sync_playwright() as playwright:
+        flags = ["--disable-gpu", "--disable-software-rasterizer", "--host-resolver-rules=MAP * ~NOTFOUND"]
+        yield playwright.chromium.launch(executable_path=chromium, args=flags)
 
 
-def test_in_a_browser_charts_are_drawn_and_markup_stays_text(capsys):
-    with pytest.raises(ValueError, match="bold"), FakeRun("fkat-runs") as run:  # noqa: PT012
+@pytest.fixture
+def page(browser):
+    """A tab in which no script may fail, and nothing may ask for the network."""
+    context, problems = browser.new_context(offline=True, viewport={"width": 1200, "height": 900}), []
+    context.set_default_timeout(PATIENCE * 1000)
+    context.on("weberror", lambda error: problems.append(error.error))
+    context.on("request", lambda request: request.url.startswith("http") and problems.append(request.url))
+    yield context.new_page()
+    context.close()
+    assert problems == []
+
+
+def report(folder, path="report.html"):
+    assert main(["report", str(folder), "-o", path]) == 0
+    return Path(path).absolute()
+
+
+def read(page, path):
+    page.goto(path.as_uri())
+    page.wait_for_selector("body[data-ready]")
+
+
+def point(page, chart, x, y=None):
+    """Where a value of the axes is on the screen."""
+    page.wait_for_selector("body[aria-busy=false]")
+    page.locator(f"#{chart}").evaluate("chart => chart.scrollIntoView({block: 'center'})")
+    box = page.locator(f"#{chart} .nsewdrag").bounding_box()
+    (left, right), (bottom, top) = axes(page, chart)
+    up = 0.5 if y is None else (y - bottom) / (top - bottom)
+    return box["x"] + box["width"] * (x - left) / (right - left), box["y"] + box["height"] * (1 - up)
+
+
+def axes(page, chart):
+    return page.locator(f"#{chart}").evaluate("({layout}) => [layout.xaxis.range, layout.yaxis.range]")
+
+
+def hover(page, chart, x, y=None):
+    """The tooltip's lines. Plotly drops a move that comes too soon after another, so the mouse wiggles."""
+    (left, top), lines = point(page, chart, x, y), page.locator(f"#{chart} .hovertext")
+    for wiggle in range(PATIENCE * 10):
+        page.mouse.move(left, top + wiggle % 2 / 4)
+        if lines.count():
+            return [line.strip() for line in lines.locator("tspan.line").all_text_contents()]
+        page.wait_for_timeout(100)
+    raise AssertionError("no tooltip")
+
+
+def test_zooming_onto_one_pause_in_a_long_run_shows_its_own_phases(page):
+    with FakeRun("runs") as run:
+        run.simulate(12_344, input=0.01, forward=0.05)
+        run.simulate(1, input=4, forward=1)
+        run.simulate(18_000, input=0.01, forward=0.05)
+        run.add_finding(Finding("slow_step", "It paused.", rank=0, step=12_345, cost=5))
+        run.add_finding(Finding("other", "This costs more.", cost=9))
+    read(page, report(run.folder))
+    assert axes(page, "times")[1][1] < 0.2, "the pause must not flatten the rest"
+    assert page.locator("#times").evaluate("chart => chart.data.at(-2).x") == [12_345]
+    assert page.locator("#heat").count() == 0
+
+    page.mouse.move(*point(page, "times", 11_000))
+    page.mouse.down()
+    page.mouse.move(*point(page, "times", 14_000), steps=3)
+    page.mouse.up()
+    expect(page.locator("#zoomed")).to_be_visible()
+    lines = hover(page, "times", 12_345)
+    assert lines[:3] == ["Step 12,345: 5 s", "input 4 s", "forward 1 s"]
+    assert (lines[3].endswith("60 ms on average"), lines[4:]) == (True, ["input 10 ms", "forward 50 ms"])
+    assert 5 < axes(page, "times")[1][1] < 6
+    bars = page.locator("#times .bars .point").evaluate_all("all => all.map(bar => bar.getBoundingClientRect())")
+    tallest = max(bars, key=lambda bar: bar["height"])
+    assert (tallest["height"] > 100, tallest["width"] > 2) == (True, True)
+
+    page.get_by_role("button", name="Show all").click()
+    expect(page.locator("#zoomed")).to_be_hidden()
+    link = page.locator("#finding-2").get_by_text("Show on the chart")
+    expect(link).to_be_hidden()
+    page.locator("#times .annotation text").click()
+    link.click()
+    expect(page.locator("#zoomed")).to_contain_text("Steps 12,330 to 12,360")
+
+
+def ranks_of(*runs):
+    """One run folder, in which each of these single runs is a rank."""
+    for rank, run in enumerate(runs):
+        folder = runs[0].folder / "ranks" / str(rank) / run.process_folder.name
+        if rank:
+            shutil.copytree(run.process_folder, folder)
+        described = json.loads((folder / "process.json").read_text())
+        (folder / "process.json").write_text(json.dumps(described | {"rank": rank, "world_size": len(runs)}))
+    return runs[0].folder
+
+
+def test_a_rank_is_chosen_in_the_heat_map_or_the_list_and_the_address_keeps_it(page):
+    with FakeRun("runs") as waiting:
+        waiting.simulate(20, forward=1, wait=3)
+    with FakeRun("runs") as slow:
+        slow.simulate(20, input=3, forward=1)
+    read(page, report(ranks_of(*[waiting] * 201, slow, *[waiting] * 54)))
+    assert hover(page, "times", 10)[1:] == ["forward 1 s", "other ranks 3 s"]
+    expect(page.locator("#phases")).to_have_text("forwardother ranks")
+    expect(page.locator("#shares tr").first).to_contain_text("other ranks60 s")
+
+    page.mouse.move(*point(page, "heat", 10, 100))  # a row has two ranks, and stands for the slower
+    expect(page.locator("#heat .hovertext")).to_have_text("Rank 201, step 10: 4 s")
+    page.mouse.down()
+    page.mouse.up()
+    expect(page.locator("#rank")).to_have_value("201")
+    assert hover(page, "times", 10)[1:] == ["input 3 s", "forward 1 s"]
+    expect(page.locator("#shares tr").first).to_contain_text("input60 s")
+
+    page.reload()
+    page.wait_for_selector("body[data-ready]")
+    assert page.locator("#rank").input_value() == "201"
+    page.locator("#rank").select_option("7")
+    expect(page.locator("#shares tr").first).to_contain_text("other ranks60 s")
+
+
+def test_a_nan_is_a_gap_a_spike_survives_and_the_charts_follow_dark_mode(page):
+    with FakeRun("runs") as run:
+        for step in run.steps(range(1, 9001)):
+            loss = math.nan if step == 4001 else 50 if step == 7003 else 1 + step % 5
+            run.log_metrics({"loss": loss} | ({"host/used_bytes": 4e8 + step * 1e4} if step % 100 == 0 else {}))
+    read(page, report(run.folder))
+    curve = dict(page.locator("#loss").evaluate("({data}) => data[0].x.map((x, at) => [x, data[0].y[at]])"))
+    assert (curve[4001], curve[7003], len(curve) < 4100) == (None, 50, True)
+    assert page.locator("#loss .js-line").count() == 2
+    expect(page.locator("#loss")).to_contain_text("NaN at step 4,001")
+
+    page.get_by_text("1 chart of what the plugins measured").click()
+    expect(page.locator("#metric-0")).to_contain_text("400MB")
+    page.get_by_text("The last value of each").click()
+    expect(page.get_by_role("row", name="host/used_bytes")).to_contain_text("490 MB")
+
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(18, 22, 29)")
+    expect(page.locator("#loss .main-svg").first).to_have_css("background-color", "rgb(18, 22, 29)")
+
+
+def test_markup_stays_text_and_a_crash_opens_on_the_users_line(page):
+    class Marked:
+        @hookimpl
+        def summary_sections(self):
+            return [Section(MARKUP, [[MARKUP]], [MARKUP], note=MARKUP, page_only=True)]
+
+    with pytest.raises(ValueError, match="bold"), FakeRun("runs", {"marked": Marked}) as run:  # noqa: PT012
         for step in run.steps(range(1, 30)):
-            run.clock.advance(1)
-            run.log_metrics({MARKUP: step})
-        run.add_finding(Finding("slow_step", MARKUP, location=MARKUP, source=MARKUP, advice=MARKUP, evidence=[MARKUP]))
+            run.log_metrics({f"loss {MARKUP}": step, f"train {MARKUP}": step})
+        run.add_finding(Finding(MARKUP, MARKUP, location=MARKUP, source=MARKUP, advice=MARKUP, evidence=[MARKUP]))
         run.log_artifact("odd/a #1?<b>.txt", b"linked")
-        raise ValueError(MARKUP)
-    assert main(["report", "-o", "elsewhere/page.html"]) == 0
-    page = Path(capsys.readouterr().out.strip())
-    dom = rendered(page)
-    assert f"<title>{run.id} · fkat</title>" in dom
-    assert "<img" not in dom
-    assert "<b>" not in dom
-    assert dom.count(html.escape(MARKUP, quote=False)) >= 9
-    assert re.findall(r'id="([\w-]+)" class="chart[^"]*js-plotly-plot', dom) == ["times", "memory", "heat", "metric-0"]
-    (link,) = re.findall(r'<a href="(\.[^"]+)"', dom)
-    assert (page.parent / unquote(link)).read_bytes() == b"linked"
+        json.JSONEncoder(default=lambda _: int(MARKUP)).encode(run)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fkat_report._html.page.summarize", lambda _: run.summary())  # which knows this plugin
+        read(page, path := report(run.folder, "elsewhere/page.html"))
+    assert page.title() == f"{run.id} · fkat"
+    assert page.locator("img, b:text('bold')").count() == 0
+    assert page.locator("main").text_content().count(MARKUP) >= 14
+
+    expect(page.locator("#crash .source")).to_have_text("json.JSONEncoder(default=lambda _: int(MARKUP)).encode(run)")
+    assert ["test_report.py" in text for text in page.locator("#crash .own").all_inner_texts()] == [True, True]
+    expect(page.locator("#crash .stack summary")).to_contain_text("2 frames in Python, down to iterencode()")
+    expect(page.locator("#crash .stack details pre")).to_be_hidden()
+
+    page.locator("#files a").click()
+    expect(page.locator("body")).to_have_text("linked")
+    read(page, shutil.copy(path, Path("copy.html").absolute()))
+    expect(page.locator("#apart")).to_be_visible()
+    assert page.locator("#files a").count() == 0
 
 
-def chart_data(run):
-    assert main(["report", str(run.folder)]) == 0
-    page = (run.folder / "report.html").read_text()
-    assert len(page) < 10_000_000
-    return json.loads(re.search(r'<script id="data"[^>]*>(.*?)</script>', page)[1])
-
-
-def test_one_slow_step_among_many_stays_visible():
-    data = chart_data(job("long", steps=30_000, slow_step=12_345))
-    assert len(data["times"]["steps"]) <= 1000
-    assert [step["step"] for step in data["times"]["slowest"] if step["ms"] > 1000] == [12_345]
-    assert sum(value > 1000 for value in data["ranks"]["max"][0]) == 1
-    assert data["times"]["phases"]["forward"][0] == pytest.approx(50, rel=0.1)
-
-
-def test_a_run_without_steps_and_one_that_went_back_have_reports():
-    with FakeRun("fkat-runs") as empty:
-        pass
-    assert chart_data(empty)["times"]["slowest"] == []
-    with FakeRun("fkat-runs") as resumed:
-        resumed.simulate(4, forward=1)
-        resumed.resume(2)
-        resumed.simulate(3, forward=3)
-    assert chart_data(resumed)["times"]["phases"]["forward"] == [1000, 1000, 2000, 2000, 3000]
-
-
-def test_watch_follows_a_run_to_its_end(jobs):
-    script = f"""
-        import itertools, os, time, fkat_core
-        with fkat_core.Run() as run:
-            run.log_metrics({{{MARKUP!r}: 1}})
-            for _ in run.steps(itertools.takewhile(lambda _: not os.path.exists("done"), itertools.count())):
-                time.sleep(0.01)
+def test_every_link_of_a_bundle_opens_and_the_page_has_what_the_profilers_found(page, jobs):
+    script = """
+        import torch, fkat_core
+        model, kept = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh()), []
+        def advance():
+            kept.append(bytearray(3_000_000))  # allocates
+            model(torch.ones(8, 64)).sum().backward()
+        with fkat_core.Run(model=model) as run:
+            for _ in run.steps(range(7)):
+                advance()
     """
-    jobs.start(script, fresh=True, FKAT_PLUGINS="none")
-    jobs.wait_for(lambda summary: summary["steps"] > 3)
-    watching = jobs.start_fkat("watch", COLUMNS=100)
-    wait_until(lambda: "Run run running" in watching.stdout)
-    (jobs.folder / "done").touch()
-    assert "Run run finished" in watching.wait().stdout
-    assert MARKUP in watching.stdout
+    profilers = ["flops", "memprofiler", "memray", "torchprof", "viztracer"]
+    schedules = {f"FKAT_{name.upper()}_SCHEDULE": f"steps {at}-{at}" for at, name in enumerate(profilers, 2)}
+    jobs.run(script, FKAT_PLUGINS=",".join(profilers), FKAT_REPORT_DEADLINE=600, **schedules)
+    assert main(["report", str(jobs.run_folder), "--bundle", "sent.zip"]) == 0
+    assert "operators" not in jobs.fkat("summary").stdout
+    shutil.rmtree(jobs.run_folder)
+    shutil.unpack_archive("sent.zip", "received")
+    read(page, Path("received/run/report.html").absolute())
+    page.wait_for_selector("#files[data-files=present]")
+    for title, row in {
+        "The operators that took longest": "aten::",
+        "The operators with the most FLOPs": "aten.addmm65.5 kFLOP",
+        "The lines that allocated most": f"{jobs.line('# allocates')}3 MB",
+        "The modules that save most for backward": "1Tanh2.05 kB",
+    }.items():
+        assert row in page.locator("section", has=page.get_by_role("heading", name=title)).text_content()
+    assert [text for text in page.locator("#files th").all_inner_texts() if text] == profilers
+    assert all(page.locator("#files td:nth-child(3)").all_inner_texts())
+
+    links = page.locator("#files a").evaluate_all("links => links.map(link => link.href)")
+    assert len(links) == 13
+    assert [link for link in links if not Path(unquote(urlparse(link).path)).stat().st_size] == []
+    flames, timeline = [link for link in links if link.endswith(".html")]
+    page.goto(flames)
+    expect(page.locator("svg").get_by_text("bytearray").first).to_be_attached()
+    page.goto(timeline)
+    call = "rows.flatMap((row, at) => [...row].filter(c => names[c[2]]?.startsWith('advance')).map(c => [c, at]))[0]"
+    (start, length, _), row = page.evaluate(call)
+    page.locator("canvas").click(position={"x": (start + length / 2) / page.evaluate("end") * 1200, "y": row * 18 + 9})
+    expect(page.locator("#source")).to_contain_text("def advance():")
+
+
+def test_a_folder_of_the_first_format(page):
+    read(page, report(FORMAT_1))
+    expect(page.locator("h1")).to_contain_text("Rank 1 raised an exception at step 13")
+    assert page.locator("#rank").input_value() == "1"
+    assert page.locator("#times .annotation").all_text_contents() == [" 1 ", " crash "]
+
+
+def text_of(folder):
+    page = re.sub(r"<(script|style).*?</\1>", "", report(folder).read_text(), flags=re.DOTALL)
+    return " ".join(re.sub(r"<[^>]*>", " ", page).split())
+
+
+def test_a_run_without_steps_has_a_page_and_one_that_only_validates_counts_its_batches():
+    with FakeRun("runs") as empty:
+        pass
+    assert "Finished 0 steps, with no findings." in text_of(empty.folder)
+    with FakeRun("runs") as run:
+        run.simulate(7, "validation")
+    text = text_of(run.folder)
+    assert "Finished 7 validation batches, with no findings. Validation batches 7" in text
+    assert "Validation batch time by phase" in text
+
+
+def test_a_preemption_is_no_crash_a_stop_has_its_reason_and_attempts_are_listed(jobs):
+    script = """
+        import os, sys, time, fkat_core
+        with fkat_core.Run() as run:
+            run.resume(int(sys.argv[1]))
+            for step in run.steps(range(1, 100_000)):
+                if step == 10:
+                    run.request_stop("the budget is spent") if int(sys.argv[1]) else os.kill(os.getpid(), 15)
+                time.sleep(0.01 * (step >= 10))
+    """
+    jobs.run(script, 0, fresh=True, expect=143, FKAT_PLUGINS="shutdown")
+    text = text_of(jobs.run_folder)
+    assert re.search(r"Stopped cleanly after step \d+: it got SIGTERM, as in a preemption", text)
+    assert "crash" not in text.replace(str(jobs.folder), "").lower()
+    jobs.run(script, 5, fresh=True, FKAT_PLUGINS="shutdown")
+    text = text_of(jobs.run_folder)
+    assert re.search(r"Stopped cleanly after step \d+: the budget is spent", text)
+    assert re.search(r"steps were repeated.* 1 to \d+ \d+ 1 preempted .* 6 to \d+ 0 1 stopped", text)
+
+
+def test_a_stragglers_card_names_its_phase_and_findings_that_differ_in_rank_are_one():
+    with FakeRun("runs") as run:
+        run.simulate(3)
+        for rank in (1, 2):
+            run.add_finding(Finding("straggler", f"Rank {rank} is slow.", rank, location="a.py:1", phase="input"))
+    text = text_of(ranks_of(run, run, run))
+    assert "with 1 finding." in text
+    assert "straggler · ranks 1-2 Show on the chart a.py:1 , during input" in text
+
+
+def test_a_bundle_leaves_out_what_is_large_missing_or_outside_the_run(monkeypatch, capsys):
+    monkeypatch.setattr("fkat_report._bundle._LARGEST_FILE", 100)
+    with FakeRun("runs", run_id="run") as run:
+        for name, size in {"small.txt": 100, "large.ckpt": 101, "gone.txt": 1, "link.txt": 1}.items():
+            run.log_artifact(name, b"x" * size)
+    (run.folder / "artifacts/gone.txt").unlink()
+    (run.folder / "artifacts/link.txt").unlink()
+    (run.folder / "artifacts/link.txt").symlink_to(run.folder / "run.json")
+    assert main(["report", str(run.folder), "--bundle", "."]) == 0
+    assert "too large for the bundle: artifacts/large.ckpt" in capsys.readouterr().err
+    with zipfile.ZipFile("run.zip") as bundle:
+        assert sorted(bundle.namelist()) == ["run/artifacts/small.txt", "run/report.html", "run/summary.json"]
+        assert re.findall(r'<a href="(\./[^"]*)', bundle.read("run/report.html").decode()) == ["./artifacts/small.txt"]
+    assert main(["report", str(run.folder), "--bundle", "run.zip/below.zip"]) == 2
+    assert "Choose another place with --bundle" in capsys.readouterr().err

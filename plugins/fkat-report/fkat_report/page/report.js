@@ -1,78 +1,109 @@
-// Only numbers and our own labels reach Plotly, which would read markup in any other text.
-const data = JSON.parse(document.getElementById("data").textContent);
-const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue("--" + name).trim();
+// What the reader has chosen, and the controls that change it. The address keeps it, so that a view can be sent.
+const ranks = await unpackSteps(data.steps);
+const lossSteps = data.metrics.losses.flatMap((curve) => curve.lines.flat().map(([step]) => step));
+const ends = [...lossSteps, ...(ranks.size ? [data.steps.first, data.steps.last] : [])];
+const isNear = (step) => step > 0 && step <= data.steps.last + 1;
+ends.push(...data.marks.map((mark) => mark.step).filter(isNear));
+const whole = [-highest(ends.map((step) => -step)) - 0.5, highest(ends) + 0.5];
+const state = { rank: data.steps.featured[0] ?? 0, view: null };
 
-function draw(id, traces, layout) {
-  const axis = { gridcolor: colour("line"), zeroline: false, automargin: true, exponentformat: "SI" };
-  Plotly.newPlot(id, traces, {
-    font: { family: "system-ui, sans-serif", size: 12, color: colour("faint") },
-    margin: { l: 10, r: 10, t: 8, b: 10 },
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
-    ...layout,
-    xaxis: { ...axis, ...layout.xaxis },
-    yaxis: { ...axis, ...layout.yaxis },
-  }, { responsive: true, displayModeBar: false });
+function drawShares() {
+  const parts = Object.entries(data.time.ranks[state.rank] ?? {}).sort((a, b) => b[1] - a[1]);
+  const wall = sum(parts.map(([, seconds]) => seconds));
+  byId("shares").replaceChildren();
+  for (const [name, seconds] of parts.filter(([, seconds]) => seconds >= wall / 2000)) {
+    const row = byId("shares").insertRow(), share = ((100 * seconds) / wall).toFixed(1) + "%";
+    row.insertCell().textContent = data.time.labels[name];
+    for (const textContent of [formatSeconds(seconds), share]) Object.assign(row.insertCell(), { textContent, className: "figure" });
+    const bar = Object.assign(row.insertCell(), { className: "bar" }).appendChild(document.createElement("span"));
+    Object.assign(bar.style, { width: share, background: colour(PHASES.includes(name) ? name : "other") });
+  }
 }
 
-function quantile(values, share) {
-  const sorted = values.filter((value) => value !== null).sort((a, b) => a - b);
-  return sorted[Math.floor((sorted.length - 1) * share)];
+async function redraw() {
+  document.body.ariaBusy = true;
+  const view = state.view ?? whole, drawn = [];
+  drawShares();
+  for (const span of document.querySelectorAll(".chosen")) span.textContent = state.rank;
+  if (byId("loss")) drawn.push(drawLoss(view));
+  if (ranks.size) {
+    const rank = ranks.get(state.rank), width = groupWidth(view, data.steps.coarse, 200);
+    const columns = new Map(ranks.size > 1 ? [...ranks].map(([name, one]) => [name, groupsOf(one.stretches, view, width)]) : []);
+    byId("rank").value = state.rank;
+    drawn.push(drawTimes(rank, view, state.view !== null), drawMemory(rank, columns, view));
+    if (byId("heat")) drawn.push(drawHeat(columns, width, state.rank, view));
+  }
+  byId("zoomed").hidden = !state.view;
+  if (state.view) byId("zoomed").firstChild.textContent = capital(nameSteps(Math.ceil(view[0]), Math.floor(view[1])));
+  await Promise.all(drawn);
+  document.body.ariaBusy = false;
 }
 
-function drawTimes({ steps, width, phases, order, slowest }) {
-  const bars = order.filter((name) => name in phases).map((name) => ({
-    type: "bar", name, x: steps.map((step) => step + (width - 1) / 2), y: phases[name], width,
-    marker: { color: colour(name) }, hovertemplate: name + ": %{y} ms<extra></extra>",
-  }));
-  // One pause must not flatten the rest, so what is beyond the top is marked there.
-  const usual = slowest.filter((step) => !step.profiled);
-  const heights = (usual.length ? usual : slowest).map((step) => step.ms);
-  const top = Math.min(1.1 * quantile(heights, 1), 3 * quantile(heights, 0.9));
-  const shown = slowest.filter((step) => width > 1 || step.ms > top);
-  const dots = {
-    type: "scatter", mode: "markers", name: "slowest", showlegend: width > 1, cliponaxis: false,
-    x: shown.map((step) => step.step), y: shown.map((step) => Math.min(step.ms, top)),
-    text: shown.map((step) => `step ${step.step}: ${step.ms} ms` + (step.profiled ? ", while profiled" : "")),
-    hovertemplate: "%{text}<extra></extra>",
-    marker: {
-      size: shown.map((step) => (step.ms > top ? 10 : 3)),
-      symbol: shown.map((step) => (step.ms > top ? "triangle-up" : "circle")),
-      color: shown.map((step) => colour(step.profiled ? "fkat" : step.ms > top ? "alarm" : "ink")),
-      line: { width: 0 },
-    },
+function adopt({ rank = state.rank, view = state.view }) {
+  if (ranks.has(rank)) state.rank = rank;
+  const [from, to] = view ? [Math.max(Math.round(view[0]) - 0.5, whole[0]), Math.min(Math.round(view[1]) + 0.5, whole[1])] : whole;
+  state.view = from < to && (from > whole[0] || to < whole[1]) ? [from, to] : null;
+}
+
+function choose(choice) {
+  adopt({ ...choice, view: "view" in choice ? choice.view : state.view && [state.view[0] + 0.5, state.view[1] - 0.5] });
+  history.replaceState(null, "", `#rank=${state.rank}` + (state.view ? `&steps=${state.view[0] + 0.5}-${state.view[1] - 0.5}` : ""));
+  return redraw();
+}
+
+function around(step, rank = state.rank) {
+  const reach = Math.max(15, 3 * (ranks.get(rank)?.width ?? 1));
+  return [step - reach, step + reach];
+}
+
+function reveal(id) {
+  byId(id).open = true;
+  byId(id).scrollIntoView({ block: "center" });
+}
+
+function listen(chart) {
+  chart.on("plotly_relayout", (change) => {
+    if ("xaxis.range[0]" in change) choose({ view: [change["xaxis.range[0]"], change["xaxis.range[1]"]] });
+  });
+  chart.on("plotly_doubleclick", () => choose({ view: null }));
+  chart.on("plotly_clickannotation", ({ annotation }) => reveal(annotation.name));
+}
+
+// A page cannot list a folder, but it can see whether a file loads. Preloading one does not run it.
+function noticeLostFiles() {
+  if (!byId("files") || location.href.split("#")[0] === data.home) return;
+  const probe = Object.assign(document.createElement("link"), { rel: "preload", as: "script", href: data.witness });
+  probe.onload = () => (byId("files").dataset.files = "present");
+  probe.onerror = () => {
+    byId("apart").hidden = false;
+    for (const link of byId("files").querySelectorAll("a")) link.replaceWith(link.textContent);
   };
-  draw("times", [...bars, dots], {
-    barmode: "stack", hovermode: "x unified",
-    xaxis: { title: { text: "step" } }, yaxis: { title: { text: "ms" }, range: [0, top] },
-  });
+  document.head.append(probe);
 }
 
-function drawRanks({ steps, width, rows, mean, max, mb }) {
-  draw("memory", Object.entries(mb).map(([name, y]) => ({ type: "scatter", mode: "lines", name, x: steps, y })), {
-    colorway: ["forward", "input", "optimizer", "wait", "backward", "checkpoint", "fkat", "other"].map(colour),
-    xaxis: { title: { text: "step" } }, yaxis: { title: { text: "resident MB" }, rangemode: "tozero" },
-  });
-  document.getElementById("heat").style.height = Math.min(520, 130 + 26 * rows.length) + "px";
-  const view = (z) => ({ z: [z], zmin: 0, zmax: 2 * quantile(z.flat(), 0.5) });
-  const buttons = [["mean", mean], ["slowest", max]].map(([label, z]) => (
-    { label: `${label} of ${width} steps`, method: "restyle", args: [view(z)] }
-  ));
-  draw("heat", [{
-    type: "heatmap", x: steps, y: rows, ...view(mean), z: mean,
-    colorscale: [[0, "#ffffff"], [0.5, "#c6dbef"], [1, "#08306b"]], colorbar: { title: { text: "ms" }, thickness: 12 },
-    hovertemplate: "rank %{y}, step %{x}: %{z} ms<extra></extra>",
-  }], {
-    updatemenus: width > 1 ? [{ type: "buttons", direction: "right", x: 0, xanchor: "left", y: 1.02, yanchor: "bottom", buttons }] : [],
-    xaxis: { title: { text: "step" }, showgrid: false },
-    yaxis: { title: { text: "rank" }, type: "category", autorange: "reversed", showgrid: false },
-  });
+const asked = new URLSearchParams(location.hash.slice(1));
+adopt({ rank: Number(asked.get("rank") ?? state.rank), view: asked.get("steps")?.split("-").map(Number) });
+noticeLostFiles();
+await redraw();
+["loss", "times", "heat", "memory"].map(byId).filter(Boolean).forEach(listen);
+byId("times")?.on("plotly_click", ({ points }) => choose({ view: around(points[0].customdata) }));
+byId("heat")?.on("plotly_click", ({ points }) => choose({ rank: points[0].customdata }));
+byId("rank")?.addEventListener("change", ({ target }) => choose({ rank: Number(target.value) }));
+for (const id of ["measure", "logarithmic"]) byId(id)?.addEventListener("change", redraw);
+byId("zoomed").lastChild.onclick = () => choose({ view: null });
+for (const link of document.querySelectorAll("a[data-chart]")) {
+  link.onclick = (event) => {
+    event.preventDefault();
+    const { chart, step, rank } = link.dataset, chosen = rank ? Number(rank) : state.rank;
+    // Memory grows over the whole run, so its chart is not zoomed.
+    choose({ rank: chosen, view: step && chart !== "memory" ? around(Number(step), chosen) : null });
+    reveal(byId(chart) ? chart : "times");
+  };
 }
-
-if (data.times.slowest.length) {
-  drawTimes(data.times);
-  drawRanks(data.ranks);
-}
-data.metrics.forEach(({ points }, index) => draw("metric-" + index, [{
-  type: "scatter", mode: "lines", x: points.map((point) => point[0]), y: points.map((point) => point[1]),
-  line: { color: colour("forward"), width: 1.5 }, hovertemplate: "step %{x}: %{y}<extra></extra>",
-}], {}));
+const drawMetrics = () => Promise.all(data.metrics.others.map((curve, index) => (
+  (curve.is_the_jobs || byId("more-metrics").open) && drawMetric(curve, index)
+)));
+byId("more-metrics")?.addEventListener("toggle", drawMetrics);
+matchMedia("(prefers-color-scheme: dark)").onchange = () => Promise.all([redraw(), drawMetrics()]);
+await drawMetrics();
+document.body.dataset.ready = "";

@@ -1,0 +1,169 @@
+"""All ranks' steps, findings and profile windows as one trace, in the JSON format that Perfetto reads."""
+
+import gzip
+import json
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from fkat_core import PHASES, Process, RunFolder, StepTable
+from fkat_report._html.metrics import curves
+from fkat_report._html.verdict import label
+from fkat_report._series import lead_processes, stretches
+
+MAX_SLICES = 100_000  # of steps. With their phases that is up to 100 MB, which Perfetto opens in a browser's tab
+_STAGES = ("train", "validation", "test", "predict")
+_STANDS_OUT = 2.0  # times the mean of its stretch
+
+Event = dict[str, Any]
+
+
+def write_timeline(folder: Path, path: Path, steps: range | None) -> int:
+    """Returns how many steps a slice stands for. `steps` leaves out the other steps, and the other stages."""
+    run = RunFolder(folder)
+    count = sum(len(table) for one in lead_processes(run) for stage in _STAGES for table in one.steps(stage))
+    count = min(count, len(steps)) if steps else count
+    width = max(math.ceil(count * len(run.ranks) / MAX_SLICES), 1)
+    origin = min((process.started for process in run.processes), default=0.0)
+    about = {"run": run.path.name, "seconds_since_1970_at_zero": origin, "steps_in_a_slice": width}
+    with gzip.open(path, "wt", compresslevel=4) if path.suffix == ".gz" else path.open("w") as file:
+        file.write(f'{{"displayTimeUnit": "ms", "otherData": {json.dumps(about)}, "traceEvents": [')
+        for index, event in enumerate(_events(run, origin, width, steps)):
+            file.write(f"{',' * (index > 0)}\n{json.dumps(event, separators=(',', ':'))}")
+        file.write("\n]}\n")
+    return width
+
+
+def _events(run: RunFolder, origin: float, width: int, steps: range | None) -> Iterator[Event]:
+    attempts = {process.folder: number for number, attempt in enumerate(run.attempts, 1) for process in attempt}
+    losses = {curve["name"]: curve["lines"] for curve in curves(run)["losses"]}
+    ordered = sorted(run.processes, key=lambda process: process.rank)
+    for pid, process in enumerate(ordered, 1):
+        tracks = _Tracks(pid, origin)
+        attempt = f", attempt {attempts[process.folder]}" * (len(run.attempts) > 1)
+        tracks.describe(f"rank {process.rank}{attempt}", process.host)
+        tracks.slice("train", "start-up", process.started, process.started + process.startup_seconds)
+        ends = _add_steps(tracks, process, width, steps)
+        _add_windows(tracks, process)
+        _add_verdicts(tracks, process, ends)
+        if process.rank == ordered[0].rank:
+            _add_losses(tracks, process, losses)
+        yield from tracks.events
+
+
+class _Tracks:
+    """One process's events. Times are whole microseconds, as Perfetto drops slices that overlap by a rounding."""
+
+    def __init__(self, pid: int, origin: float) -> None:
+        self.events: list[Event] = []
+        self._pid, self._origin = pid, origin
+        self._tids: dict[str, int] = {}
+        self._free_from: dict[str, int] = {}
+
+    def describe(self, name: str, host: str) -> None:
+        self._add("M", "process_name", args={"name": f"{name} on {host}"})
+        self._add("M", "process_sort_index", args={"sort_index": self._pid})
+
+    def slice(self, track: str, name: str, began: float, ended: float, **args: object) -> tuple[int, int]:
+        start = max(self._clock(began), self._free_from.get(track, 0))
+        end = self._free_from[track] = max(self._clock(ended), start)
+        self._add("X", name, tid=self._tid(track), cat=track, ts=start, dur=end - start, args=args)
+        return start, end
+
+    def fill(self, track: str, start: int, end: int, parts: Mapping[str, float]) -> None:
+        """Slices inside the one from `start` to `end`, one after another."""
+        for name, seconds in parts.items():
+            if (length := min(round(seconds * 1e6), end - start)) > 0:
+                self._add("X", name, tid=self._tid(track), cat="phase", ts=start, dur=length)
+                start += length
+
+    def instant(self, track: str, name: str, at: float, **args: object) -> None:
+        self._add("i", name, tid=self._tid(track), cat=track, ts=self._clock(at), s="t", args=args)
+
+    def counter(self, name: str, at: float, value: float) -> None:
+        self._add("C", name, ts=self._clock(at), args={"value": value})
+
+    def _clock(self, seconds: float) -> int:
+        return max(round((seconds - self._origin) * 1e6), 0)
+
+    def _tid(self, track: str) -> int:
+        if track not in self._tids:
+            self._tids[track] = tid = 1_000_000 + 100 * self._pid + len(self._tids)  # Perfetto wants them unique
+            self._add("M", "thread_name", tid=tid, args={"name": track})
+        return self._tids[track]
+
+    def _add(self, kind: str, name: str, **fields: object) -> None:
+        self.events.append({"ph": kind, "name": name, "pid": self._pid, **fields})
+
+
+def _add_steps(tracks: _Tracks, process: Process, width: int, steps: range | None) -> dict[int, float]:
+    """Returns when the steps that its findings name have ended."""
+    wanted, rss = {finding.step for finding in process.findings}, 0.0
+    ends: dict[int, float] = {}
+    for stage in ("train",) if steps else _STAGES:
+        for table in process.steps(stage):
+            columns = {name: table.column(name) for name in ("number", "time", "seconds", "rss", *PHASES)}
+            numbers, times = columns["number"], columns["time"]
+            if stage == "train":
+                ends |= {step: times[numbers.index(step)] for step in wanted if step is not None and step in numbers}
+            for part in _parts(table, width, steps):
+                first, last = part.start, part.stop - 1
+                unit = ("step", "steps") if stage == "train" else (f"{stage} batch", f"{stage} batches")
+                name = f"{unit[last > first]} {numbers[first]}" + f" to {numbers[last]}" * (last > first)
+                span = tracks.slice(stage, name, times[first] - columns["seconds"][first], times[last])
+                tracks.fill(stage, *span, {label(phase): sum(columns[phase][part]) for phase in PHASES})
+                if rss != (rss := columns["rss"][last]):
+                    tracks.counter("resident bytes", times[last], rss)
+    return ends
+
+
+def _parts(table: StepTable, width: int, steps: range | None) -> Iterator[slice]:
+    """Stretches of `width` steps, out of which one that is much slower is cut."""
+    numbers, seconds = table.column("number"), table.column("seconds")
+    outside = bytes(number not in steps for number in numbers) if steps else bytes(len(numbers))
+    for _, part in stretches(numbers, outside, 0, width):
+        if not outside[part.start]:
+            values = seconds[part]
+            at = part.start + values.index(worst := max(values))
+            stands_out = worst * (len(values) - 1) > _STANDS_OUT * (sum(values) - worst)
+            cuts = sorted({part.start, part.stop, *((at, at + 1) if stands_out else ())})
+            yield from map(slice, cuts, cuts[1:])
+
+
+def _add_windows(tracks: _Tracks, process: Process) -> None:
+    opened: dict[str, float] = {}
+    for event in process.events("window"):
+        if event["is_open"]:
+            opened.setdefault(event["plugin"], event["time"])
+        elif (began := opened.pop(event["plugin"], None)) is not None:
+            tracks.slice(f"{event['plugin']} windows", event["plugin"], began, event["time"])
+    for plugin, began in opened.items():
+        tracks.slice(f"{plugin} windows", plugin, began, process.ended)
+
+
+def _add_verdicts(tracks: _Tracks, process: Process, ends: Mapping[int, float]) -> None:
+    latest = {
+        (one["kind"], one.get("rank"), one.get("key") or one.get("location")): one for one in process.events("finding")
+    }
+    for event in latest.values():
+        details = {
+            name: event[name]
+            for name in ("message", "rank", "step", "location", "advice")
+            if event.get(name) not in (None, "")
+        }
+        tracks.instant("findings", event["kind"], ends.get(event.get("step") or 0, event["time"]), **details)
+    if crash := process.crash:
+        details = {"message": crash.message, "step": crash.step, "location": crash.location or ""}
+        tracks.instant("findings", crash.cause, crash.time, **details)
+    if stop := process.stop:
+        tracks.instant("findings", "stop", stop["time"], message=stop["reason"], step=stop["step"])
+
+
+def _add_losses(tracks: _Tracks, process: Process, losses: Mapping[str, list[list[tuple[int, object]]]]) -> None:
+    """The points that the page's chart has."""
+    kept = {name: {step for line in lines for step, _ in line} for name, lines in losses.items()}
+    for metrics in process.metrics():
+        for name, value in metrics.values.items():
+            if metrics.step in kept.get(name, ()) and math.isfinite(value):
+                tracks.counter(name, metrics.time, value)
