@@ -327,6 +327,22 @@ def test_the_line_and_the_version_that_explain_it_are_named(compare, summaries):
     assert compare("a", "b", expect=FAIL)["differences"] == []
 
 
+def test_the_rank_that_the_others_wait_for_is_named(compare):
+    usual, waiting, slow = job("usual"), job("waiting", wait=0.04), job("slow", input=0.05)
+    as_ranks("a", usual, usual, usual), as_ranks("b", waiting, waiting, slow), as_ranks("all", slow, slow, slow)
+    assert re.search(r"wait for rank 2, whose input takes (39|40)", compare("a", "b", expect=FAIL)["text"])
+    assert "wait for rank" not in compare("a", "all", expect=FAIL)["text"]
+
+
+def test_runs_without_training_are_compared_by_their_batches(compare):
+    for name, batches, seconds in (("a", 20, 0.1), ("b", 20, 0.2), ("empty", 0, 0)):
+        with FakeRun("fkat-runs", run_id=name) as run:
+            run.simulate(batches, "validation", forward=seconds)
+    assert compare("a", "b", expect=FAIL)["regressions"] == ["step"]
+    assert compare("a", "empty", expect=FAIL)["regressions"] == ["progress"]
+    compare("empty", "empty", expect=INCONCLUSIVE)
+
+
 def test_memory_is_compared_rank_by_rank(compare, memory):
     runs = {}
     for size in (1, 2, 3):

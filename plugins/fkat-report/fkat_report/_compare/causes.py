@@ -1,13 +1,15 @@
-"""What may explain a difference: a line that takes longer, or another version."""
+"""What may explain a difference: a line or a rank that takes longer, or another version."""
 
+import operator
 import os
 import shlex
 from collections.abc import Iterator
+from itertools import compress
 from typing import Any
 
-from fkat_core import format_seconds
+from fkat_core import Process, format_seconds
 from fkat_report._compare.pairing import Pair
-from fkat_report._compare.record import BETWEEN, Record
+from fkat_report._compare.record import BETWEEN, STEP_PHASES, Record
 
 _MOST_LINES = 2
 _LEAST_SHARE = 0.25  # of the difference, or the line does not explain it
@@ -64,6 +66,37 @@ def _text(spot: dict[str, Any]) -> tuple[str, ...]:
 
 def _place(spot: dict[str, Any]) -> tuple[str, ...]:
     return os.path.basename(spot["location"]), spot["function"]
+
+
+def slowest_rank(pair: Pair, growth: float) -> tuple[str, str] | None:
+    """Another rank than the first, if what it does more than the first explains the `growth` of a step."""
+    a, b = pair.a.record, pair.b.record
+    if len(b.run.ranks) < 2 or a.run.ranks.keys() != b.run.ranks.keys() or b.device:
+        return None
+    grown = {}
+    for rank, process in b.run.ranks.items():
+        before, after = _own_work(a.run.ranks[rank], a.stage), _own_work(process, b.stage)
+        if before and after:
+            grown[rank] = {phase: after[phase] - before[phase] for phase in after}
+    if not (first := grown.get(min(b.run.ranks))):
+        return None
+    more = [(one[phase] - first[phase], rank, phase) for rank, one in grown.items() for phase in one]
+    seconds, rank, phase = max(more)
+    if seconds < _LEAST_SHARE * growth:
+        return None
+    return "rank", f"The others wait for rank {rank}, whose {phase} takes {format_seconds(grown[rank][phase])} more."
+
+
+def _own_work(process: Process, stage: str) -> dict[str, float]:
+    """The mean of each phase but waiting, over the steps that were not profiled."""
+    totals, count = {phase: 0.0 for phase in STEP_PHASES if phase != "wait"}, 0
+    for index, table in enumerate(process.steps(stage)):
+        plain = list(map(operator.not_, table.column("profiled")))
+        plain[0] &= index > 0
+        count += sum(plain)
+        for phase in totals:
+            totals[phase] += sum(compress(table.column(phase), plain))
+    return {phase: seconds / count for phase, seconds in totals.items()} if count else {}
 
 
 def differences(a: Record, b: Record) -> list[dict[str, str]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from fkat_core import format_seconds
 from fkat_report._compare import noise
-from fkat_report._compare.causes import hot_lines
+from fkat_report._compare.causes import hot_lines, slowest_rank
 from fkat_report._compare.machine import excuse
 from fkat_report._compare.pairing import Pair
 from fkat_report._compare.record import BETWEEN, STEP_PHASES
@@ -21,7 +21,7 @@ _SUBJECTS = {
     "predict": "Prediction takes",
     BETWEEN: "The work between epochs takes",
 }
-_COLD_START = 5.0  # seconds that a cold file cache may add
+_COLD_START = 10.0  # seconds that a cold file cache may add
 
 
 def compare_speed(pair: Pair, threshold: float, ignored: frozenset[str]) -> Result:
@@ -35,7 +35,7 @@ def compare_speed(pair: Pair, threshold: float, ignored: frozenset[str]) -> Resu
     if _in_own_processes(pair):
         changes[STARTUP] = startup = Change(a.startup, b.startup, floor=max(a.startup / 2, 1.0))
         if startup.significant and startup.growth > 0:
-            matters = startup.growth > max(startup.a, _COLD_START, threshold * changes[WALL].a * pair.span)
+            matters = startup.growth > max(2 * startup.a, _COLD_START, threshold * changes[WALL].a * pair.span)
             message = f"B takes {format_seconds(startup.growth)} longer to start, which is measured only once."
             details = hot_lines(pair, STARTUP, startup.growth)
             reasons.append(Reason(STARTUP, "inconclusive" if matters else "note", message, details))
@@ -110,6 +110,8 @@ class _Judge:
         phase = alone or max(parts, key=lambda part: math.copysign(1, step.growth) * self._changes[part].growth)
         message = f"{amount}, mostly in {phase.replace('idle', 'idleness')}."
         details = hot_lines(self._pair, "step", step.growth, alone) if step.growth > 0 else ()
+        if step.growth > 0 and (rank := slowest_rank(self._pair, step.growth)):
+            details = (rank,)  # the first rank's lines are only where it waits
         if lasts and (onset := self._onset(differences, allowed)):
             details += (("when", f"from about step {onset:,} to the end"),)
         if step.growth <= allowed < step.growth + step.margin.doubt:
@@ -148,7 +150,7 @@ class _Judge:
                 f"{_SUBJECTS[name]} {format_seconds(part.b * steps)} against {format_seconds(part.a * steps)}, "
                 f"which is {_more(part.growth, self._wall.a)} wall time."
             )
-            details = (*self._when(name), *hot_lines(self._pair, name, part.growth)) if part.growth > 0 else ()
+            details = (*self._when(name), *hot_lines(self._pair, name, part.growth)) if costs else ()
             if outcome == "inconclusive":
                 details += (("next", "That may be chance. Run B again, or both for longer."),)
             yield Reason(name, outcome, message, details)
