@@ -1,6 +1,7 @@
 """What restarts have cost, and what to do about a crash, from records whose times are known."""
 
 import json
+import time
 
 import attrs
 import pytest
@@ -113,3 +114,12 @@ def test_the_action_follows_from_the_cause_and_from_earlier_attempts(tmp_path, c
         record(tmp_path, started, 1, last, crash)
         actions.append(summarize(tmp_path)["crash"]["action"])
     assert actions == [at_first, at_first, when_repeated]
+
+
+def test_an_attempt_on_other_nodes_is_over_as_soon_as_the_next_has_begun(tmp_path):
+    process = {"rank": 0, "world_size": 2, "pid": 7, "started": (now := time.time()) - 60, "opened": now - 50}
+    Writer.create(tmp_path, process, 10**9).close()
+    Writer.create(tmp_path, process | {"pid": 8, "started": now - 20, "opened": now}, 10**9).close()
+    summary = summarize(tmp_path)
+    assert [attempt["status"] for attempt in summary["attempts"]] == ["failed", "running"]
+    assert summary["goodput"]["downtime_seconds"] == pytest.approx(30)

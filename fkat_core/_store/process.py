@@ -72,13 +72,15 @@ class Process:
 
     `info` is its process.json, and has its `world_size`, `local_rank`, `host`, `pid` and `command`, whether it
     is `in_pool` of multiprocessing, and the times at which it `started` and `opened` its record. It `is_here`
-    if it ran on this machine, and only then can we tell that it `is_running`.
+    if it ran on this machine, and only then can we tell that it `is_running`. One on another machine is taken for
+    dead after a long silence, or once it `is_superseded` by a later attempt.
     """
 
     def __init__(self, folder: Path, damaged: Callable[[Path], None] = lambda path: None) -> None:
         self.folder = folder
         self.rank = int(folder.parent.name)
         self._damaged = damaged
+        self.is_superseded = False
         self.info = self._read_json(layout.PROCESS_FILE, required=True)
         self.world_size: int = self._field("world_size", int, self.rank + 1)
         self.local_rank: int = self._field("local_rank", int, 0)
@@ -142,7 +144,9 @@ class Process:
         """It is running and has not closed its record."""
         if self.last_event("end", "dead"):
             return False
-        return self.is_running if self.is_here else time.time() - self.last_seen < SILENCE_MEANS_DEATH
+        if self.is_here:
+            return self.is_running
+        return not self.is_superseded and time.time() - self.last_seen < SILENCE_MEANS_DEATH
 
     @property
     def is_watched(self) -> bool:

@@ -39,17 +39,7 @@ class RunFolder:
     @functools.cached_property
     def attempts(self) -> list[list[Process]]:
         """The processes that were started together, oldest first. A requeue or an elastic restart adds a list."""
-        attempts: list[list[Process]] = []
-        seats: dict[int, Process] = {}
-        last_seen = 0.0
-        for process in self.processes:
-            if not attempts or _begins_attempt(process, seats, last_seen):
-                attempts.append([])
-                seats = {}
-            attempts[-1].append(process)
-            seats[process.rank] = process
-            last_seen = max(last_seen, float("inf") if process.is_running else process.last_seen)
-        return attempts
+        return _attempts(self.processes)
 
     @property
     def damaged(self) -> list[str]:
@@ -57,11 +47,27 @@ class RunFolder:
         return sorted(path.relative_to(self.path).as_posix() for path in self._damaged)
 
 
-def _begins_attempt(process: Process, seats: dict[int, Process], last_seen: float) -> bool:
-    """`seats` has the current attempt's newest process of each rank, of which the last was seen at `last_seen`."""
+def _attempts(processes: list[Process]) -> list[list[Process]]:
+    attempts: list[list[Process]] = []
+    seats: dict[int, Process] = {}
+    ended = 0.0
+    for process in processes:
+        if not attempts or _begins_attempt(process, seats, ended):
+            for earlier in attempts[-1] if attempts else ():
+                earlier.is_superseded = True
+            attempts.append([])
+            seats, ended = {}, 0.0
+        attempts[-1].append(process)
+        seats[process.rank] = process
+        ended = max(ended, process.ended)
+    return attempts
+
+
+def _begins_attempt(process: Process, seats: dict[int, Process], ended: float) -> bool:
+    """`seats` has the current attempt's newest process of each rank, of which the last had `ended` by then."""
     if (before := seats.get(process.rank)) is None:  # its predecessor may have died before it had a record
         other = next(iter(seats.values()))
-        return process.world_size != other.world_size or process.started > last_seen + _CLOCK_SKEW
+        return process.world_size != other.world_size or process.started > ended + _CLOCK_SKEW
     is_same_process = all(process.info.get(key) == before.info.get(key) for key in ("machine", "pid", "mark"))
     is_beside_it = process.world_size == 1 and (before.is_running or process.opened < before.last_seen)  # a sweep
     return before.crash is not None if is_same_process else not is_beside_it
