@@ -126,6 +126,13 @@ def test_an_inherited_slurm_localid_is_not_believed(jobs, env, local_rank):
     assert jobs.run(script, fresh=True, RANK=3, WORLD_SIZE=4, FKAT_PLUGINS="none", **env).stdout == f"{local_rank}\n"
 
 
+def test_tasks_of_srun_that_fail_before_training_are_ranks_of_one_attempt(jobs):
+    script = jobs.write("import missing")
+    tasks = [jobs.start_fkat("run", script, SLURM_PROCID=task, SLURM_STEP_NUM_TASKS=2) for task in (0, 1)]
+    assert ["Run run failed" in task.wait(1).stderr for task in tasks] == [True, False]
+    assert [jobs.summary()[key] for key in ("world_size", "missing_ranks")] == [2, []]
+
+
 def test_mp_spawn_on_a_second_node_inside_sbatch(jobs):
     script = """
         import os, torch.multiprocessing, fkat_core

@@ -88,7 +88,9 @@ def _record_the_unrecorded(launch: Launch, folders: list[Path]) -> list[Path]:
     run_id = folders[-1].parents[2].name if folders else launch.settings.core.run_id or launch.run_id
     if early or folders:
         return [_record(launch, run_id, place, error) for place, error in early.items()]
-    return [_record(launch, run_id, ranks.locate(), errors[-1] if errors else None)]
+    # Tasks of `srun` that were given one run's id would have become its ranks.
+    place = ranks.slurm_task() if launch.settings.core.run_id and ranks.locate().world_size == 1 else ranks.locate()
+    return [_record(launch, run_id, place, errors[-1] if errors else None)]
 
 
 def _record(launch: Launch, run_id: str, place: Place, error: dict[str, Any] | None) -> Path:
@@ -161,8 +163,12 @@ def _speaks_for_the_job(path: Path, ours: list[Process]) -> bool:
     if not ours or ours[0].rank == 0:
         return bool(ours)
     # With a folder for each node, only this one may know why the job has failed.
-    processes = current_processes(RunFolder(path)) if any(process.crash for process in ours) else []
-    culprits = crashes_of(processes)[:1] if processes and processes[0].rank else []
+    if not any(process.crash for process in ours):
+        return False
+    deadline = time.monotonic() + _OTHER_RANKS
+    while (processes := current_processes(RunFolder(path)))[0].rank and time.monotonic() < deadline:
+        time.sleep(0.2)  # rank 0 may be failing as early, and have no record yet
+    culprits = crashes_of(processes)[:1] if processes[0].rank else []
     own = {process.rank for process in ours}
     return any(one.rank in own and not (one.lost_a_peer or one.stuck or one.cause == "terminated") for one in culprits)
 

@@ -64,6 +64,11 @@ def _local_rank(rank: int) -> int:
     return rank if told is None else told
 
 
+def slurm_task() -> Place:
+    task, tasks = _number("SLURM_PROCID") or 0, _number("SLURM_STEP_NUM_TASKS") or 1
+    return Place(task, _number("SLURM_LOCALID") or 0, tasks) if task < tasks else Place()
+
+
 def local_world_size() -> int | None:
     return _number("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
 

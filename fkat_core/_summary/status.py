@@ -37,7 +37,7 @@ def crashes_of(processes: Sequence[Process], plugins: Plugins | None = None) -> 
     for plugin in plugins.active() if plugins and crashes else ():
         explain = functools.partial(plugin.call, "explain_crash", processes=processes, crashes=crashes)
         crashes = list(plugin.guard("explain_crash", explain) or crashes)
-    return crashes
+    return [] if crashes and _is_too_early(processes, crashes[0]) else crashes
 
 
 def status(processes: Sequence[Process], crashes: list[Crash]) -> Status:
@@ -61,14 +61,16 @@ def _by_stacks_and_times(processes: Sequence[Process]) -> list[Crash]:
     crashes = blame.culprit_first(crashes + idle if is_deadlock or any(crash.stuck for crash in crashes) else crashes)
     if crashes and (deserter := _deserter(processes, crashes[0])):
         return [deserter, *crashes]
-    if crashes and crashes[0].cause == "hang":
-        # The rank at fault may not have reported yet, and a victim must not be named in its place.
-        silent = any(p.alive and not (p.crash or _idle(p)) and p.last_event("watcher") for p in processes)
-        reported = min(event["time"] for process in processes if (event := process.last_event("crash", "idle")))
-        is_over = not all(process.alive for process in processes)
-        if silent and not is_over and blame.is_waiting(crashes[0]) and time.time() - reported < 2 * _PATIENCE:
-            return []
     return crashes
+
+
+def _is_too_early(processes: Sequence[Process], first: Crash) -> bool:
+    """In a hang the rank at fault may not have reported yet, and a victim must not be named in its place."""
+    if first.cause != "hang" or first.collective or not blame.is_waiting(first):
+        return False
+    reported = min(event["time"] for process in processes if (event := process.last_event("crash", "idle")))
+    is_silent = any(not (one.crash or _idle(one)) and one.last_event("watcher") for one in processes)
+    return is_silent and all(one.alive for one in processes) and time.time() - reported < 2 * _PATIENCE
 
 
 def _idle(process: Process) -> Crash | None:
