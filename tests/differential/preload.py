@@ -1,6 +1,7 @@
 """The harness's zygote, with transformers imported too. It first writes its environment to the file given."""
 
 import ctypes
+import gc
 import importlib
 import itertools
 import json
@@ -31,6 +32,7 @@ def after_fork():
 
 
 Path(sys.argv[1]).write_text(json.dumps(dict(os.environ)) + "\n")
+gc.disable()  # until the zygote is ready
 for name in ("torch._dynamo", "lightning", "transformers.trainer"):
     importlib.import_module(name)
 sys.stdout.flush()
