@@ -24,10 +24,13 @@ _ports = itertools.count(os.getpid() * 97)
 def wait_until(condition, patience=PATIENCE):
     """The condition's first true value."""
     deadline = time.monotonic() + patience
-    while not (result := condition()):
+    while True:
+        began = time.thread_time()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, f"still false after {patience} s"
-        time.sleep(0.03)
-    return result
+        # A costly condition would take the CPU from what it waits for.
+        time.sleep(min(0.03 + 5 * (time.thread_time() - began), 0.2))
 
 
 def free_port():
@@ -191,13 +194,13 @@ class Jobs:
 
     def survivors(self):
         """The processes that this test has started, directly or not, and that are still running."""
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error, ProcessLookupError):
-                is_ours = process.environ().get("HARNESS_FOLDER") == str(self.folder)
+        found, leaders = [], {job.pid for job in self._jobs}
+        mark = b"\0HARNESS_FOLDER=" + os.fsencode(self.folder) + b"\0"
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error, OSError):
                 # A forked job's environment still reads as the zygote's, but it has a session of its own.
-                in_a_job = os.getsid(process.pid) in (job.pid for job in self._jobs)
-                if (is_ours or in_a_job) and process.status() != psutil.STATUS_ZOMBIE:
+                is_ours = os.getsid(pid) in leaders or mark in b"\0" + Path(f"/proc/{pid}/environ").read_bytes()
+                if is_ours and (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
 
