@@ -98,6 +98,11 @@ def finding(kind, at=50, **fields):
     return lambda run, step: step == at and run.add_finding(Finding(kind, "It is so.", step=step, **fields))
 
 
+def hardware(load, own):
+    values = {"hardware/cpu_percent": load, "hardware/cpu_limit": 2, "hardware/process_cpu_percent": own}
+    return lambda run, step: step == 50 and run.log_metrics(values)
+
+
 def as_ranks(name, *runs):
     for rank, run in enumerate(runs):
         folder = shutil.copytree(run.process_folder, run.folder.with_name(name) / "ranks" / str(rank) / "process")
@@ -281,12 +286,26 @@ def test_a_much_longer_start_is_inconclusive(compare):
     ("load", "own", "expect"), [(100, 60, INCONCLUSIVE), (60, 60, FAIL), (100, 2, FAIL)], ids=["full", "free", "asleep"]
 )
 def test_a_full_machine_may_be_what_is_slower(compare, load, own, expect):
-    def hardware(load, own):
-        values = {"hardware/cpu_percent": load, "hardware/cpu_limit": 2, "hardware/process_cpu_percent": own}
-        return lambda run, step: step == 50 and run.log_metrics(values)
-
     job("a", each=hardware(50, 100)), job("b", pace=lambda _: 1.5, each=hardware(load, own))
     assert ("B's machine was full" in compare("a", "b", expect=expect)["text"]) == (expect == INCONCLUSIVE)
+
+
+@pytest.mark.parametrize(
+    ("own", "expect"), [(40, INCONCLUSIVE), (60, FAIL), (15, FAIL)], ids=["queues", "computes", "sleeps"]
+)
+def test_on_a_machine_that_is_always_full_the_time_on_a_core_decides(compare, own, expect):
+    job("a", each=hardware(100, 60)), job("b", pace=lambda _: 1.5, each=hardware(100, own))
+    compare("a", "b", expect=expect)
+
+
+def test_a_full_machine_is_no_excuse_for_one_slower_phase(compare):
+    job("a", each=hardware(50, 100)), job("b", backward=0.2, each=hardware(100, 60))
+    compare("a", "b", expect=FAIL)
+
+
+def test_a_neighbour_on_a_full_machine_leaves_the_fastest_steps_alone(compare):
+    job("a", each=hardware(100, 60)), job("b", pace=lambda step: 1.6 if step % 5 else 1, each=hardware(100, 60))
+    assert "its fastest steps lost far less" in compare("a", "b", expect=INCONCLUSIVE)["text"]
 
 
 def test_the_device_decides_where_there_is_one(compare, summaries):

@@ -9,7 +9,8 @@ from fkat_report._compare.record import Record
 from fkat_report._compare.results import Change
 
 _FULL, _CORES_TAKEN = 0.9, 0.5
-_WAIT_FOR_A_CORE = 2  # times the job's own time on one, at most
+_WAIT_FOR_A_CORE = 4  # times the job's own time on one, at most
+_MOSTLY_WAITS = 0.25
 _FASTEST, _HELD = 0.02, 0.6
 
 
@@ -30,9 +31,13 @@ def excuse(pair: Pair, wall: Change) -> str | None:
         return None
     if wall.growth > _WAIT_FOR_A_CORE * after.own * wall.b:
         return None
+    if after.own < _MOSTLY_WAITS and statistics.fmean(pair.b.whole) - _fastest(pair.b) < wall.growth / 2:
+        return None  # so long a wait for a core would not be so even
     full = f"B's machine was full, with {after.others:.1f} cores taken by other programs"
     if before and after.others - before.others >= _CORES_TAKEN:
         return f"{full}, against {before.others:.1f} during A."
+    if before and after.own * wall.b - before.own * wall.a < wall.growth * after.own / 2:
+        return f"{full}, and B had a core for little more time than A."
     # Slower code slows the fastest steps too, and a neighbour leaves some alone.
     if (_fastest(pair.b) - _fastest(pair.a)) * wall.a < _HELD * wall.growth * _fastest(pair.a):
         return f"{full}, and its fastest steps lost far less."

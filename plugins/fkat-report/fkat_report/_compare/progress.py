@@ -41,7 +41,8 @@ def _ending(side: str, record: Record, if_crashed: Outcome) -> Reason | None:
         return Reason("status", if_crashed, f"{side} {how} at {stage} {crash['step']:,}.", _about(crash, record))
     match summary["status"]:
         case "failed":
-            return Reason("status", if_crashed, f"{side} failed after {record.last_step:,} steps.")
+            details = _about(crash, record) if crash else ()
+            return Reason("status", if_crashed, f"{side} failed after {record.last_step:,} steps.", details)
         case "running":
             return Reason("status", "inconclusive", f"{side} is still running, at step {record.last_step:,}.")
         case "stopped":

@@ -79,7 +79,7 @@ class _Judge:
         """A busy machine slows everything about alike, and keeps to no timetable."""
         step, part = self._step, self._changes[name]
         if name == "step":
-            return not self._phase_that_grew_alone(self._allowed(step))
+            return not (self._phase_that_grew_alone(self._allowed(step)) or self._other_phases_held())
         if name == "pauses":
             return not regular_pauses(self._pair.b)
         return name == WALL or (name != DEVICE_WORK and part.b * step.a < 2 * part.a * max(step.a, step.b))
@@ -126,6 +126,15 @@ class _Judge:
         phase, step = self._changes[name], self._step
         machine = max((step.b - phase.b) / (step.a - phase.a), 1) if step.a > 2 * phase.a else math.inf
         return name if phase.b - machine * phase.a > max(allowed, 2 * phase.noise) else None
+
+    def _other_phases_held(self) -> bool:
+        step, phase = self._step, max((self._changes[name] for name in STEP_PHASES), key=lambda one: one.growth)
+        rest = Change(step.a - phase.a, step.b - phase.b)
+        return (
+            DEVICE_WORK not in self._changes
+            and rest.a > step.floor
+            and 4 * rest.growth * phase.a < phase.growth * rest.a
+        )
 
     def _onset(self, differences: list[float], allowed: float) -> int | None:
         fine = [index for index, difference in enumerate(differences) if difference <= allowed]
