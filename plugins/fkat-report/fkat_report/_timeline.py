@@ -12,7 +12,7 @@ from fkat_report._html.metrics import curves
 from fkat_report._html.verdict import label
 from fkat_report._series import lead_processes, stretches
 
-MAX_SLICES = 100_000  # of steps. With their phases that is up to 100 MB, which Perfetto opens in a browser's tab
+MAX_SLICES = 50_000  # of steps. With their phases that is up to 50 MB, which Perfetto opens in a browser's tab
 _STAGES = ("train", "validation", "test", "predict")
 _STANDS_OUT = 2.0  # times the mean of its stretch
 

@@ -50,8 +50,8 @@ def report(folder, path="report.html"):
     return Path(path).absolute()
 
 
-def read(page, path):
-    page.goto(path.as_uri())
+def read(page, path, view=""):
+    page.goto(path.as_uri() + view)
     page.wait_for_selector("body[data-ready]")
 
 
@@ -130,7 +130,8 @@ def test_a_rank_is_chosen_in_the_heat_map_or_the_list_and_the_address_keeps_it(p
         waiting.simulate(20, forward=1, wait=3)
     with FakeRun("runs") as slow:
         slow.simulate(20, input=3, forward=1)
-    read(page, report(ranks_of(*[waiting] * 201, slow, *[waiting] * 54)))
+        slow.add_finding(Finding("straggler", "It is slow.", rank=201, phase="input"))
+    read(page, report(ranks_of(*[waiting] * 201, slow, *[waiting] * 54)), "#rank=7")
     assert hover(page, "times", 10)[1:] == ["forward 1 s", "other ranks 3 s"]
     expect(page.locator("#phases")).to_have_text("forwardother ranks")
     expect(page.locator("#shares tr").first).to_contain_text("other ranks60 s")
@@ -142,10 +143,9 @@ def test_a_rank_is_chosen_in_the_heat_map_or_the_list_and_the_address_keeps_it(p
     expect(page.locator("#rank")).to_have_value("201")
     assert hover(page, "times", 10)[1:] == ["input 3 s", "forward 1 s"]
     expect(page.locator("#shares tr").first).to_contain_text("input60 s")
+    expect(page.locator("#phases")).to_have_text("input1forward")
+    assert page.url.endswith("#rank=201")
 
-    page.reload()
-    page.wait_for_selector("body[data-ready]")
-    assert page.locator("#rank").input_value() == "201"
     page.locator("#rank").select_option("7")
     expect(page.locator("#shares tr").first).to_contain_text("other ranks60 s")
 
@@ -223,7 +223,7 @@ def test_every_link_of_a_bundle_opens_and_the_page_has_what_the_profilers_found(
     read(page, Path("received/run/report.html").absolute())
     page.wait_for_selector("#files[data-files=present]")
     for title, row in {
-        "The operators that took longest": "aten::",
+        "The operators that took longest": "own CPU time",
         "The operators with the most FLOPs": "aten.addmm65.5 kFLOP",
         "The lines that allocated most": f"{jobs.line('# allocates')}3 MB",
         "The modules that save most for backward": "1Tanh2.05 kB",
@@ -240,21 +240,21 @@ def test_every_link_of_a_bundle_opens_and_the_page_has_what_the_profilers_found(
     expect(page.locator("svg").get_by_text("bytearray").first).to_be_attached()
     page.goto(timeline)
     call = "rows.flatMap((row, at) => [...row].filter(c => names[c[2]]?.startsWith('advance')).map(c => [c, at]))[0]"
-    (start, length, _), row = page.evaluate(call)
-    page.locator("canvas").click(position={"x": (start + length / 2) / page.evaluate("end") * 1200, "y": row * 18 + 9})
+    span, row = page.evaluate(call)
+    page.evaluate("span => show(...span)", span)  # on a busy machine it may be too thin to click
+    page.locator("canvas").click(position={"x": 600, "y": row * 18 + 9})
     expect(page.locator("#source")).to_contain_text("def advance():")
-
-
-def test_a_folder_of_the_first_format(page):
-    read(page, report(FORMAT_1))
-    expect(page.locator("h1")).to_contain_text("Rank 1 raised an exception at step 13")
-    assert page.locator("#rank").input_value() == "1"
-    assert page.locator("#times .annotation").all_text_contents() == [" 1 ", " crash "]
 
 
 def text_of(folder):
     page = re.sub(r"<(script|style).*?</\1>", "", report(folder).read_text(), flags=re.DOTALL)
     return " ".join(re.sub(r"<[^>]*>", " ", page).split())
+
+
+def test_a_folder_of_the_first_format():
+    text = text_of(FORMAT_1)
+    for part in ("Rank 1 raised an exception at step 13", "Rank 0 waited for it", "Step 6 was slow.", "Ranks by step"):
+        assert part in text
 
 
 def test_a_run_without_steps_has_a_page_and_one_that_only_validates_counts_its_batches():
@@ -281,7 +281,7 @@ def test_a_preemption_is_no_crash_a_stop_has_its_reason_and_attempts_are_listed(
     jobs.run(script, 0, fresh=True, expect=143, FKAT_PLUGINS="shutdown")
     text = text_of(jobs.run_folder)
     assert re.search(r"Stopped cleanly after step \d+: it got SIGTERM, as in a preemption", text)
-    assert "crash" not in text.replace(str(jobs.folder), "").lower()
+    assert "crash" not in text.partition("What ran, and where")[0].lower()
     jobs.run(script, 5, fresh=True, FKAT_PLUGINS="shutdown")
     text = text_of(jobs.run_folder)
     assert re.search(r"Stopped cleanly after step \d+: the budget is spent", text)

@@ -79,7 +79,8 @@ def _curve(name: str, lines: list[list[Point]], most: int) -> dict[str, Any]:
     total = sum(map(len, lines))
     thinned = [_thinned(line, max(most * len(line) // total, 8)) for line in lines]
     shown = [[(step, float(f"{y:.5g}") if math.isfinite(y) else _text(y)) for step, y in line] for line in thinned]
-    return {"name": name, "unit": _unit(name), "is_the_jobs": _is_the_jobs(name), "lines": shown}
+    about = {"name": name, "unit": _unit(name), "is_the_jobs": _is_the_jobs(name), "is_thinned": total > most}
+    return about | {"lines": shown}
 
 
 def _text(value: float) -> str:

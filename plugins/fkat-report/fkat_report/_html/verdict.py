@@ -103,11 +103,11 @@ def finding_cards(summary: Summary) -> list[dict[str, Any]]:
 
 
 def marks(summary: Summary, cards: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """What the charts point out: a `label` at a `step`, and the `target` in the page that explains it."""
+    """What the charts point out: a `label` at a `step` or a `phase`, and the `target` that explains it."""
     stage, found = main_stage(summary), []
     for number, card in enumerate(cards, 1):
-        if card["step"] is not None:
-            found.append({"step": card["step"], "label": str(number), "target": f"finding-{number}", "tone": "notice"})
+        where = {"step": card["step"]} if card["step"] is not None else {"phase": card["phase"], "rank": card["rank"]}
+        found.append(where | {"label": str(number), "target": f"finding-{number}", "tone": "notice"})
     for number, attempt in list(enumerate(summary["attempts"], 1))[1:][-20:]:
         if (step := attempt["first_step"]) is not None:
             found.append({"step": step, "label": f"attempt {number}", "target": "attempts", "tone": "faint"})

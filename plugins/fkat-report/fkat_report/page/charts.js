@@ -10,6 +10,11 @@ const band = (from, to, tone, opacity) => (
   { type: "rect", x0: from, x1: to, yref: "paper", y0: 0, y1: 1, fillcolor: colour(tone), opacity, line: { width: 0 }, layer: "below" }
 );
 
+function reveal(id) {
+  byId(id).open = true;
+  byId(id).scrollIntoView({ block: "center" });
+}
+
 function draw(id, traces, { xaxis, yaxis, shapes = [], annotations = [], ...layout }, view) {
   const axis = { gridcolor: colour("line"), zeroline: false, exponentformat: "SI" };
   const marks = view ? data.marks.filter(({ step }) => view[0] <= step && step <= view[1]) : [];
@@ -19,7 +24,10 @@ function draw(id, traces, { xaxis, yaxis, shapes = [], annotations = [], ...layo
     paper_bgcolor: colour("paper"), plot_bgcolor: colour("paper"), showlegend: false,
     margin: { l: 58, r: 58, t: 24, b: 26 }, hovermode: "x", hoverdistance: 40,
     hoverlabel: { bgcolor: colour("card"), bordercolor: colour("faint"), font: { color: colour("ink") }, align: "left" },
-    xaxis: { ...axis, showgrid: false, ...(view && { range: [...view], tickformat: ",d" }), ...(isNarrow && { dtick: 1 }), ...xaxis },
+    xaxis: {
+      ...axis, showgrid: false, ticklabelstandoff: 5,
+      ...(view && { range: [...view], tickformat: ",d" }), ...(isNarrow && { dtick: 1 }), ...xaxis,
+    },
     yaxis: { ...axis, fixedrange: true, ...yaxis },
     shapes: [...shapes, ...marks.map(({ step, tone }) => (
       { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line: { color: colour(tone), width: 1, dash: "dot" } }
@@ -94,7 +102,10 @@ function drawLoss(view) {
   ], {
     ...gaps(losses, view),
     yaxis: { type: byId("logarithmic").checked ? "log" : "linear", exponentformat: "e", ...inUnits("") },
-    yaxis2: { overlaying: "y", side: "right", showgrid: false, zeroline: false, fixedrange: true, rangemode: "tozero", tickformat: ".3~g", tickmode: "auto", nticks: 4 },
+    yaxis2: {
+      overlaying: "y", side: "right", showgrid: false, zeroline: false, fixedrange: true,
+      rangemode: "tozero", tickformat: ".3~g", tickmode: "auto", nticks: 4, tickprefix: "  ",
+    },
   }, view);
 }
 
@@ -123,7 +134,7 @@ function describe(group) {
 }
 
 // A bar is a group's mean. A step that stands out gets a bar of its own, and is left out of that mean.
-function drawTimes(rank, view, isZoomed) {
+function drawTimes(rank, chosen, view, isZoomed) {
   const width = groupWidth(view, rank.width, 250), groups = groupsOf(rank.stretches, view, width);
   const jobs = groups.filter((group) => !group.isOurs), judged = jobs.length ? jobs : groups;
   const everywhere = rank.stretches.filter((one) => !one.isProfiled);
@@ -133,7 +144,7 @@ function drawTimes(rank, view, isZoomed) {
   // In the whole run one pause must not flatten the rest, so it is cut off and marked. Zooming shows all of it.
   const tallest = highest(judged.map((group) => sum(standsOut(group) ? group.slowest : meanOf(group))));
   const common = quantile(judged.map((group) => (standsOut(group) && group.count > 1 ? around(group) : sum(meanOf(group)))), 0.9);
-  const top = 1.1 * (isZoomed ? tallest : Math.min(tallest, 2.5 * common)) || 1;
+  const top = 1.1 * Math.max(isZoomed ? tallest : Math.min(tallest, 2.5 * common), 0) || 1;
   const bars = groups.flatMap((group) => {
     const whole = { x: (group.start + group.end) / 2, width: (group.end - group.start + 1) * (groups.length < 120 ? 0.9 : 1), group };
     if (!standsOut(group) || group.count === 1) return [{ ...whole, phases: meanOf(group) }];
@@ -143,7 +154,7 @@ function drawTimes(rank, view, isZoomed) {
   const present = data.phases.map((phase, at) => ({ ...phase, at })).filter(({ at }) => bars.some((bar) => bar.phases[at] > top / 1000));
   const cut = jobs.filter((group) => sum(group.slowest) > top && standsOut(group));
   const profiled = groups.filter((group) => group.hasProfiled || group.isOurs);
-  byId("phases").replaceChildren(...present.map(({ name, label }) => legendEntry(colour(name), label)));
+  byId("phases").replaceChildren(...present.map(({ name, label }) => legendEntry(name, label, chosen)));
   byId("grouping").textContent = [
     width > 1 && `A bar is the mean of ${formatCount(width)} ${data.units}, and one that stands out has its own.`,
     cut.length && "A triangle marks one that goes beyond the top.",
@@ -175,10 +186,15 @@ function joined(groups) {
   return spans;
 }
 
-function legendEntry(background, label) {
+// A finding about every step is marked at its phase.
+function legendEntry(name, label, chosen) {
   const entry = document.createElement("span");
-  entry.appendChild(document.createElement("i")).style.background = background;
+  entry.appendChild(document.createElement("i")).style.background = colour(name);
   entry.append(label);
+  for (const mark of data.marks.filter(({ phase, rank }) => phase === name && (rank ?? chosen) === chosen)) {
+    const badge = Object.assign(document.createElement("button"), { className: "number", textContent: mark.label });
+    entry.appendChild(badge).onclick = () => reveal(mark.target);
+  }
   return entry;
 }
 

@@ -30,7 +30,7 @@ async function redraw() {
     const rank = ranks.get(state.rank), width = groupWidth(view, data.steps.coarse, 200);
     const columns = new Map(ranks.size > 1 ? [...ranks].map(([name, one]) => [name, groupsOf(one.stretches, view, width)]) : []);
     byId("rank").value = state.rank;
-    drawn.push(drawTimes(rank, view, state.view !== null), drawMemory(rank, columns, view));
+    drawn.push(drawTimes(rank, state.rank, view, state.view !== null), drawMemory(rank, columns, view));
     if (byId("heat")) drawn.push(drawHeat(columns, width, state.rank, view));
   }
   byId("zoomed").hidden = !state.view;
@@ -56,11 +56,6 @@ function around(step, rank = state.rank) {
   return [step - reach, step + reach];
 }
 
-function reveal(id) {
-  byId(id).open = true;
-  byId(id).scrollIntoView({ block: "center" });
-}
-
 function listen(chart) {
   chart.on("plotly_relayout", (change) => {
     if ("xaxis.range[0]" in change) choose({ view: [change["xaxis.range[0]"], change["xaxis.range[1]"]] });
@@ -70,15 +65,19 @@ function listen(chart) {
 }
 
 // A page cannot list a folder, but it can see whether a file loads. Preloading one does not run it.
-function noticeLostFiles() {
-  if (!byId("files") || location.href.split("#")[0] === data.home) return;
-  const probe = Object.assign(document.createElement("link"), { rel: "preload", as: "script", href: data.witness });
-  probe.onload = () => (byId("files").dataset.files = "present");
-  probe.onerror = () => {
+const loads = (href) => new Promise((resolve) => {
+  const outcomes = { onload: () => resolve(true), onerror: () => resolve(false) };
+  document.head.append(Object.assign(document.createElement("link"), { rel: "preload", as: "script", href, ...outcomes }));
+});
+
+async function noticeLostFiles() {
+  const here = location.href.split("#")[0];
+  if (!byId("files") || here === data.home) return;
+  if (await loads(data.witness)) byId("files").dataset.files = "present";
+  else if (await loads(here)) {  // or else this browser preloads no files at all
     byId("apart").hidden = false;
     for (const link of byId("files").querySelectorAll("a")) link.replaceWith(link.textContent);
-  };
-  document.head.append(probe);
+  }
 }
 
 const asked = new URLSearchParams(location.hash.slice(1));
