@@ -1,26 +1,33 @@
 PYTHON ?= python3
 VENV ?= .venv
+WORKERS ?= 3
 BIN := $(VENV)/bin
 PLUGINS := $(sort $(wildcard plugins/fkat-*))
 PACKAGES := fkat_core $(subst plugins/fkat-,fkat_,$(PLUGINS))
 MANIFESTS := pyproject.toml $(addsuffix /pyproject.toml,$(PLUGINS))
 SITE := "import sysconfig; print(sysconfig.get_path('purelib'))"
 
-.PHONY: demo test lint bench dist api gpu-check gpu-check-deps
+# Nothing is compiled as it is installed, as most of it is never imported. So an import has to keep its bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint linters bench dist api gpu-check gpu-check-deps
 
 demo: $(VENV)/.product
 	$(BIN)/fkat demo
 
 test: lint
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal
 
-lint: $(VENV)/.tools
+# It is also how a checkout is set up. With -j2, its two parts run side by side.
+lint: linters $(VENV)/.bytecode
+
+linters: $(VENV)/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy $(addprefix -p ,$(PACKAGES))
 	$(BIN)/lint-imports --no-logo
 
-bench: $(VENV)/.tools .venv-peers/.peers .venv-trainers/.trainers
+bench: $(VENV)/.bytecode .venv-peers/.peers .venv-trainers/.trainers
 	$(BIN)/python tests/benchmarks/run.py $(ONLY)
 
 # With the Python at hand, and not $(VENV): a machine with a GPU has its own torch, and may have no network.
@@ -56,13 +63,20 @@ dist: $(VENV)/.product
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q --upgrade pip
+	$(BIN)/pip install -q --no-compile --upgrade pip
 
 $(VENV)/.product: $(MANIFESTS) | $(BIN)/pip
-	$(BIN)/pip install -q $(shell grep -E '^(torch|flit_core)\b' requirements-dev.txt | sed "s/.*/'&'/") numpy
-	$(BIN)/pip install -q --no-build-isolation $(addprefix -e ,. $(PLUGINS))
+	$(BIN)/pip install -q --no-compile $(shell grep -E '^(torch|flit_core)\b' requirements-dev.txt | sed "s/.*/'&'/") numpy
+	$(BIN)/pip install -q --no-compile --no-build-isolation $(addprefix -e ,. $(PLUGINS))
 	touch $@
 
+# uv is many times quicker, and keeps the torch that pip has chosen.
 $(VENV)/.tools: requirements-dev.txt $(VENV)/.product
-	$(BIN)/pip install -q -r requirements-dev.txt
+	$(BIN)/pip install -q $(shell grep '^uv\b' requirements-dev.txt)
+	$(BIN)/uv pip install -q --python $(BIN)/python -r requirements-dev.txt
+	touch $@
+
+# Once, and not in each worker or inside a job whose memory is measured.
+$(VENV)/.bytecode: $(VENV)/.tools
+	$(BIN)/python -P tests/harness/bytecode.py $(PACKAGES)
 	touch $@
