@@ -3,9 +3,12 @@
 import hashlib
 import os
 
-import lightning
-import torch
-from torch.utils.data import DataLoader, TensorDataset
+from harness.imports import without_collecting
+
+with without_collecting():
+    import lightning
+    import torch
+    from torch.utils.data import DataLoader, TensorDataset
 
 
 def loader(batches=20, batch_size=4, **options):
