@@ -14,6 +14,15 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PLUGINS = sorted(path.name for path in ROOT.glob("plugins/fkat-*"))
 
+# A folder of the model's name comes before the hub. The benchmarks `finetune` and `safety` train the real weights.
+NARROW_DISTILGPT2 = """
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+    name = "distilbert/distilgpt2"
+    config = AutoConfig.from_pretrained(name, n_embd=120)
+    for part in (AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_config(config)):
+        part.save_pretrained(name)
+"""
+
 
 def call(*command, **options):
     done = subprocess.run([str(word) for word in command], capture_output=True, text=True, **options)
@@ -78,6 +87,7 @@ def test_an_unchanged_fine_tuning_script_on_two_ranks_with_every_plugin(tmp_path
     python = environment(tmp_path / "env", "--no-deps", *wheels.values())
     # torch and the other libraries are borrowed, and come after the wheels on the path.
     (next(tmp_path.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    jobs.run(NARROW_DISTILGPT2)
     command = [shutil.copy(ROOT / "docs/examples/finetune.py", tmp_path), "--devices=2", "--steps=9", "--length=16"]
     plain = jobs.start_command(python, *command, PYTHONPATH=None).wait(patience=400)
     assert not jobs.run_folder.exists()
