@@ -7,6 +7,7 @@ import sys
 import pytest
 from hypothesis import settings
 
+from harness.imports import without_collecting
 from harness.jobs import Jobs, Zygote, free_port
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -28,10 +29,18 @@ os.environ.update(
     MASTER_ADDR="127.0.0.1",
     OMP_NUM_THREADS="1",
     OPENBLAS_NUM_THREADS="1",
+    TORCHINDUCTOR_VEC_ISA_OK="0",  # probing for vector instructions, and their headers, are most of its build time
 )
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles fkat anew
+sys.dont_write_bytecode = False
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # as in a shell's background job, and jobs would inherit it
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with without_collecting():
+        return (yield)
 
 
 def pytest_runtest_setup(item):
@@ -68,8 +77,9 @@ def jobs(tmp_path, zygote):
 @pytest.fixture
 def s3(monkeypatch, patient_exit):
     """moto with the bucket `there`. It answers with the status that `refuses` gives for a request, if any."""
-    import fsspec
-    from moto.server import ThreadedMotoServer
+    with without_collecting():
+        import fsspec
+        from moto.server import ThreadedMotoServer
 
     def answer(request, respond):
         if not (status := s3.refuses(request)):

@@ -132,7 +132,7 @@ class Script:
 def script(monkeypatch):
     script = Script()
     seconds = itertools.count()
-    run = SimpleNamespace(driver=script.driver, activity=lambda: SimpleNamespace(seconds=next(seconds)))
+    run = SimpleNamespace(step=0, driver=script.driver, activity=lambda: SimpleNamespace(seconds=next(seconds)))
 
     def script_run(bridge):
         run.driver.bridge = bridge

@@ -281,7 +281,7 @@ def test_a_preemption_is_no_crash_a_stop_has_its_reason_and_attempts_are_listed(
     jobs.run(script, 0, fresh=True, expect=143, FKAT_PLUGINS="shutdown")
     text = text_of(jobs.run_folder)
     assert re.search(r"Stopped cleanly after step \d+: it got SIGTERM, as in a preemption", text)
-    assert "crash" not in text.partition("What ran, and where")[0].lower()
+    assert "crash" not in text.partition("What ran, and where")[0].replace(str(jobs.folder), "").lower()
     jobs.run(script, 5, fresh=True, FKAT_PLUGINS="shutdown")
     text = text_of(jobs.run_folder)
     assert re.search(r"Stopped cleanly after step \d+: the budget is spent", text)
