@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from fkat_core import Crash
+from fkat_core import Crash, RunFolder
 from fkat_core._summary.blame import culprit_first
 from harness.jobs import free_port, wait_until
 from harness.old_kernel import CAN_FILTER
@@ -91,9 +91,10 @@ def test_a_death_is_blamed_on_its_rank_and_step(jobs, name, kernel):
 @on_each_kernel(HANGS)
 def test_in_a_hang_the_odd_rank_comes_first(jobs, name, kernel):
     ranks = start(jobs, 1, HANGS[name], ranks=3 if name == "sleep" else 2, FKAT_CRASH_HANG_TIMEOUT="3s", KERNEL=kernel)
-    summary = jobs.wait_for(
-        lambda s: s["crash"] and s["crash"]["step"] == 5 and len(s["crash"]["victims"]) == len(ranks) - 1
-    )
+    jobs.wait_for(lambda summary: summary["steps"] == 4)
+    # The others' verdict may name the rank before its own watcher has said where it is.
+    wait_until(lambda: all(one.crash and one.crash.step == 5 for one in RunFolder(jobs.run_folder).ranks.values()))
+    summary = jobs.summary()
     crash = summary["crash"]
     assert (summary["status"], summary["steps"]) == ("running", 4)
     assert (crash["cause"], crash["rank"], crash["location"]) == ("hang", 1, jobs.line("# here"))
