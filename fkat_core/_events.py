@@ -43,7 +43,7 @@ class Step:
     """When it ended, in seconds since 1970."""
     batches: int = 1
     rss: int = 0
-    """The process's resident memory in bytes, at most a quarter of a second old."""
+    """The process's resident memory in bytes, at most a second old."""
     profiled: bool = False
     """A window was open, so the step was slower than usual."""
     first_of_epoch: bool = False

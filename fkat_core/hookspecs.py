@@ -60,8 +60,8 @@ def on_batch(run: Run, batch: Any, loss: Any) -> None:
 
 
 @hookspec
-def on_loss(run: Run, step: int, loss: float) -> None:
-    """The loss of a training batch of that step is known. From a GPU it comes a moment later, with no wait."""
+def on_non_finite_loss(run: Run, step: int, loss: float, last_finite: float | None) -> None:
+    """A training batch of that step had a NaN or infinite loss. From a GPU it comes a moment later, with no wait."""
 
 
 @hookspec

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fkat_core import RunFolder
-from fkat_core._engine.thinning import Point, Thinner
+from fkat_core._engine.thinning import Thinner
 from fkat_core.testing import FakeRun
 
 
@@ -40,13 +40,14 @@ def test_a_long_curve_fits_the_budget_and_keeps_its_spikes_and_nans(tmp_path):
 
 @given(st.lists(st.floats(), max_size=20), st.integers(0, 2000))
 def test_thinning_invents_nothing_and_keeps_the_order_and_the_end(tail, before):
-    points = [Point(step, 0.0, value) for step, value in enumerate([1.0] * before + tail)]
+    points = [(step, 0.0, value) for step, value in enumerate([1.0] * before + tail)]
     thinner = Thinner()
-    kept = [one for point in points for one in thinner.add(point)] + thinner.flush()
-    assert all(one is points[one.step] for one in kept)
-    assert [one.step for one in kept] == sorted({one.step for one in kept})
-    assert [one.step for one in kept[-1:]] == [one.step for one in points[-1:]]
-    assert all(math.isfinite(one.value) for one in kept) == all(map(math.isfinite, tail))
+    kept = thinner.add(points[:700]) + thinner.add(points[700:]) + thinner.flush()
+    steps = [step for step, _, _ in kept]
+    assert all(one is points[step] for step, one in zip(steps, kept, strict=True))
+    assert steps == sorted(set(steps))
+    assert steps[-1:] == [step for step, _, _ in points[-1:]]
+    assert all(math.isfinite(value) for _, _, value in kept) == all(map(math.isfinite, tail))
 
 
 def test_accumulated_batches_add_up_and_a_name_that_the_script_logs_is_its_own(tmp_path):

@@ -177,7 +177,7 @@ class Publisher:
 
     def start(self, done: Collection[str] = (), on_tags: TagListener | None = None) -> None:
         """`done` are the sinks that have had everything, unless they left a cursor. `on_tags` gets trackers' tags."""
-        for sink in self._plugins.sinks():
+        for sink in (sink for sink in self._plugins.sinks() if sink.has_destination):
             delivery = Delivery(sink, self._writer, self._rank, sink.name in done, self._not_for_trackers)
             self._threads[delivery] = start_thread(sink.name, self._work, delivery, on_tags)
 

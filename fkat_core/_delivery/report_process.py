@@ -1,20 +1,23 @@
-"""The process in which one report is made, so that it can neither hold the trainer's GIL nor crash it."""
+"""The process in which reports are made, so that they can neither hold the trainer's GIL nor crash it.
+
+It starts once for a row of reports, and forks for each. It reads the name of a job's file, and answers with a status.
+"""
 
 import contextlib
 import importlib
 import json
+import os
 import sys
 from pathlib import Path
 
 from fkat_core._plugins.discovery import import_file
 from fkat_core._system.processes import exit_with_parent
 
+OUTPUT = ".output"
 
-def main(job_file: str) -> None:
+
+def make(job_file: str) -> None:
     job = json.loads(Path(job_file).read_bytes())
-    with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, take us and not the job
-    exit_with_parent(job["trainer"])
     try:
         module = importlib.import_module(job["module"])
     except ModuleNotFoundError as error:
@@ -26,5 +29,19 @@ def main(job_file: str) -> None:
     function(Path(job_file).parent, **job["arguments"])
 
 
+def serve(trainer: int) -> None:
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, take us and not the job
+    exit_with_parent(trainer)
+    for job_file in map(json.loads, sys.stdin):
+        if not (child := os.fork()):
+            output = os.open(Path(job_file).with_name(OUTPUT), os.O_WRONLY)
+            for descriptor, source in enumerate([os.open(os.devnull, os.O_RDONLY), output, output]):
+                os.dup2(source, descriptor)
+            make(job_file)
+            return
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+
+
 if __name__ == "__main__":
-    main(sys.argv[1])
+    serve(int(sys.argv[1]))

@@ -1,13 +1,16 @@
 """Turns closed windows into artifacts: runs their reports one at a time, then publishes the files."""
 
 import contextlib
+import json
 import os
 import queue
+import select
 import signal
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +26,7 @@ from fkat_core._window import Capture
 
 _MAX_BACKLOG = 64
 _REPORT_TIME_LIMIT = 900.0
+_LINGER = 1.0  # for the next window, before the thread and the process end
 _UNASKED_PATIENCE = 1.0  # at exit, for reports that nobody asked for
 
 
@@ -33,11 +37,14 @@ class Reporter:
         self._plugins = plugins
         self._queue: queue.SimpleQueue[Capture | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._is_live = False
         self._patience = self._closed_at = float("inf")
         self._last_stamp = 0
 
     def start(self) -> None:
-        self._thread = start_thread("reports", self._work)
+        self._is_live = True
 
     def has_room(self) -> bool:
         if self._queue.qsize() >= _MAX_BACKLOG:
@@ -49,17 +56,21 @@ class Reporter:
         if window.has_folder:
             with contextlib.suppress(OSError):
                 window.save()
-            self._queue.put(window)
+            with self._lock, contextlib.suppress(RuntimeError):  # with no thread to be had, it is salvaged at exit
+                self._queue.put(window)
+                self._thread = self._thread or start_thread("reports", self._work)
 
     def close(self, patience: float) -> None:
         """After the deadline, captures are published as they are, and their reports are left for `make`."""
         self._patience, self._closed_at = min(patience, self._patience), time.monotonic()
         self._queue.put(None)
-        assert self._thread
-        self._thread.join(_UNASKED_PATIENCE + 0.5)
-        if self._thread.is_alive():
-            say(f"waiting up to {self._patience:g} s for the profilers' reports that were asked for.")
-            self._thread.join(patience + 5)
+        if thread := self._thread:
+            thread.join(_UNASKED_PATIENCE + 0.5)
+            if thread.is_alive():
+                say(f"waiting up to {self._patience:g} s for the profilers' reports that were asked for.")
+                thread.join(patience + 5)
+        with contextlib.suppress(OSError):
+            (self._writer.folder / layout.CAPTURES).rmdir()
 
     def give_up(self) -> None:
         """Safe in a signal handler."""
@@ -93,11 +104,22 @@ class Reporter:
         except OSError as error:
             self._writer.cannot_write(error)
 
+    def end_process(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with contextlib.suppress(OSError), process:
+                os.killpg(process.pid, signal.SIGKILL)
+
     def _work(self) -> None:
-        while window := self._queue.get():
-            self.make(window)
-        with contextlib.suppress(OSError):
-            (self._writer.folder / layout.CAPTURES).rmdir()
+        while True:
+            with contextlib.suppress(queue.Empty):
+                while window := self._queue.get(timeout=_LINGER):
+                    self.make(window)
+            self.end_process()
+            with self._lock:
+                if self._queue.empty():
+                    self._thread = None
+                    return
 
     def _is_late(self, window: Capture) -> bool:
         patience = self._patience if window.is_awaited else min(self._patience, _UNASKED_PATIENCE)
@@ -115,24 +137,39 @@ class Reporter:
         return problem != late
 
     def _run(self, window: Capture, report: dict[str, Any], late: str) -> str | None:
-        job = window.folder / ".job.json"
-        job.write_bytes(layout.encode(report | {"trainer": os.getpid()}))
-        with (window.folder / ".output").open("w+b") as output:
-            command = [sys.executable, "-X", "utf8", "-P", "-m", report_process.__name__, str(job)]
-            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            process = start_behind(command, niceness=10, env=child_environment(), **streams)
+        job, output_file = window.folder / ".job.json", window.folder / report_process.OUTPUT
+        job.write_bytes(layout.encode(report))
+        with output_file.open("w+b") as output:
             limit = time.monotonic() + _REPORT_TIME_LIMIT
-            while process.poll() is None:
-                if self._is_late(window) or time.monotonic() > limit:
-                    os.killpg(process.pid, signal.SIGKILL)
-                    process.wait()
-                    return late if self._is_late(window) else f"took over {_REPORT_TIME_LIMIT:.0f} s"
-                time.sleep(0.03)
+            status = self._ask(job, lambda: self._is_late(window) or time.monotonic() > limit)
+            if status is None:
+                return late if self._is_late(window) else f"took over {_REPORT_TIME_LIMIT:.0f} s"
             output.seek(max(output.seek(0, os.SEEK_END) - 500, 0))
             last_line = output.read().decode(errors="replace").strip().rpartition("\n")[2]
         job.unlink()
-        (window.folder / ".output").unlink()
-        return f"failed: {last_line or f'exit status {process.returncode}'}" if process.returncode else None
+        output_file.unlink()
+        return f"failed: {last_line or f'exit status {status}'}" if status else None
+
+    def _ask(self, job: Path, is_overdue: Callable[[], bool]) -> int | None:
+        """The report's exit status, or None if it was cut short."""
+        if self._process is None:
+            command = [sys.executable, "-X", "utf8", "-P", "-m", report_process.__name__, str(os.getpid())]
+            streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+            self._process = start_behind(command, niceness=10, env=child_environment(), bufsize=0, **streams)
+        process, answers = self._process, select.poll()
+        assert process.stdin
+        assert process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(json.dumps(str(job)).encode() + b"\n")
+        answers.register(process.stdout)
+        while not answers.poll(100):
+            if is_overdue():
+                self.end_process()
+                return None
+        if answer := process.stdout.readline():
+            return int(answer)
+        self.end_process()
+        return process.returncode or 1
 
     def _name(self, window: Capture, path: Path) -> str:
         # One folder for a window's ranks and `worker.digits.name` files: what TensorBoard and HTA expect.
@@ -148,7 +185,7 @@ class Reporter:
                 continue
             copy_atomically(path, target, link=True)
             artifact = self._record.list_artifact(key, window.plugin, window.stage, window.last_step)
-            if self._thread:  # or the process is dead, and these plugins never started
+            if self._is_live:  # or the process is dead, and these plugins never started
                 self._plugins.call("on_artifact", artifact=artifact)
             if window.output_dir:
                 self._copy(target, window.output_dir / self._name(window, path))

@@ -8,13 +8,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from fkat_core._engine.progress import Progress
-from fkat_core._engine.thinning import Point, Thinner
+from fkat_core._engine.thinning import WHOLE, Point, Thinner
+from fkat_core._events import Stage
 from fkat_core._plugins.guard import Plugins
 from fkat_core._store.record import Record
 from fkat_core._system.scalars import Scalars
 from fkat_core._system.signals import reraise_if_from_handler
 
 _BACKLOG = 100_000  # values, should the background thread get no turn
+_STEADY_RATE = 0.02  # seconds between readings of a learning rate that has long been the same
 _ON_A_DEVICE = 0.2  # seconds between copies of what is logged, as each costs a launch
 
 
@@ -25,37 +27,51 @@ class Curves:
         self._progress = progress
         self._record = record
         self._plugins = plugins
-        self._scalars = Scalars()
-        self._values: deque[tuple[int, str, float, float]] = deque(maxlen=_BACKLOG * is_on)
+        self._scalars = Scalars(self._arrived)
+        self._values: deque[tuple[str, Point]] = deque(maxlen=_BACKLOG * is_on)
         self._optimizer: weakref.ref[Any] | None = None
         self._rate: object = None
-        self._loss: Point | None = None  # of a step that may have further batches
+        self._last_rate: object = None
+        self._same_rates = 0
+        self.rate_due = 0.0
+        self._last_finite: float | None = None
+        self._open_loss: list[Point] = []  # of a step that may have further batches
         self._collect_at = self._copy_at = 0.0
         self._thinners: dict[str, Thinner] = defaultdict(Thinner)
         self._lock = threading.Lock()
 
-    def forget_optimizer(self) -> None:
+    def stage_started(self, stage: Stage) -> None:
         self._optimizer = None
+        if stage == "train":
+            self._last_finite = None
 
-    def note_rate(self) -> None:
+    def note_rate(self, now: float) -> None:
         """As an update begins, and so before a scheduler has moved on."""
         try:
             if (optimizer := self._optimizer() if self._optimizer else None) is None:
                 optimizer = self._progress.bridge.optimizers[0]  # type: ignore[union-attr]
                 self._optimizer = weakref.ref(optimizer)
-            self._rate = optimizer.param_groups[0]["lr"]
+            self._rate = rate = optimizer.param_groups[0]["lr"]
+            self._same_rates = self._same_rates + 1 if rate is self._last_rate else 0
+            self._last_rate, self.rate_due = rate, now + _STEADY_RATE * (self._same_rates > WHOLE)
         except Exception as error:  # there is no optimizer, or it is not torch's
             reraise_if_from_handler(error)
 
     def end_batch(self, step: int, loss: Any) -> None:
-        """Of training."""
-        if loss is not None:
-            self._scalars.read(loss, self._add_loss, step, "loss")
-        if (rate := self._rate) is not None:
-            self._rate = None
-            self._scalars.read(rate, self._add, step, "lr")
-        if self._scalars.are_on_their_way and (now := time.monotonic()) > self._collect_at:
-            self._collect_at = now + _ON_A_DEVICE
+        """Of training. The usual case, a finite loss and a plain rate, takes no further call."""
+        rate, self._rate, now = self._rate, None, time.time()
+        if loss is not None and (number := self._scalars.read(loss, step, "loss")) is not None:
+            if number - number == 0:
+                self._last_finite = number
+                self._values.append(("loss", (step, now, number)))
+            else:
+                self._arrived(step, "loss", number)
+        if type(rate) is float:
+            self._values.append(("lr", (step, now, rate)))
+        elif rate is not None:
+            self._read(rate, step, "lr")
+        if self._scalars.are_on_their_way and abs(now - self._collect_at) > _ON_A_DEVICE:
+            self._collect_at = now
             self._scalars.collect()
 
     def add_logged(self, values: Mapping[str, Any], is_routine: bool) -> None:
@@ -64,7 +80,7 @@ class Curves:
             self._copy_at = now + _ON_A_DEVICE
         for name, value in values.items():
             if name not in ("loss", "lr") and (may_copy or getattr(value, "is_cpu", True)):
-                self._scalars.read(value, self._add, step, name)
+                self._read(value, step, name)
         if not is_routine:
             self._scalars.collect()
 
@@ -74,37 +90,40 @@ class Curves:
 
     def write(self, is_last: bool = False) -> None:
         with self._lock:
-            kept: list[tuple[str, Point]] = []
+            series: dict[str, list[Point]] = defaultdict(list)
             for _ in range(len(self._values)):
-                step, name, at, value = self._values.popleft()
-                point: Point | None = Point(step, at, value)
-                if name == "loss":
-                    point = self._add_up(Point(step, at, value))
-                kept += [(name, one) for one in self._thinners[name].add(point)] if point else []
-            is_whole = not self._scalars.are_on_their_way and not self._values
-            if (loss := self._loss) and (is_last or (is_whole and loss.step <= self._progress.training.step)):
-                self._loss = None
-                kept += [("loss", one) for one in self._thinners["loss"].add(loss)]
+                name, point = self._values.popleft()
+                series[name].append(point)
+            series["loss"] = self._add_up(series["loss"], is_last)
+            kept = [(name, one) for name, points in series.items() for one in self._thinners[name].add(points)]
             if is_last:
                 kept += [(name, one) for name, thinner in self._thinners.items() for one in thinner.flush()]
             lines: dict[int, tuple[float, dict[str, float]]] = {}
-            for name, one in sorted(kept, key=lambda pair: pair[1].time):
-                lines.setdefault(one.step, (one.time, {}))[1][name] = float(f"{one.value:.7g}")
+            for name, (step, at, value) in sorted(kept, key=lambda pair: pair[1][1]):
+                lines.setdefault(step, (at, {}))[1][name] = float(f"{value:.7g}")
             for step, (at, values) in lines.items():
                 self._record.add_automatic_metrics(values, step, at)
 
-    def _add_up(self, batch: Point) -> Point | None:
-        """Frameworks divide each accumulated batch's loss by their number. Returns the step that this one follows."""
-        before, self._loss = self._loss, batch
-        if before and before.step == batch.step:
-            self._loss = batch._replace(value=before.value + batch.value)
-            return None
-        return before
+    def _add_up(self, batches: list[Point], is_last: bool) -> list[Point]:
+        """Frameworks divide each accumulated batch's loss by their number. Returns the steps that are complete."""
+        steps, self._open_loss = self._open_loss, []
+        for batch in batches:
+            if steps and steps[-1][0] == batch[0]:
+                steps[-1] = *batch[:2], steps[-1][2] + batch[2]
+            else:
+                steps.append(batch)
+        is_whole = bool(steps) and steps[-1][0] <= self._progress.training.step
+        if steps and not is_last and (not is_whole or self._scalars.are_on_their_way or self._values):
+            self._open_loss = [steps.pop()]
+        return steps
 
-    def _add(self, step: int, name: str, value: float) -> None:
-        self._values.append((step, name, time.time(), value))
+    def _read(self, value: Any, step: int, name: str) -> None:
+        if (number := self._scalars.read(value, step, name)) is not None:
+            self._arrived(step, name, number)
 
-    def _add_loss(self, step: int, name: str, value: float) -> None:
-        self._values.append((step, name, time.time(), value))
-        if self._plugins.on_loss:
-            self._plugins.on_loss(step, value)
+    def _arrived(self, step: int, name: str, value: float) -> None:
+        self._values.append((name, (step, time.time(), value)))
+        if name == "loss" and value - value == 0:
+            self._last_finite = value
+        elif name == "loss":
+            self._plugins.call("on_non_finite_loss", step=step, loss=value, last_finite=self._last_finite)

@@ -128,7 +128,7 @@ class Driver:
         self._shared.values[shared_state.IDLE] = False
         self._switch()
         self._outcome.stage_started(stage)
-        self._curves.forget_optimizer()
+        self._curves.stage_started(stage)
         self._plugins.call("on_stage_start", stage=stage)
         self.start_epoch()
 
@@ -201,8 +201,8 @@ class Driver:
         shared[shared_state.PHASE] = _PHASE_INDEX[phase]
         shared[shared_state.SINCE] = self._since = now
         progress.phase = phase
-        if phase == "optimizer":
-            self._curves.note_rate()
+        if phase == "optimizer" and now >= self._curves.rate_due:
+            self._curves.note_rate(now)
         for watcher in self._plugins.phase_watchers:
             watcher(phase)
 
@@ -221,8 +221,8 @@ class Driver:
         count = progress.count
         if not count.code:
             self._curves.end_batch(count.step + 1, loss)
-        if plugins.on_batch:
-            plugins.on_batch(batch, loss)
+        if plugins.on_batch.all:
+            plugins.on_batch.call(self._since, batch, loss)
         done = self._next_batch() if progress.profiled else None
         if done:
             self._flags |= steps.PROFILED
@@ -234,8 +234,8 @@ class Driver:
         if done:
             self._scheduler.after_batch(done, self._next_batch())
         if record:
-            if plugins.on_step:
-                plugins.on_step(steps.to_step(record))
+            if plugins.on_step.all:
+                plugins.on_step.call(self._since, steps.to_step(record))
             agreement = self._requests.agreement
             if not count.code:
                 agreement.position = (agreement.position >> _BATCH_BITS + _PASS_BITS) + 1 << _BATCH_BITS + _PASS_BITS

@@ -54,7 +54,7 @@ class Requests:
         self._stacks_awaited: list[tuple[str, Path, float]] = []
 
     def start(self, timers: Timers) -> None:
-        self.timer = timers.start("requests", _POLL_INTERVAL, self._poll)
+        self.timer = timers.start("requests", _POLL_INTERVAL, self._poll, own_thread=False)
         self.agreement.wake = self.timer.trigger
         self.agreement.poll()
 

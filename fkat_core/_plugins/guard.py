@@ -3,12 +3,14 @@
 import contextvars
 import functools
 import inspect
+import math
 import operator
 import types
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+import attrs
 import pluggy
 
 from fkat_core import hookspecs
@@ -43,13 +45,17 @@ class Plugin:
         self.failed = False
         self._complaints = complaints
         self._offered = offered
-        instance = loaded.instantiate()
+        self._instance = instance = loaded.instantiate()
         self.exclusive: Iterable[str] | None = getattr(instance, "exclusive", None)
         self.is_tracker = bool(getattr(instance, "is_tracker", False))
         self._hooks = {
             name: (function, _arguments(name, function, marks), marks)
             for name, (function, marks) in hook_functions(instance).items()
         }
+
+    @property
+    def has_destination(self) -> bool:
+        return bool(getattr(self._instance, "has_destination", True))
 
     def implements(self, hook: str) -> bool:
         return hook in self._hooks
@@ -138,9 +144,7 @@ class Plugins:
     """`offered` are the arguments that every call passes, which is how plugins get `run`."""
 
     def __init__(self, loaded: Iterable[Loaded], complaints: Complaints, offered: Mapping[str, object]) -> None:
-        self.on_batch: Callable[..., None] | None = None
-        self.on_step: Callable[..., None] | None = None
-        self.on_loss: Callable[..., None] | None = None
+        self.on_batch, self.on_step = Listeners(), Listeners()
         self.phase_watchers: tuple[Callable[[Phase], object], ...] = ()
         self._offered = offered
         manager = pluggy.PluginManager("fkat")
@@ -180,32 +184,66 @@ class Plugins:
 
     def start(self) -> None:
         self.call("on_start")
-        self.on_batch, self.on_step, self.on_loss = map(self._direct_caller, ("on_batch", "on_step", "on_loss"))
+        active = {plugin.name: plugin for plugin in self.active()}
+        for hook, listeners in (("on_batch", self.on_batch), ("on_step", self.on_step)):
+            caller = getattr(self.hook, hook)
+            names = [found.plugin_name for found in reversed(caller.get_hookimpls())]
+            hooks = [
+                Listener(active[n], hook, *active[n].bound(hook, caller.spec.argnames)) for n in names if n in active
+            ]
+            listeners.run, listeners.all = self._offered["run"], (*hooks, *listeners.all)
 
-    def _direct_caller(self, hook: str) -> Callable[..., None] | None:
-        """For the step path: calls the hook in pluggy's order, at a fifth of its cost. None if nobody listens."""
-        caller, active = getattr(self.hook, hook), {plugin.name: plugin for plugin in self.active()}
-        names = [found.plugin_name for found in reversed(caller.get_hookimpls())]
-        listeners = [(active[n], *active[n].bound(hook, caller.spec.argnames)) for n in names if n in active]
+    def watch_batches(self, function: Callable[[Any, Any], float | None]) -> Callable[[], None]:
+        pick, listeners = operator.itemgetter(1, 2), self.on_batch
+        listeners.all += (watcher := Listener(_caller_of("watch_batches"), "run.watch_batches", function, pick, True),)
 
-        def call(*arguments: object) -> None:
-            for plugin, function, pick in listeners:
-                if plugin.active:
-                    token = calling.set(plugin)
-                    try:
-                        function(*pick(arguments))
-                    except (Exception, SystemExit) as error:
-                        plugin.handle(hook, error)
-                    finally:
-                        calling.reset(token)
+        def stop() -> None:
+            listeners.all = tuple(one for one in listeners.all if one is not watcher)
 
-        return functools.partial(call, self._offered["run"]) if listeners else None
+        return stop
+
+
+@attrs.define(eq=False)
+class Listener:
+    plugin: Plugin
+    where: str
+    function: Callable[..., Any]
+    pick: Callable[[Any], Any]
+    may_rest: bool = False
+    due: float = -math.inf
+
+
+class Listeners:
+    """Of a hook on the step path. They are called in pluggy's order, at a fifth of its cost."""
+
+    def __init__(self) -> None:
+        self.run: object = None
+        self.all: tuple[Listener, ...] = ()
+
+    def call(self, now: float, *given: object) -> None:
+        arguments = self.run, *given
+        for listener in self.all:
+            if now >= listener.due and (plugin := listener.plugin).active:
+                token = calling.set(plugin)
+                try:
+                    rest = listener.function(*listener.pick(arguments))
+                    if listener.may_rest and rest:
+                        listener.due = now + rest
+                except (Exception, SystemExit) as error:
+                    plugin.handle(listener.where, error)
+                finally:
+                    calling.reset(token)
+
+
+def _caller_of(service: str) -> Plugin:
+    if (plugin := calling.get()) is None:
+        raise RuntimeError(f"run.{service} is for plugins, and is called from one of their hooks")
+    return plugin
 
 
 def as_calling_plugin(service: str, function: Callable[..., object]) -> tuple[str, Callable[..., object]]:
     """The name of the plugin whose code is running, and the function behind its guard."""
-    if (plugin := calling.get()) is None:
-        raise RuntimeError(f"run.{service} is for plugins, and is called from one of their hooks")
+    plugin = _caller_of(service)
     return plugin.name, lambda *arguments: plugin.active and plugin.guard(f"run.{service}", function, *arguments)
 
 

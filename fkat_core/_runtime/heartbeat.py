@@ -8,14 +8,16 @@ from fkat_core._engine.step_times import StepTimes
 from fkat_core._store import layout
 from fkat_core._store.record import Record
 from fkat_core._system import processes
-from fkat_core._system.shared_state import HEARTBEAT, WANT_STACKS, SharedState
+from fkat_core._system.shared_state import HEARTBEAT, SINCE, WANT_STACKS, SharedState
 from fkat_core._system.signals import Signals, StackDumps
 from fkat_core._system.stacks import stack_of
 from fkat_core._system.timers import Timers
 from fkat_core._text.messages import say
 from fkat_core._text.units import format_seconds
 
-_INTERVAL = 0.25
+_INTERVAL, _STEADY_INTERVAL = 0.25, 1.0
+_STEADY_AFTER = 30.0
+_STEADY_GROWTH = 1.02  # of memory, from one beat to the next
 _STATE_INTERVAL = 10.0
 
 
@@ -33,10 +35,13 @@ class Heartbeat:
         self._signals = signals
         self._keeps_stack = False
         self._state_due = time.monotonic() + _STATE_INTERVAL
+        self._steady_at = time.monotonic() + _STEADY_AFTER
+        self._last_mark = 0.0
 
     def start(self, timers: Timers) -> None:
         self.dumps.open()
         self._progress.rss = processes.resident_bytes()
+        self._timers = timers
         self.timer = timers.start("heartbeat", _INTERVAL, self._tick)
 
     def how_to_dump_stacks(self) -> dict[str, int | None]:
@@ -51,7 +56,12 @@ class Heartbeat:
 
     def _tick(self) -> None:
         self._shared.values[HEARTBEAT] = now = time.monotonic()
-        self._progress.rss = processes.resident_bytes()
+        rss_before, self._progress.rss = self._progress.rss, processes.resident_bytes()
+        mark_before, self._last_mark = self._last_mark, self._shared.values[SINCE]
+        # A job that stands still or grows may be about to need a fresh stack.
+        is_steady = self._last_mark != mark_before and self._progress.rss < _STEADY_GROWTH * rss_before
+        is_steady &= not self._timers.free_shared_thread() and now > self._steady_at
+        self.timer.interval = _STEADY_INTERVAL if is_steady else _INTERVAL
         self._signals.poll()
         if self._keeps_stack:
             self.keep_last_stack()

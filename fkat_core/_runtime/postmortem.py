@@ -139,6 +139,7 @@ class _ReopenedRun(Run):
         return {sink.name: missing.get(sink.name) for sink in sinks if sink.active or sink.failed}
 
     def close(self) -> None:
+        self._session.reporter.end_process()
         self._session.writer.close()
         self._session.shared.close()
 

@@ -195,11 +195,23 @@ class RunServices:
 
     # Services for plugins
 
-    def every(self, seconds: float, function: Callable[[], object]) -> Timer:
-        """Call a function on a clock, on its own thread, until the run ends or the plugin fails."""
+    def every(self, seconds: float, function: Callable[[], object], own_thread: bool = True) -> Timer:
+        """Call a function on a clock, until the run ends or the plugin fails.
+
+        Without `own_thread` it takes turns with other timers on one thread, which costs less. A call may then come
+        up to 1.3 s late, and on another thread than the last, as one that is slow or stuck gets its own.
+        """
         name, guarded = as_calling_plugin("every", function)
-        self._session.timers.of_plugins.append(timer := self._session.timers.start(name, seconds, guarded))
+        timers = self._session.timers
+        timers.of_plugins.append(timer := timers.start(name, seconds, guarded, own_thread))
         return timer
+
+    def watch_batches(self, function: Callable[[Any, Any], float | None]) -> Callable[[], None]:
+        """Like `on_batch`, with the batch and the loss, but only until the result is called.
+
+        The function may return a number of seconds, for which it is then left out.
+        """
+        return self._session.plugins.watch_batches(function)
 
     def watch_phases(self, function: Callable[[Phase], object]) -> Callable[[], None]:
         """Call a function on the training thread as each phase begins. Every step pays, until the result is called."""

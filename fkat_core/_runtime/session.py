@@ -85,7 +85,8 @@ class Session:
         if self.scheduler.waits_for_tags:
             self.publisher.watch_tags(_TAG_INTERVAL)
         if self.has_spread:
-            self.timers.of_plugins.append(self.timers.start("spread", spread.INTERVAL, self.log_spread))
+            timer = self.timers.start("spread", spread.INTERVAL, self.log_spread, own_thread=False)
+            self.timers.of_plugins.append(timer)
         self.publisher.start(on_tags=self.requests.tracker_has if self.place.rank == 0 else None)
 
     @property

@@ -37,6 +37,7 @@ class Shutdown:
         outcome.close(left_at)
         for timer in session.timers.of_plugins:
             timer.cancel()
+        session.timers.free_shared_thread(at_once=True)  # the heartbeat will stop, and requests have to go on
         session.heartbeat.step_times.log()
         session.curves.write(is_last=True)
         session.provenance.finish()

@@ -8,7 +8,6 @@ from typing import Any
 from fkat_core._system.accelerator import is_capturing
 from fkat_core._system.signals import reraise_if_from_handler
 
-Receiver = Callable[[int, str, float], None]
 _GROUP = 32
 
 
@@ -18,26 +17,24 @@ class Scalars:
     All of it is for the training thread, and the order is kept for each device.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, receiver: Callable[[int, str, float], None]) -> None:
+        self._receiver = receiver
         self.are_on_their_way = False
-        self._copies: list[tuple[Receiver, int, str, Any]] = []
+        self._copies: list[tuple[int, str, Any]] = []
         self._device: Any = None
-        self._in_flight: deque[tuple[Any, list[tuple[Receiver, int, str, Any]]]] = deque()
+        self._in_flight: deque[tuple[Any, list[tuple[int, str, Any]]]] = deque()
 
-    def read(self, value: Any, receiver: Receiver, step: int, name: str) -> None:
-        """A tensor of several values stands for their mean. What is no number is passed over."""
+    def read(self, value: Any, step: int, name: str) -> float | None:
+        """None for what is no number, or goes to the receiver later. A tensor of several stands for their mean."""
         try:
             if not hasattr(value, "is_cpu"):
-                number = float(value)
-            elif value.is_cpu:
-                number = float(value.item() if value.numel() == 1 else value.detach().double().mean())
-            else:
-                self._copy(value, receiver, step, name)
-                return
+                return float(value)
+            if value.is_cpu:
+                return float(value.item() if value.numel() == 1 else value.detach().double().mean())
+            self._copy(value, step, name)
         except Exception as error:
             reraise_if_from_handler(error)
-        else:
-            receiver(step, name, number)
+        return None
 
     def collect(self) -> None:
         """Pass on the copies that have arrived."""
@@ -48,14 +45,14 @@ class Scalars:
                 self._copies = []
                 self._in_flight.append((sys.modules["torch"].cuda.current_stream(self._device).record_event(), copies))
             while self._in_flight and self._in_flight[0][0].query():
-                for receiver, step, name, copy in self._in_flight.popleft()[1]:
-                    receiver(step, name, float(copy.item()))
+                for step, name, copy in self._in_flight.popleft()[1]:
+                    self._receiver(step, name, float(copy.item()))
         except Exception as error:  # a fault of the device, which the job will meet in a call of its own
             reraise_if_from_handler(error)
             self._in_flight.clear()
         self.are_on_their_way = bool(self._in_flight)
 
-    def _copy(self, tensor: Any, receiver: Receiver, step: int, name: str) -> None:
+    def _copy(self, tensor: Any, step: int, name: str) -> None:
         if not tensor.is_cuda or is_capturing():
             return
         tensor = tensor.detach()
@@ -64,6 +61,6 @@ class Scalars:
         if self._copies and tensor.device != self._device:
             self.collect()
         self._device, self.are_on_their_way = tensor.device, True
-        self._copies.append((receiver, step, name, scalar.to("cpu", non_blocking=True)))
+        self._copies.append((step, name, scalar.to("cpu", non_blocking=True)))
         if len(self._copies) >= _GROUP:
             self.collect()

@@ -1,42 +1,127 @@
 """Work that repeats on a clock, off the training thread."""
 
+# ruff: noqa: SLF001  (a lane and its timers are one mechanism)
+
+import contextlib
+import math
 import threading
+import time
 from collections.abc import Callable
 
 from fkat_core._system.threads import start_thread
 from fkat_core._text.messages import describe
+
+_GRID = 0.5  # timers whose intervals are multiples of this are due together, and so share a wake-up
+_SLOW = 0.2
 
 
 class Timer:
     """Calls a function every `interval` seconds, which may be changed, on a thread with the id `native_id`."""
 
     def __init__(
-        self, name: str, interval: float, function: Callable[[], object], on_wake: Callable[[], object]
+        self,
+        name: str,
+        interval: float,
+        function: Callable[[], object],
+        on_wake: Callable[[], object],
+        shared: "_Lane | None" = None,
     ) -> None:
         self.interval = interval
-        self._calls = on_wake, function
-        self._wake = threading.Event()
-        self._cancelled = False
-        self._thread = start_thread(name, self._loop)
-        self.native_id = self._thread.native_id
+        self._name, self._function = name, function
+        self._lane = shared or _Lane(name, on_wake, is_shared=False)
+        self._due = time.monotonic() + interval
+        self._is_triggered = self._is_cancelled = self._is_taken = self._was_slow = False
+        self._calling = threading.RLock()
+        self._lane.add(self)
+
+    @property
+    def native_id(self) -> int | None:
+        return self._lane.thread.native_id if self._lane.thread else None
 
     def trigger(self) -> None:
         """Make the next call now. Returns at once."""
-        self._wake.set()
+        self._is_triggered = True
+        self._lane.wake.set()
 
     def cancel(self) -> None:
         """Make no more calls. Waits up to two seconds for one that is under way."""
-        self._cancelled = True
-        self._wake.set()
-        if self._thread is not threading.current_thread():
-            self._thread.join(2)
+        self._is_cancelled = True
+        if is_idle := self._calling.acquire(timeout=2):
+            self._calling.release()
+        self._lane.remove(self, patience=2 * is_idle)
 
-    def _loop(self) -> None:
-        while not self._cancelled:
-            self._wake.wait(min(self.interval, threading.TIMEOUT_MAX))
-            self._wake.clear()
-            for call in () if self._cancelled else self._calls:
-                call()
+    def _call(self) -> None:
+        began = time.monotonic()
+        with self._calling:
+            if not self._is_cancelled:
+                self._function()
+        now = time.monotonic()
+        self._due, self._was_slow = now + self.interval, now - began > _SLOW
+        if self.interval and self.interval % _GRID == 0 and self._lane.is_shared:
+            self._due = round(self._due / _GRID) * _GRID
+        self._is_taken = False
+        if threading.current_thread() is not self._lane.thread:
+            self._lane.wake.set()
+
+
+class _Lane:
+    """A thread that calls some timers in turn, for as long as there are any."""
+
+    def __init__(self, name: str, on_wake: Callable[[], object], is_shared: bool) -> None:
+        self.is_shared = is_shared
+        self.thread: threading.Thread | None = None
+        self.wake = threading.Event()
+        self.busy_since = math.inf
+        self._name, self._on_wake = name, on_wake
+        self._timers: list[Timer] = []
+        self._lock = threading.Lock()
+
+    def add(self, timer: Timer) -> None:
+        with self._lock:
+            self._timers = [*self._timers, timer]
+            if len(self._timers) == 1:
+                self.thread = start_thread(self._name, self._serve)
+        self.wake.set()
+
+    def remove(self, timer: Timer, patience: float) -> None:
+        with self._lock:
+            self._timers = [other for other in self._timers if other is not timer]
+            last = None if self._timers else self.thread
+        self.wake.set()
+        if last and last is not threading.current_thread():
+            last.join(patience)
+
+    def replace_thread(self) -> None:
+        """The old one ends when its call does."""
+        with self._lock, contextlib.suppress(RuntimeError):  # no more threads are to be had
+            self.thread, self.busy_since = start_thread(self._name, self._serve), math.inf
+
+    def _serve(self) -> None:
+        with self._lock:  # until `thread` is set
+            me = threading.current_thread()
+        while self.thread is me and self._timers:
+            free = [timer for timer in self._timers if not timer._is_taken]
+            due = min([0.0 if timer._is_triggered else timer._due for timer in free], default=math.inf)
+            self.wake.wait(min(due - time.monotonic(), threading.TIMEOUT_MAX))
+            if self.thread is not me or not self._timers:
+                return
+            self.wake.clear()
+            self._on_wake()
+            now = time.monotonic()
+            for timer in free:
+                if self.thread is me and (timer._is_triggered or timer._due <= now):
+                    self._take(timer)
+
+    def _take(self, timer: Timer) -> None:
+        timer._is_taken, timer._is_triggered = True, False
+        if timer._was_slow and self.is_shared:
+            with contextlib.suppress(RuntimeError):
+                start_thread(timer._name, timer._call)
+                return
+        self.busy_since = began = time.monotonic()
+        timer._call()
+        if self.busy_since == began:
+            self.busy_since = math.inf
 
 
 class Timers:
@@ -46,15 +131,24 @@ class Timers:
         self.wake_watchers: list[Callable[[], object]] = []
         self.of_plugins: list[Timer] = []
         self._blame = blame
+        self._shared = _Lane("timers", self._woke, is_shared=True)
+        self._busy_since = math.inf
 
-    def start(self, name: str, interval: float, function: Callable[[], object]) -> Timer:
+    def start(self, name: str, interval: float, function: Callable[[], object], own_thread: bool = True) -> Timer:
         def guarded() -> None:
             try:
                 function()
             except Exception as error:
                 self._blame("core", f"error on its {name} thread: {describe(error)}", error)
 
-        return Timer(name, interval, guarded, self._woke)
+        return Timer(name, interval, guarded, self._woke, None if own_thread else self._shared)
+
+    def free_shared_thread(self, at_once: bool = False) -> bool:
+        """Whether it is in a call. If that is the same as when this was last asked, the other timers get a new one."""
+        before, self._busy_since = self._busy_since, self._shared.busy_since
+        if (is_busy := self._busy_since < math.inf) and (at_once or self._busy_since == before):
+            self._shared.replace_thread()
+        return is_busy
 
     def _woke(self) -> None:
         for watcher in self.wake_watchers:

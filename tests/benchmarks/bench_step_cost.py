@@ -1,78 +1,72 @@
-"""Time added to a tiny Lightning step by fkat with every plugin, beside its peers.
+"""What an observer adds to a tiny step: time on the training thread and beside it, calls and wake-ups.
 
-A shared machine's speed drifts by more than the observers cost. So each has a process of its own, all alive at
-once, and they take turns of forty steps. A figure is the median difference from the unobserved process's turn,
-plus the CPU time of the process's other threads while it runs freely.
+A shared machine's speed drifts by more than observers cost. So each has a process of its own, and on one and the
+same core they take turns of twelve steps. A round's figure is the median difference from the unobserved job's turn.
 """
 
 import contextlib
 import os
 import random
-import socket
+import shutil
 import statistics
-import subprocess
 import sys
-import time
-from pathlib import Path
 
-from harness.jobs import free_port
+from figures import mean_of
+from referee import Job
 
-JOB = Path(__file__).with_name("tiny_fit.py")
-PEERS = Path(__file__).parents[2] / ".venv-peers/bin"
-ROUNDS, TURNS = int(os.environ.get("ROUNDS", 5)), 50
-
-
-def command(observer):
-    if observer == "TraceML":
-        loopback = [f"--{flag}=127.0.0.1" for flag in ("master-addr", "aggregator-host", "aggregator-bind-host")]
-        ports = [f"--master-port={free_port()}", f"--aggregator-port={free_port()}"]
-        return [PEERS / "traceml", "run", *loopback, *ports, JOB]
-    if observer == "fkat":
-        return [sys.executable, "-m", "fkat_core", "run", JOB]
-    return [PEERS / "python" if observer == "fkat 0.1.2" else sys.executable, JOB]
+ROUNDS, TURNS = int(os.environ.get("ROUNDS", 5)), 120
+WARM_UP, FREE_RUN = 8, 6  # seconds
+OBSERVERS = {
+    "lightning": ["nothing again", "empty callback", "DeviceStatsMonitor", "fkat", "TraceML", "fkat 0.1.2"],
+    "loop": ["fkat"],
+    "transformers": ["fkat"],
+}
 
 
-@contextlib.contextmanager
-def started(observer):
-    """Gives a function that has the job take some steps."""
-    with socket.create_server(("127.0.0.1", 0)) as server, open(f"{observer}.log", "w") as log:
-        environment = os.environ | {"OBSERVER": observer, "REFEREE": str(server.getsockname()[1])}
-        environment |= dict.fromkeys(["MLFLOW_DISABLE_TELEMETRY", "AWS_EC2_METADATA_DISABLED", "DO_NOT_TRACK"], "true")
-        server.settimeout(120)
-        with (
-            subprocess.Popen(command(observer), env=environment, stdout=log, stderr=log),
-            server.accept()[0] as connection,
-            connection.makefile("rw") as job,
-        ):
-
-            def take(steps):
-                print(steps, file=job, flush=True)
-                answer = job.readline() or sys.exit(f"{observer} failed:\n{Path(log.name).read_text()[-2000:]}")
-                return [float(word) for word in answer.split()]
-
-            take(300)
-            yield take
+def running_freely(job, is_observed):
+    """For each step, once the default windows and their reports are over."""
+    if not is_observed:
+        job.order("time", 400)
+        return {"beside": 0, "wakeups": 0}
+    job.order("run", WARM_UP)
+    before, steps, after = job.beside(), job.order("run", FREE_RUN), job.beside()
+    return {
+        "beside": (after["seconds"] - before["seconds"]) / steps * 1e6,
+        "wakeups": (after["wakeups"] - before["wakeups"]) / FREE_RUN,
+    }
 
 
-def measure(observers):
-    """An unobserved step, and what each observer adds on the training thread and beside it."""
+def one_round(framework, observers):
     with contextlib.ExitStack() as stack:
-        jobs = {observer: stack.enter_context(started(observer)) for observer in ["nothing", *observers]}
-        time.sleep(8)  # for the reports of fkat's default windows
-        beside = {observer: take(3000)[1] for observer, take in jobs.items()}
-        turns = [{name: jobs[name](40)[0] for name in random.sample(list(jobs), len(jobs))} for _ in range(TURNS)]
-    added = {name: (statistics.median(turn[name] - turn["nothing"] for turn in turns), beside[name]) for name in jobs}
-    return statistics.median(turn["nothing"] for turn in turns), added
+        jobs = {name: Job(framework, name) for name in ["nothing", *observers]}
+        jobs = {name: stack.enter_context(job) for name, job in jobs.items()}
+        found = {}
+        for name, job in jobs.items():
+            found[name] = running_freely(job, "fkat" in name or name == "TraceML") | {"calls": job.order("count", 500)}
+            found[name]["system"] = job.system_calls(500) if shutil.which("strace") else float("nan")
+            os.sched_setaffinity(job.pid, {max(os.sched_getaffinity(0))})
+        turns = [
+            {name: jobs[name].order("time", 12) for name in random.sample([*jobs], len(jobs))} for _ in range(TURNS)
+        ]
+    bare = dict(found["nothing"])
+    for name, figures in found.items():
+        figures["thread"] = statistics.median(turn[name] - turn["nothing"] for turn in turns) * 1e6
+        figures["total"] = figures["thread"] + figures["beside"]
+        figures["calls"] -= bare["calls"]
+        figures["system"] -= bare["system"]
+    return statistics.median(turn["nothing"] for turn in turns) * 1e6, bare["calls"], found
 
 
-observers = sys.argv[1:] or ["empty callback", "fkat", "DeviceStatsMonitor", "TraceML", "fkat 0.1.2"]
-steps, rounds = zip(*(measure(observers) for _ in range(ROUNDS)), strict=True)
-print(f"a step takes {statistics.median(steps):.0f} µs")
-added = {}
-for observer in observers:
-    totals = [sum(found[observer]) for found in rounds]
-    added[observer], beside = statistics.median(totals), statistics.median(found[observer][1] for found in rounds)
-    spread = f"rounds: {min(totals):.0f} to {max(totals):.0f}"
-    print(f"{observer:20} adds {added[observer]:5.0f} µs, {beside:.0f} of them on other threads ({spread})")
-if {"fkat", "TraceML"} <= added.keys():
-    print(f"fkat / TraceML: {added['fkat'] / added['TraceML']:.2f}")
+for framework in sys.argv[1:2] or OBSERVERS:
+    observers = sys.argv[2:] or OBSERVERS[framework]
+    steps, calls, rounds = zip(*(one_round(framework, observers) for _ in range(ROUNDS)), strict=True)
+    print(f"{framework}: a step takes {mean_of(steps)} µs and {calls[0]:.0f} Python calls. Added:")
+    for name in observers:
+        figures = {key: [found[name][key] for found in rounds] for key in rounds[0][name]}
+        print(
+            f"  {name:20}{mean_of(figures['total'])} µs, {mean_of(figures['beside'])} of them beside the step;",
+            f"{mean_of(figures['calls'], 1)} Python calls, {mean_of(figures['system'], 1)} system calls;",
+            f"{mean_of(figures['wakeups'])} wake-ups a second",
+        )
+    if {"fkat", "TraceML"} <= {*observers}:
+        print(f"  fkat / TraceML: {mean_of([one['fkat']['total'] / one['TraceML']['total'] for one in rounds], 2)}")

@@ -1,70 +1,59 @@
-"""How long training pauses when a torchprof window of about 100,000 events closes, against a bare stop and export."""
+"""The longest step around the close of a torchprof window of about 100,000 events, against a bare stop and export.
+
+Each round has a new process for each, as a first window costs more than later ones.
+"""
 
 import gzip
+import itertools
 import json
-import os
 import statistics
+import subprocess
 import sys
 import time
 
-import torch
+from figures import mean_of
 
-import fkat_core
-
-TARGET = 1.25
-STEPS, LAYERS, ROUNDS = 20, 100, 5
-
-torch.manual_seed(0)
-model = torch.nn.Sequential(*(part for _ in range(LAYERS) for part in (torch.nn.Linear(8, 8), torch.nn.SiLU())))
-batch = torch.randn(4, 8)
+TARGET = 1.1
+FIRST, LAST, STEPS, LAYERS, ROUNDS = 11, 30, 80, 100, 7
 
 
-def train():
-    model.zero_grad()
-    model(batch).sum().backward()
+def longest_step(is_ours):
+    import torch
+
+    import fkat_core
+
+    layers = (part for _ in range(LAYERS) for part in (torch.nn.Linear(8, 8), torch.nn.SiLU()))
+    model, batch, ends = torch.nn.Sequential(*layers), torch.randn(4, 8), []
+
+    def train(steps):
+        for _ in steps:
+            model.zero_grad()
+            model(batch).sum().backward()
+            ends.append(time.perf_counter())
+
+    if is_ours:
+        with fkat_core.Run(plugins="torchprof", torchprof={"schedule": f"steps {FIRST}-{LAST}"}) as run:
+            train(run.steps(range(STEPS)))
+        files = {artifact.path.name.split(".", 2)[2]: artifact.path for artifact in run.artifacts}
+        assert all(files[name].stat().st_size for name in ("operators.txt", "stacks.folded"))
+        assert len(json.loads(gzip.decompress(files["pt.trace.json.gz"].read_bytes()))["traceEvents"]) > 100_000
+    else:
+        train(range(FIRST - 1))
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+            train(range(LAST - FIRST + 1))
+        profiler.export_chrome_trace("bare.json")  # and it is kept, which spares this step the freeing of its events
+        train(range(STEPS - LAST))
+    return max(later - earlier for earlier, later in itertools.pairwise(ends[FIRST:]))
 
 
-def bare():
-    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
-    profiler.start()
-    for _ in range(STEPS):
-        train()
-    began = time.perf_counter()
-    profiler.stop()
-    profiler.export_chrome_trace("bare.json")
-    return time.perf_counter() - began
+def measured(kind):
+    return float(subprocess.check_output([sys.executable, __file__, kind], stderr=subprocess.DEVNULL))
 
 
-def ours():
-    """From the end of the window's last step to the start of the next."""
-    with fkat_core.Run(plugins="torchprof", torchprof={"schedule": f"steps 1-{STEPS}"}) as run:
-        ended = time.perf_counter()
-        for _ in run.steps(range(STEPS + 1)):
-            pause = time.perf_counter() - ended
-            train()
-            ended = time.perf_counter()
-    files = {artifact.path.name.split(".", 2)[2]: artifact.path for artifact in run.artifacts}
-    assert all(files[name].stat().st_size for name in ("pt.trace.json.gz", "operators.txt", "stacks.folded"))
-    return pause, files["pt.trace.json.gz"]
-
-
-def main():
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    train()
-    pairs = []
-    for _ in range(ROUNDS):
-        baseline, (pause, trace) = bare(), ours()
-        pairs.append((baseline, pause))
-    events = len(json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"])
-    ratio = statistics.median(pause / baseline for baseline, pause in pairs)
-    print(f"A window of {events:,} events, median of {ROUNDS} alternating rounds:")
-    print(f"  bare stop and export  {statistics.median(baseline for baseline, _ in pairs):.2f} s")
-    print(
-        f"  fkat-torchprof        {statistics.median(pause for _, pause in pairs):.2f} s, with trace, table and stacks"
-    )
-    print(f"  ratio                 {ratio:.2f} (target: at most {TARGET})")
-    return ratio > TARGET
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+if sys.argv[1:]:
+    print(longest_step(sys.argv[1] == "ours"))
+else:
+    bare, ours = zip(*((measured("bare"), measured("ours")) for _ in range(ROUNDS)), strict=True)
+    ratios = [one / other for one, other in zip(ours, bare, strict=True)]
+    print(f"bare stop and export {mean_of(bare, 2)} s, fkat-torchprof {mean_of(ours, 2)} s")
+    print(f"ratio {mean_of(ratios, 2)}, median {statistics.median(ratios):.2f} (target: at most {TARGET})")

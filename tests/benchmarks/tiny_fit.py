@@ -1,57 +1,52 @@
-"""The job of bench_step_cost: a tiny Lightning model with a CSV logger, which takes steps when it is told to."""
+"""The job of the cost benchmarks: under FRAMEWORK and OBSERVER, it takes steps when REFEREE says so."""
 
+import json
 import os
 import socket
 import time
 
-import lightning
-import torch
-from lightning.pytorch.callbacks import DeviceStatsMonitor
-from lightning.pytorch.loggers import CSVLogger
+from harness import tiny_jobs
 
-from harness.tiny import Model, loader, trainer
-
-COLD_STEPS = 25  # for the caches, and for the doctor, which has taken the wait for a pause
+COLD_STEPS = 8  # after a wait, for the caches
 
 
-def callbacks(observer):
-    if observer == "fkat 0.1.2":
+def observers(name):
+    if name == "fkat 0.1.2":
         from fkat.pytorch.callbacks.monitoring import DpSyncMonitor, HardwareStats
         from fkat.pytorch.callbacks.monitoring.dp import EnvDpGroup
         from fkat.pytorch.schedule import Every
 
         return [HardwareStats(schedule=Every(n_batches=1)), DpSyncMonitor(EnvDpGroup(1), Every(n_batches=1))]
-    return {"empty callback": [lightning.Callback()], "DeviceStatsMonitor": [DeviceStatsMonitor()]}.get(observer, [])
+    if name in ("empty callback", "DeviceStatsMonitor"):
+        from lightning.pytorch import callbacks
+
+        return [callbacks.Callback() if name == "empty callback" else callbacks.DeviceStatsMonitor()]
+    return []
 
 
-class Timed(Model):
-    """Each turn is an epoch. It reads how many steps, and answers with the microseconds of one and of other threads."""
+def orders(referee):
+    """Yields after each step. An order is a word and a number, and its answer a line of JSON."""
+    print(os.getpid(), file=referee, flush=True)
+    for word, number in map(json.loads, referee):
+        if word == "run":  # for some seconds
+            answer, end = 0, time.monotonic() + number
+            while time.monotonic() < end:
+                answer += 1
+                yield True
+        elif word == "time":
+            yield from [True] * COLD_STEPS
+            began = time.thread_time()
+            yield from [True] * number
+            answer = (time.thread_time() - began) / number
+        elif word == "count":
+            (counter := tiny_jobs.CallCounter()).start()
+            yield from [True] * number
+            answer = counter.stop().total() / number
+        print(json.dumps(answer), file=referee, flush=True)
+    while True:
+        yield False
 
-    def on_train_epoch_end(self):
-        self.steps = int(referee.readline() or 0)
-        self.trainer.should_stop = not self.steps
 
-    def on_train_batch_start(self, batch, batch_idx):
-        if batch_idx == COLD_STEPS:
-            self.began = clocks()
-        elif batch_idx == COLD_STEPS + self.steps:
-            spent = [(now - then) / self.steps * 1e6 for now, then in zip(clocks(), self.began, strict=True)]
-            print(*spent, file=referee, flush=True)
-            return -1
-        return None
-
-    def training_step(self, batch, batch_idx):
-        return self.loss(batch)
-
-
-def clocks():
-    return time.perf_counter(), time.process_time() - time.thread_time()
-
-
-torch.set_num_threads(1)
-referee = socket.create_connection(("127.0.0.1", int(os.environ["REFEREE"]))).makefile("rw")
-model, observers = Timed(), callbacks(os.environ["OBSERVER"])
-model.steps = int(referee.readline())
-trainer(logger=CSVLogger("csv"), callbacks=observers, devices=1, strategy="auto", max_epochs=-1).fit(
-    model, loader(6000)
-)
+with socket.create_connection(("127.0.0.1", int(os.environ["REFEREE"]))) as connection:
+    train = getattr(tiny_jobs, os.environ["FRAMEWORK"])
+    train(orders(connection.makefile("rw")).__next__, observers(os.environ["OBSERVER"]))

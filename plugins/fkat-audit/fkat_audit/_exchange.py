@@ -38,7 +38,7 @@ class Exchange:
         self._replica: Replica | None = None
         self._is_shared = self._has_news = False
         self._training = self._looks = self._ticks = 0
-        self._timer = run.every(_INTERVAL, self._tick)
+        self._timer = run.every(_INTERVAL, self._tick, own_thread=False)
 
     def begin_training(self) -> None:
         with self._lock:

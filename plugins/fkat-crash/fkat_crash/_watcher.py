@@ -19,7 +19,8 @@ import time
 from typing import Any
 
 TICK = 0.1
-_LONG_TICK = 0.3
+_LONG_TICK, _STEADY_TICK = 0.3, 1.0
+_STEADY_AFTER = 30.0
 SHORTEST_TIMEOUT = 60.0
 SLOW_WORK_TIMEOUT = 540.0  # just under NCCL's ten minutes, after which the evidence would be gone
 COMPILING_TIMEOUT = 1800.0
@@ -84,7 +85,7 @@ class Watcher:
         self._oom_kills = collections.deque([self._count_oom_kills()], maxlen=10)  # one a second
         self._memory = mmap.mmap(target["pulse"], self._size)
         self._hang_limit = HangLimit(options["timeout"])
-        self._seen_alive = 0.0
+        self._seen_alive, self._tick = 0.0, _LONG_TICK
         self._explainer: int | None = None
         self._pidfd: int | None = target["pidfd"]
         self._woken = _wake_when_parent_ends()
@@ -92,10 +93,10 @@ class Watcher:
 
     def watch(self) -> None:
         before = self._state()
-        quiet_since = looked_at = counted_at = time.monotonic()
+        began = quiet_since = looked_at = counted_at = time.monotonic()
         hung_at: dict[str, float] | None = None
         signalled_at, stack, is_mere_idling = None, "", False
-        while not self._wait_for_death(_LONG_TICK):
+        while not self._wait_for_death(self._tick):
             state, now = self._state(), time.monotonic()
             if state["since"] != before["since"] or now - looked_at > 30:  # or we were suspended with the job
                 if hung_at is None:
@@ -138,6 +139,7 @@ class Watcher:
                     self._dump_stacks(now - quiet_since)
                     self._report("overdue", seconds=now - signalled_at)
                     self._kill()
+            self._tick = _STEADY_TICK if quiet_since == now > began + _STEADY_AFTER else _LONG_TICK
             before, looked_at = state, time.monotonic()
         died_at, status = self._time_of_death(), self._exit_status()
         counts = self._oom_kills[0], self._count_oom_kills()
@@ -149,7 +151,7 @@ class Watcher:
     def _is_asked_to_stop(self, stop_signals: int) -> bool:
         """The rank notes every signal that Python handles, such as a DataLoader's SIGCHLD."""
         caught = os.pread(self._target["pulse"], os.fstat(self._target["pulse"]).st_size, self._size)
-        return any(number in caught for number in signal.valid_signals() if stop_signals >> number & 1)
+        return any(stop_signals >> number & 1 for number in set(caught))
 
     def _phase(self, state: dict[str, float]) -> str:
         return str(self._target["phases"][int(state["phase"])])
@@ -238,7 +240,7 @@ class Watcher:
         """Blame goes by this. We may have been starting up, or have had no core, when it happened."""
         state, now = self._state(), time.monotonic()
         last_sign = max(self._seen_alive, state["heartbeat"], state["since"]) or now
-        return time.time() - max(now - last_sign - _LONG_TICK, 0)
+        return time.time() - max(now - last_sign - self._tick, 0)
 
     def _exit_status(self) -> int | None:
         """Only a parent can wait for it. A zombie shows it in /proc and, since Linux 6.15, a pidfd keeps it."""

@@ -1,7 +1,6 @@
 """The doctor's options and hooks."""
 
 from collections.abc import Callable, Mapping
-from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -81,19 +80,15 @@ class Doctor:
             options, ledger = self._options, self._startup.ledger
             evidence = Evidence(run, self._workers, self._device, ledger, options.budget, options.min_pause)
             self._evidence, self._runner = evidence, CheckRunner(run, checks, evidence, self._file)
+            run.watch_batches(evidence.between_steps)
         elif stage == "train":
             self._runner.training_starts()
         self._evidence.stage_starts(stage)
 
     @hookimpl
-    def on_batch(self) -> None:
-        if (evidence := self._evidence) and monotonic() >= evidence.reading_due:
-            evidence.between_steps()
-
-    @hookimpl
-    def on_loss(self, step: int, loss: float) -> None:
+    def on_non_finite_loss(self, step: int, loss: float, last_finite: float | None) -> None:
         if self._evidence:
-            self._evidence.losses.see(step, loss)
+            self._evidence.losses.note(step, loss, last_finite)
 
     @hookimpl
     def on_stage_end(self, run: Run, stage: Stage) -> None:

@@ -13,7 +13,8 @@ from fkat_doctor._evidence.collector import Evidence
 from fkat_doctor._hotspots import HotspotFile, with_users_line
 from fkat_doctor._throttle import FindingThrottle
 
-_QUICKEST, _SLOWEST = 0.1, 1.0
+_QUICKEST, _SLOWEST = 0.1, 5
+_MOST_STEPS_BETWEEN = 100  # or a second's, as a pause is judged by the steps around it, and few are kept
 _LOCK_TIMEOUT = 5.0
 
 
@@ -27,7 +28,7 @@ class CheckRunner:
         self._throttle = FindingThrottle(run)
         self._lock = threading.Lock()
         with self._lock:  # a check needs the timer
-            self._timer = run.every(_QUICKEST, self.check)
+            self._timer = run.every(_QUICKEST, self.check, own_thread=False)
 
     def training_starts(self) -> None:
         if self._evidence.model_has_changed():
@@ -42,7 +43,11 @@ class CheckRunner:
         if not self._lock.acquire(timeout=_LOCK_TIMEOUT):
             return  # the timer is stuck on the network, which must not hold up the job
         try:
-            self._timer.interval = min(max((time.time() - self._evidence.began) / 20, _QUICKEST), _SLOWEST)
+            by_age, by_steps = (
+                (time.time() - self._evidence.began) / 20,
+                _MOST_STEPS_BETWEEN * self._evidence.usual_step,
+            )
+            self._timer.interval = max(by_age, _QUICKEST) if by_age < 1 else int(min(by_age, by_steps, _SLOWEST)) or 1
             has_new_trend = self._evidence.update(final)
             self._throttle.send(self._run_checks({"tick", "trend"} if has_new_trend else {"tick"}, final), final)
             self._file.write_if_due(self._evidence.user_code)

@@ -79,7 +79,7 @@ class DpSync:
         if run.world_size == 1:
             raise StandAside
         self._run = run
-        self._timer = run.every(min(self._options.interval, _FIRST_EXCHANGE), self._tick)
+        self._timer = run.every(min(self._options.interval, _FIRST_EXCHANGE), self._tick, own_thread=False)
 
     @hookimpl
     def on_stage_start(self, run: Run, stage: Stage) -> None:

@@ -1,5 +1,6 @@
 """The samples and tokens in a batch, from shapes alone. It runs on every batch, and never waits for a device."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -16,9 +17,11 @@ _MAX_FIELDS = 16
 
 
 def size_of(batch: Any, depth: int = 0) -> Size:
-    kind = type(batch)
     try:
-        return (_READERS.get(kind) or _choose_reader(batch))(batch, depth)
+        reader = _READERS.get(type(batch)) or _choose_reader(batch)
+        if reader is _sequence and _READERS.get(type(batch[0])) is _array and (size := _array(batch[0], depth))[0]:
+            return size  # inputs and targets, as most batches are
+        return reader(batch, depth)
     except Exception as error:  # a batch can be anything at all
         reraise_if_from_handler(error)
         return _UNKNOWN
@@ -51,9 +54,6 @@ def _mapping(mapping: Any, depth: int) -> Size:
 
 def _sequence(items: Any, depth: int) -> Size:
     first = items[0]
-    reader = _READERS.get(type(first))
-    if reader is _array and (size := _array(first, depth))[0]:
-        return size
     if isinstance(first, str | bytes):
         return len(items), 0
     if _is_detection_batch(items):
@@ -76,10 +76,9 @@ def _first_known(fields: Iterable[Any], depth: int) -> Size:
     return _UNKNOWN
 
 
+@functools.cache
 def _holds_ids(dtype: Any) -> bool:
-    if (verdict := _ID_TYPES.get(dtype)) is None:
-        verdict = _ID_TYPES[dtype] = str(dtype).endswith(("int64", "int32", "uint16"))
-    return verdict
+    return str(dtype).endswith(("int64", "int32", "uint16"))
 
 
 def _choose_reader(batch: Any) -> Callable[[Any, int], Size]:
@@ -127,4 +126,3 @@ def _nothing(batch: Any, depth: int) -> Size:
 
 
 _READERS: dict[type, Callable[[Any, int], Size]] = {}
-_ID_TYPES: dict[Any, bool] = {}

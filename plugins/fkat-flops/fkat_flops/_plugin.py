@@ -108,7 +108,7 @@ class Flops:
             return
         if self._timer is None:
             self._feed, self._all_ranks = run.step_feed(), AllRanks(run, self._options.model_parallel)
-            self._timer = run.every(self._options.interval, lambda: self._tick(run))
+            self._timer = run.every(self._options.interval, lambda: self._tick(run), own_thread=False)
         with self._lock:
             self._meter, meter.at_start = meter, meter.read()
             is_new, self._ends[stage] = stage not in self._ends, self._ends.get(stage, 0)

@@ -52,7 +52,7 @@ class Hardware:
 
                 self._ranges = _nvtx.PhaseRanges(run)
             self._feed = run.step_feed()
-        self._timer = run.every(self._options.interval, lambda: self._sample(run))
+        self._timer = run.every(self._options.interval, lambda: self._sample(run), own_thread=False)
         self._timer.trigger()  # CPU use is a difference, which needs a first reading
 
     @hookimpl

@@ -13,14 +13,16 @@ import fkat_core
 from fkat_core import Driver, Phase, Place, Run, SettingsError, Stage
 from fkat_core.toolkit import patch
 from fkat_lightning._bridge import LightningBridge
+from fkat_lightning._joins import BatchReady, Join
 from fkat_lightning._logged import Logged
+
+_PACKAGES = "lightning.pytorch", "pytorch_lightning"
 
 
 def _callback_classes() -> tuple[type, ...]:
     """Lightning comes as two packages. Importing the one that the script does not use would be waste."""
-    packages = ["lightning.pytorch", "pytorch_lightning"]
-    chosen = [name for name in packages if name in sys.modules]
-    chosen = chosen or [name for name in packages if importlib.util.find_spec(name.partition(".")[0])]
+    chosen = [name for name in _PACKAGES if name in sys.modules]
+    chosen = chosen or [name for name in _PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
     if not chosen:
         raise ImportError("FkatCallback needs lightning or pytorch-lightning, and neither is installed")
     return tuple(importlib.import_module(name).Callback for name in chosen)
@@ -81,7 +83,8 @@ class FkatCallback(Callback):
         self._mark: Callable[[Phase], None] = _ignore
         self._undo = contextlib.ExitStack()
         self._logged = Logged(None)
-        self._is_manual = self._updated = False
+        self._is_manual = False
+        self._update = Join(None)
         self._global_step: int | None = None  # followed only under a strategy that accumulates gradients itself
 
     def __getstate__(self) -> dict[str, Any]:
@@ -164,9 +167,26 @@ class FkatCallback(Callback):
         elif trainer.strategy.handles_gradient_accumulation:
             self._global_step = trainer.global_step
         if type(self) is FkatCallback:
-            # Lightning spends more on calling a hook than we do in one, and passes over those that are None.
-            for idle in ["on_before_zero_grad", *["on_after_backward"] * (not self._is_manual)]:
-                self._undo.enter_context(patch(self, idle, None))
+            self._spare_hooks(trainer, driver)
+
+    def _spare_hooks(self, trainer: Any, driver: Driver) -> None:
+        """Lightning passes over a hook that is None, so where a cheaper join can stand in for one, it does."""
+        precision, spared = trainer.precision_plugin, ["on_before_zero_grad"]
+        joins: dict[str, tuple[Join, Any, str]] = {}
+        if not self._is_manual:
+            spared.append("on_after_backward")
+            progress = getattr(trainer.fit_loop.epoch_loop, "batch_progress", None)
+            joins["on_train_batch_start"] = BatchReady(driver, self._logged), progress, "increment_ready"
+        if not self._is_manual and type(precision).__module__.startswith(_PACKAGES):  # others may call hooks elsewhere
+            joins["on_before_backward"] = Join(functools.partial(driver.mark, "backward")), precision, "pre_backward"
+            self._update.ours = functools.partial(driver.mark, "optimizer")
+            joins["on_before_optimizer_step"] = self._update, precision, "_after_closure"
+        for hook, (join, owner, name) in joins.items():
+            if hasattr(owner, name):
+                self._undo.enter_context(join.onto(owner, name))
+                spared.append(hook)
+        for hook in spared:
+            self._undo.enter_context(patch(self, hook, None))
 
     @_guarded
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -187,12 +207,13 @@ class FkatCallback(Callback):
             self._mark("forward")
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        self._updated = True
+        self._update.has_happened = True
         self._mark("optimizer")
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._driver:
-            updated, self._updated = self._updated or (self._is_manual and not trainer.optimizers), False
+            updated = self._update.has_happened or (self._is_manual and not trainer.optimizers)
+            self._update.has_happened = False
             if self._global_step is not None:  # such a strategy is asked to update after every batch
                 updated, self._global_step = trainer.global_step > self._global_step, trainer.global_step
             try:  # the decorator would cost every step a call
@@ -218,7 +239,7 @@ class FkatCallback(Callback):
             self._mark = sys.modules["torch"].compiler.disable(driver.mark)
 
         def after_update(*_: object) -> None:
-            self._updated = True
+            self._update.has_happened = True
             self._mark("forward")
 
         for optimizer in trainer.optimizers:
@@ -290,41 +311,17 @@ class FkatCallback(Callback):
                 self._driver, self._mark = None, _ignore
 
     def _time_fetches(self, owner: Any, before: str, after: str, loop: Any, undo: bool = True) -> None:
-        """Lightning has no hook for fetching a batch, so we join the calls with which its profiler times that.
-
-        Should they ever go, the wait for input is counted as "other", and all else still works.
-        """
+        """By the calls with which its profiler does. Should they go, the wait for input is counted as "other"."""
         driver = self._driver
         if driver is None or not (hasattr(owner, before) and hasattr(owner, after)):
             return
-        joined = {before: _Both(driver.begin_batch, getattr(owner, before))}
+        joins = {before: Join(driver.begin_batch)}
         if "DataLoaderIter" in type(getattr(loop, "_data_fetcher", None)).__name__:  # the step itself fetches
-            joined[after] = _Both(driver.batch_arrived, getattr(owner, after))
-        for name, call in joined.items():
-            restore = patch(owner, name, call)
+            joins[after] = Join(driver.batch_arrived)
+        for name, join in joins.items():
+            restore = join.onto(owner, name)
             if undo:
                 self._undo.enter_context(restore)
-                self._undo.callback(call.leave)
-
-
-class _Both:
-    """Our call, then Lightning's own. It is pickled as Lightning's alone."""
-
-    __slots__ = ("_ours", "_theirs")
-
-    def __init__(self, ours: Callable[[], object], theirs: Callable[[], object]) -> None:
-        self._ours = ours
-        self._theirs = theirs
-
-    def __call__(self) -> None:
-        self._ours()
-        self._theirs()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Both, (_ignore, self._theirs)
-
-    def leave(self) -> None:
-        self._ours = _ignore
 
 
 def _ignore(*_: object) -> None:

@@ -56,7 +56,6 @@ class Probes:
             self._surround(dataloader.DataLoader, "__iter__", "pass_began", "pass_ready")
             self._surround(torch.optim.Optimizer, "__init__", "optimizer_began", "optimizer_made")
             self._surround(torch.amp.GradScaler, "step", "scaled_update_began", "scaled_update_ended")
-            self._surround(torch.nn.Module, "train", "mode_changing", "mode_changed")
 
     def cover_steps(self) -> None:
         if self._on_step_path:
@@ -69,6 +68,8 @@ class Probes:
         undo.callback(register_optimizer_step_post_hook(_after_update).remove)
         if self.lasting:
             self._surround(dataloader._BaseDataLoaderIter, "__next__", "fetch_began", "fetch_ended", undo)
+            # The Hugging Face Trainer calls it on every module in every step.
+            self._surround(torch.nn.Module, "train", "mode_changing", "mode_changed", undo)
 
     def uncover_steps(self) -> None:
         undo, self._on_step_path = self._on_step_path, None

@@ -44,19 +44,12 @@ class MemProfiler:
         self._between_steps = Recording(run, self._options, self._warn)
         if not run.reopened:
             _marks.listeners.append(self._marked)
+        if self._tracks_fsdp:
+            run.watch_batches(lambda *_: None if self._in_window else self._remove_fsdp_trackers())
 
     @hookimpl
     def on_schedule_fire(self, window: Window) -> contextlib.AbstractContextManager[None] | None:
         return self._record(window) if "torch" in sys.modules else None
-
-    @hookimpl
-    def on_batch(self, batch: Any) -> None:
-        if recording := self._in_window:
-            self._batch_has_ended, self._may_have_ended_late = True, batch is None
-            self._batch.close()
-            self._batch.enter_context(self._record_batch(recording, is_certain=False))
-        elif self._tracks_fsdp:
-            self._remove_fsdp_trackers()
 
     @hookimpl
     def on_finish(self, run: Run) -> None:
@@ -89,6 +82,7 @@ class MemProfiler:
             self._batch.enter_context(self._record_batch(recording, is_certain=True))
             undo.push(self._batch)
             undo.callback(setattr, self, "_in_window", None)
+            undo.callback(self._run.watch_batches(functools.partial(self._next_batch, recording)))
             self._in_window = recording
             yield
         if window.batches and not window.steps and not self._run.crash:
@@ -98,6 +92,11 @@ class MemProfiler:
             self._warn("the job does not use CUDA, so the CUDA options are dropped.")
         _write(recording, window.folder)
         window.report_with(_reports.convert, **self._report_options())
+
+    def _next_batch(self, recording: Recording, batch: Any, loss: Any) -> None:
+        self._batch_has_ended, self._may_have_ended_late = True, batch is None
+        self._batch.close()
+        self._batch.enter_context(self._record_batch(recording, is_certain=False))
 
     @contextlib.contextmanager
     def _record_batch(self, recording: Recording, is_certain: bool) -> Iterator[None]:

@@ -274,10 +274,18 @@ def test_the_scripts_active_run_is_joined_and_left_running(tracker, tmp_path, mo
     with FakeRun(tmp_path, {"mlflow": None}, mlflow=tracker.options) as run:
         run.log_metrics({"early": 1}, step=0)
         active = mlflow.start_run(experiment_id=experiment)
-        run.simulate(2)
+        for loss in run.steps([3, 2]):
+            run.bridge.loss = loss
     with active:
         assert (tracker.run.info.run_id, tracker.run.info.status) == (active.info.run_id, "RUNNING")
-        assert tracker.series("early") == [(0, 1)]
+        assert (tracker.series("early"), tracker.series("loss")) == ([(0, 1)], [])  # the script logs its own
+
+
+def test_a_run_of_our_own_gets_the_loss_unasked(tracker, tmp_path):
+    with FakeRun(tmp_path, {"mlflow": None}, mlflow=tracker.options) as run:
+        for loss in run.steps([3, 2]):
+            run.bridge.loss = loss
+    assert tracker.series("loss") == [(1, 3), (2, 2)]
 
 
 def test_ranks_with_no_shared_folder_reach_one_run_and_a_failure_stands(tracker, jobs):

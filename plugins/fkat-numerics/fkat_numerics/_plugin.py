@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -38,7 +38,7 @@ class Numerics:
         self._options = options
         self._monitor: Monitor | None = None
         self._is_training = False
-        self._read: Callable[[Any, Any], None] | None = None  # set while batches are training batches
+        self._stop_reading: Callable[[], None] | None = None  # set while batches are training batches
         self._inner_stages = self._trial = 0
 
     @hookimpl
@@ -54,7 +54,7 @@ class Numerics:
     def on_stage_start(self, run: Run, stage: Stage) -> None:
         if self._is_training:
             self._inner_stages += 1
-            self._read = None
+            self._pause()
         elif stage == "train" and "torch" in sys.modules:
             from fkat_numerics._monitor import Monitor
 
@@ -65,26 +65,22 @@ class Numerics:
             self._monitor = self._monitor or Monitor(run, self._options.budget, self._options.trace_recurring)
             if not self._monitor.is_over:
                 self._monitor.start()
-                self._is_training, self._read = True, self._monitor.watch.on_batch
-
-    @hookimpl
-    def on_batch(self, batch: Any, loss: Any) -> None:
-        if self._read:
-            self._read(batch, loss)
+                self._is_training, self._stop_reading = True, run.watch_batches(self._monitor.watch.on_batch)
 
     @hookimpl
     def on_schedule_fire(self, window: Window) -> contextlib.AbstractContextManager[None] | None:
-        if self._monitor is None or self._read is None or self._monitor.is_over:
+        if self._monitor is None or self._stop_reading is None or self._monitor.is_over:
             return None
         return self._monitor.tracing(window)
 
     @hookimpl
-    def on_stage_end(self) -> None:
+    def on_stage_end(self, run: Run) -> None:
         if not self._inner_stages:
             self._stop(wait=True)
         elif self._monitor:
             self._inner_stages -= 1
-            self._read = None if self._inner_stages else self._monitor.watch.on_batch
+            if not self._inner_stages:
+                self._stop_reading = run.watch_batches(self._monitor.watch.on_batch)
 
     @hookimpl
     def on_crash(self, crash: Crash) -> None:
@@ -104,7 +100,13 @@ class Numerics:
     def explain_non_finite_loss(self, finding: Finding) -> Finding | None:
         return self._monitor.reporter.explain(finding) if self._monitor else None
 
+    def _pause(self) -> None:
+        stop, self._stop_reading = self._stop_reading, None
+        if stop:
+            stop()
+
     def _stop(self, wait: bool) -> None:
-        was_training, self._is_training, self._read, self._inner_stages = self._is_training, False, None, 0
+        self._pause()
+        was_training, self._is_training, self._inner_stages = self._is_training, False, 0
         if was_training and self._monitor:
             self._monitor.stop(wait)

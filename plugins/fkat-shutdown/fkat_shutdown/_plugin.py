@@ -76,7 +76,7 @@ class Shutdown:
         self._checkpoint = Checkpoint(run, options.dir, options.to_trackers)
         if options.checkpoint:
             self._checkpoint.check_url()
-        run.every(min(max(self._grace / 4, 0.1), 1.0), lambda: self._look(run))
+        run.every(min(max(self._grace / 4, 0.1), 1.0), lambda: self._look(run), own_thread=False)
 
     @hookimpl
     def on_schedule_fire(self, run: Run) -> None:

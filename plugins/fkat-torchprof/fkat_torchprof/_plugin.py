@@ -30,7 +30,7 @@ class TorchProfiler:
         self._cupti: Cupti | None = None
         self._forecast = Forecast()
         self._bounded: tuple[Window, Budget] | None = None
-        self._unwatch: Callable[[], None] | None = None
+        self._unwatch: list[Callable[[], None]] = []
 
     @property
     def exclusive(self) -> tuple[str, ...]:
@@ -39,18 +39,7 @@ class TorchProfiler:
     @hookimpl
     def on_stage_start(self, run: Run) -> None:
         self._forecast.start()
-        self._watch_phases(run)
-
-    @hookimpl
-    def on_batch(self, batch: object) -> None:
-        if self._forecast.batches_left:
-            self._forecast.end_batch(batch)
-        if self._bounded:
-            window, budget = self._bounded
-            window.is_full = not budget.has_room_after_batch(window.steps)
-        elif self._unwatch and not self._forecast.batches_left:
-            self._unwatch()
-            self._unwatch = None
+        self._watch(run)
 
     @hookimpl
     @contextlib.contextmanager
@@ -71,7 +60,7 @@ class TorchProfiler:
         try:
             capture.start(budget)
             self._bounded = (window, budget) if budget else None
-            self._watch_phases(run)
+            self._watch(run)
             began = time.time()
             yield
             ended = time.time()
@@ -101,8 +90,17 @@ class TorchProfiler:
     def summary_sections(self, folder: RunFolder, summary: Mapping[str, Any]) -> list[Section]:
         return _summary.sections(folder.path, summary)
 
-    def _watch_phases(self, run: Run) -> None:
-        self._unwatch = self._unwatch or run.watch_phases(self._on_phase)
+    def _watch(self, run: Run) -> None:
+        self._unwatch = self._unwatch or [run.watch_phases(self._on_phase), run.watch_batches(self._on_batch)]
+
+    def _on_batch(self, batch: object, loss: object) -> None:
+        if self._forecast.batches_left:
+            self._forecast.end_batch(batch)
+        if self._bounded:
+            window, budget = self._bounded
+            window.is_full = not budget.has_room_after_batch(window.steps)
+        while self._unwatch and not (self._bounded or self._forecast.batches_left):
+            self._unwatch.pop()()
 
     def _on_phase(self, phase: Phase) -> None:
         if self._forecast.batches_left:

@@ -70,6 +70,11 @@ CASES = {
             trainer = make(); trainer.train(); tell(fingerprint(trainer.model))
         assert transformers.Trainer.train is train
     """,
+    "logs": """
+        trainer = make(callbacks=[FkatCallback(plugins="none")], logging_steps=1, eval_strategy="epoch",
+                       gradient_accumulation_steps=2)
+        trainer.train(); tell(trainer.state.log_history)
+    """,
     "exception": "make(lambda step: 1 / (step - 4), callbacks=[FkatCallback(plugins='none')]).train()",
     "stop": """
         trainer = stoppable(at=stop_at(4), eval_strategy="epoch", save_strategy="epoch")
@@ -156,6 +161,15 @@ def test_plugins_get_batches_losses_and_validation_results(case):
         *[["validation", True, False]] * 3,
         ["validation", ["epoch", "eval_loss"]],
     ]
+
+
+def test_the_loss_the_rate_and_what_the_trainer_logs_are_recorded(case):
+    job = case("logs")
+    lines = list(RunFolder(job.run_folder).ranks[0].metrics())
+    for ours, theirs in [("loss", "loss"), ("lr", "learning_rate"), ("grad_norm",) * 2, ("eval_loss",) * 2]:
+        logged = {row["step"]: row[theirs] for row in job.told if theirs in row}
+        assert logged
+        assert {one.step: one.values[ours] for one in lines if ours in one.values} == pytest.approx(logged, rel=1e-3)
 
 
 def test_an_open_run_is_joined_and_the_weights_are_unchanged(case):

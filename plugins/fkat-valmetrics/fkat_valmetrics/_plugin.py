@@ -24,6 +24,7 @@ class ValidationMetrics:
 
     def __init__(self, options: Options) -> None:
         self._options = options
+        self.has_destination = bool(options.url)
         self._destination: Destination | None = None
         self._taken: set[str] = set()
 

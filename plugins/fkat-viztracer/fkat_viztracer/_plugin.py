@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import json
+import math
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -59,17 +60,10 @@ class VizTracer:
             if isinstance(self._arguments.get(name), str):  # from the environment
                 self._arguments[name] = [self._arguments[name]]
         self._logs_torch = bool(self._arguments.get("log_torch"))
-        self._bounded: tuple[Window, float] | None = None
 
     @property
     def exclusive(self) -> tuple[str, ...]:
         return ("python profile hook", "kineto") if self._logs_torch else ("python profile hook",)
-
-    @hookimpl
-    def on_batch(self) -> None:
-        if self._bounded:
-            window, deadline = self._bounded
-            window.is_full = time.thread_time() > deadline
 
     @hookimpl
     @contextlib.contextmanager
@@ -82,17 +76,19 @@ class VizTracer:
         if self._logs_torch and "torch" in sys.modules and sys.modules["torch"].autograd._profiler_enabled():
             raise StandAside("log_torch cannot run beside the job's own torch profiler, so this window is skipped.")
         entries = options.entries or _ENTRIES
+        deadline = math.inf
         if window.allowance and not options.entries:
             # Rounded, so that a later window finds a tracer of its size to reuse.
             entries = min(entries, int(window.allowance * _RING_SHARE / _ENTRY_SIZE) // 50_000 * 50_000 or 50_000)
-            self._bounded = window, time.thread_time() + _DEFAULT_SECONDS
+            deadline = time.thread_time() + _DEFAULT_SECONDS
         tracing = _tracing.Tracing({"tracer_entries": entries, **self._arguments}, options.threads)
         with _children.followed(tracing, folder if options.patch else None):
+            unwatch = run.watch_batches(lambda *_: setattr(window, "is_full", time.thread_time() > deadline))
             try:
                 tracing.start()
                 yield
             finally:  # one of the job's signal handlers may raise at any point
-                self._bounded = None
+                unwatch()
                 if not tracing.stop():
                     run.warn("another profiler took Python's profile hook during a window, so its trace ends early.")
         tracing.dump(folder / _reports.TRACE, torch_path=folder / _reports.TORCH_TRACE)

@@ -97,7 +97,8 @@ def test_reports_that_exit_cut_short_can_be_made_again(jobs):
             for step in run.steps(range(8)):
                 torch.ones(3).sum()
     """
-    twice = "import sys; from fkat_core._delivery.report_process import main; main(sys.argv[-1]); main(sys.argv[-1])"
+    twice = "import sys; from fkat_core._delivery import report_process as process; once = process.make; "
+    twice += "process.make = lambda job: (once(job), once(job)); process.serve(int(sys.argv[-1]))"
     jobs.write(f'#!/bin/sh\nexec {sys.executable} -c "{twice}" "$@"\n', "twice").chmod(0o755)
     jobs.run(script, FKAT_REPORT_DEADLINE=120, FKAT_VIZTRACER_FORMATS="cvf", **ALL)
     assert jobs.summary()["plugin_errors"] == []

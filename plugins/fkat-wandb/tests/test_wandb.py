@@ -239,6 +239,14 @@ def test_the_hugging_face_trainers_run_gets_the_last_step(jobs):
     jobs.fkat("run", jobs.write(script), FKAT_PLUGINS="wandb")
     found = Offline()
     assert (found.series("ours"), found.exits) == ([(1, 1), (2, 1), (3, 1)], [0])
+    assert ("loss" in jobs.summary()["metrics"], found.series("loss")) == (True, [])  # the Trainer logs its own
+
+
+def test_a_run_of_our_own_gets_the_loss_unasked(tmp_path):
+    with FakeRun(tmp_path, {"wandb": None}, wandb={"project": "check"}) as run:
+        for loss in run.steps([3, 2]):
+            run.bridge.loss = loss
+    assert Offline().series("loss") == [(1, 3), (2, 2)]
 
 
 def test_a_run_that_is_finished_at_exit_gets_everything(jobs):

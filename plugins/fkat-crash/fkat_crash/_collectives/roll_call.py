@@ -33,7 +33,7 @@ class RollCalls:
         self._asked_at: float | None = None
         self._verdict: dict[str, Any] | None = None
         self._interval = max(min(_TICK, hang_timeout / 10), 0.02)
-        self._timer = run.every(self._interval, self._tick)
+        self._timer = run.every(self._interval, self._tick, own_thread=False)
 
     def hear(self, key: str, value: Any) -> None:
         if key == _ASKING:

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from operator import attrgetter
 from typing import NamedTuple
 
 from fkat_core import Run, Stage, Step, StepTable
@@ -61,8 +62,6 @@ class Evidence:
         self.contention = self.sampler.contention
         self.worker_memory = WorkerMemory(run, workers)
         self.cuda_memory = CudaMemory(device)
-        self.reading_due = 0.0
-        """When the training thread should next call `between_steps`."""
         self.start_model()
 
     def start_model(self) -> None:
@@ -85,6 +84,7 @@ class Evidence:
         self.validations: deque[Validation] = deque(maxlen=_VALIDATIONS_KEPT)
         """The latest of those that came in the course of training."""
         self.epochs = 0
+        self.usual_step = 0.0
         self.first_step = run.step
         self.time_use.start_model()
         self._model = self._current_model() if run.stage == "train" else None
@@ -121,7 +121,9 @@ class Evidence:
         self.resources.read(self.all_steps, self.workers.most > 0)
         seconds = self.steps.recent["seconds"]
         if seconds:
-            self.sampler.overdue_after = 2 * quantile(seconds[-32:]) + self.min_pause / 3
+            self.usual_step = usual = quantile(seconds[-32:])
+            self.sampler.overdue_after = 2 * usual + self.min_pause / 3
+            self.sampler.steady_interval = max(self.min_pause / 1.4, usual / 2)
         if not (final or (len(self.new_steps) and now >= self._trend_due)):
             return False
         self._trend_due = now + min((now - self.began) / 20, _RAREST_TREND)
@@ -129,21 +131,21 @@ class Evidence:
         self.typical = typical and with_input_from_samples(typical)
         return True
 
-    def between_steps(self) -> None:
-        """On the training thread, a few times a second, where memory is free of a step's activations."""
+    def between_steps(self, batch: object, loss: object) -> float:
+        """On the training thread, where memory is free of a step's activations. Returns the time until the next."""
         now, activity = time.time(), self.run.activity()
         if activity.stage != "train":
             if (excess := self.sampler.memory_peaks.excess) and not activity.profiled:
                 self.holders.count_in_spike(excess)
-            return
+            return 0
         self.machine.read_switches(activity.step)
         self._disturbed |= activity.profiled
         if activity.profiled or activity.step <= max(self._warm_after, self._read_at):
-            return
+            return 0
         if not self._read_at:
             self.device.look_for(self.run)
             self.device.say_if_unmeasured(self.run)
-        self._disturbed |= any(sample.profiled for sample in self.samples.between(self._read_when, now))
+        self._disturbed |= any(map(attrgetter("profiled"), self.samples.between(self._read_when, now)))
         lost = self.contention.between(self._read_when, now)  # a sink may be importing its client
         self.host_memory.read(activity.step, self._disturbed or lost.to_fkat > max(0.01, lost.within / 10))
         self.cuda_memory.read(activity.step)
@@ -151,7 +153,7 @@ class Evidence:
         self._first_bytes = self._first_bytes or size
         self.holders.count_if_due(size, self._passes + self.epochs, size - self._first_bytes)
         self._disturbed, self._read_at, self._read_when = False, activity.step, now
-        self.reading_due = time.monotonic() + min((now - self.began) / 100, _RAREST_READING)
+        return min((now - self.began) / 40, _RAREST_READING)
 
     def is_waiting(self, sample: Sample) -> bool:
         """For another rank, whose fault it then is."""

@@ -73,7 +73,7 @@ class Contention:
             return LostTime(0.0, 0.0, 0.0, 0.0)
         first = totals[max(bisect_right(totals, (start,)) - 1, 0)]
         last = totals[min(bisect_left(totals, (end,)), len(totals) - 1)]
-        return LostTime(*(max(later - earlier, 0.0) for earlier, later in zip(first, last, strict=True)))
+        return LostTime(*[max(later - earlier, 0.0) for earlier, later in zip(first, last, strict=True)])
 
     def close(self) -> None:
         self._queue.close()

@@ -1,6 +1,7 @@
 """Tells memory that keeps growing from memory that is settling, or that jumped once."""
 
 from itertools import pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 from fkat_doctor._evidence.statistics import quantile
@@ -9,6 +10,7 @@ MB = 1_000_000
 
 _KEPT = 192
 _PARTS = 4
+_SIZE = attrgetter("size")
 
 
 class Reading(NamedTuple):
@@ -53,7 +55,7 @@ class Series:
     def growth(self, least: float, evenness: float, fewest_steps: int) -> Growth | None:
         """The longest stretch up to now that has grown by `least` bytes, and in each of its quarters."""
         readings = list(self.readings)
-        if not readings or readings[-1].size - min(reading.size for reading in readings) < least:
+        if not readings or readings[-1].size - min(map(_SIZE, readings)) < least:
             return None
         while len(readings) > _PARTS and readings[-1].step - readings[0].step >= fewest_steps:
             if (growth := _steady(readings)) and growth.size >= least and growth.evenness >= evenness:
@@ -65,11 +67,11 @@ class Series:
 def _steady(readings: list[Reading]) -> Growth | None:
     marks = [readings[(len(readings) - 1) * part // _PARTS] for part in range(_PARTS + 1)]
     # What was given back later was not leaked, so each mark counts with the lowest size from there on.
-    floors = [mark._replace(size=min(r.size for r in readings if r.step >= mark.step)) for mark in marks]
+    floors = [mark._replace(size=min([r.size for r in readings if r.step >= mark.step])) for mark in marks]
     rates = [(later.size - one.size) / max(later.step - one.step, 1) for one, later in pairwise(floors)]
     per_step = (quantile(rates) + quantile(rates, 0.7)) / 2
     steps = marks[-1].step - marks[0].step
-    largest_drop = max(one.size - later.size for one, later in pairwise(readings))
+    largest_drop = max([one.size - later.size for one, later in pairwise(readings)])
     if min(rates) <= 0 or largest_drop > per_step * steps / 3:
         return None
     size = min(per_step * steps, floors[-1].size - floors[0].size)

@@ -1,4 +1,4 @@
-"""The loss of each batch, as far as it takes to know the first that is NaN or infinite."""
+"""The first loss that is NaN or infinite."""
 
 import time
 from typing import NamedTuple
@@ -18,22 +18,14 @@ class Losses:
     def __init__(self, run: Run) -> None:
         self.first_non_finite: NonFinite | None = None
         self._run = run
-        self._last_finite: float | None = None
-
-    def see(self, step: int, value: float) -> None:
-        """On the training thread, for every batch."""
-        if value - value == 0:
-            self._last_finite = value
-        else:
-            self._note(step, value)
 
     def a_rank_was_non_finite_at(self, step: int) -> bool:
         """Whether that step's loss was some rank's first that is not finite."""
         return self._run.world_size > 1 and self._run.shared(_key(step)) is not None
 
-    def _note(self, step: int, value: float) -> None:
+    def note(self, step: int, value: float, last_finite: float | None) -> None:
         if self.first_non_finite is None:
-            self.first_non_finite = NonFinite(step, value, time.time(), self._origin(), self._last_finite)
+            self.first_non_finite = NonFinite(step, value, time.time(), self._origin(), last_finite)
             if self._run.world_size > 1:
                 self._run.share(_key(step), self._run.rank)
 

@@ -22,7 +22,7 @@ from fkat_doctor._evidence.time_use import TimeUse
 from fkat_doctor._evidence.workers import Workers
 
 _IDLEST, _SETTLED, _SPARSE, _WATCHFUL, _DENSE = 1.0, 0.12, 0.06, 0.012, 0.005
-_SETTLES_AFTER = 4.0
+_SETTLES_AFTER, _STEADY_AFTER = 4.0, 30.0
 _LATE = 0.03
 _HANDOVER = 5e-5  # what it costs the training thread to give up the GIL and get it back
 _CAPTURE_SECONDS = 1.5
@@ -42,6 +42,8 @@ class Sampler:
         self.contention = Contention()
         self.overdue_after = 0.1
         """The seconds after which a step is watched more closely."""
+        self.steady_interval = _SETTLED
+        """The longest that still has a sample in every pause worth a finding."""
         self._run = run
         self._budget = budget
         self._workers = workers
@@ -53,6 +55,7 @@ class Sampler:
         self._trains_in_train_mode = self._was_suspended = False
         self._before = self._contention_due = time.time()
         self._settled_at = self._before + _SETTLES_AFTER
+        self._steady_at = self._before + _STEADY_AFTER
         self._jitter = 0.0
         self._caught: tuple[float, Activity, DeviceState | None, Snapshot] | None = None
         self._overdue_at = self._before + _SPARSE + _LATE
@@ -140,7 +143,8 @@ class Sampler:
             return _WATCHFUL
         if now < self._settled_at or late > 0:
             return _SPARSE
-        return min(max(self.overdue_after / 8, _SETTLED), _IDLEST)  # about four samples in a long step
+        interval = self.steady_interval if now > self._steady_at else self.overdue_after / 8  # four in a long step
+        return min(max(interval, _SETTLED), _IDLEST)
 
     def _look(self, activity: Activity) -> CallSite:
         frames = current_frames()

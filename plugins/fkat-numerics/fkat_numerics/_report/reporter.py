@@ -41,7 +41,7 @@ class Reporter:
                 self._has_optimizer |= bool(self._run.bridge.optimizers)
                 self._seen_at[key] = time.monotonic()
                 if not self._run.closing:
-                    self._timer = self._timer or self._run.every(_WAIT_FOR_CLAIMS / 3, self.report)
+                    self._timer = self._timer or self._run.every(_WAIT_FOR_CLAIMS / 3, self.report, own_thread=False)
                     self._timer.trigger()
 
     def report(self, final: bool = False) -> None:

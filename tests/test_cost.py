@@ -1,0 +1,77 @@
+"""What a job pays with every plugin at its defaults, in counts. Times are for `make bench`."""
+
+import json
+
+import pytest
+
+from harness.jobs import wait_until
+
+COUNT = """
+    import json, sys
+    from harness import tiny_jobs
+    framework, is_observed = sys.argv[1], sys.argv[2] == "observed"
+    if is_observed:
+        import fkat_loop._attach; fkat_loop._attach.attach()
+        if framework == "transformers":
+            import fkat_transformers._attach; fkat_transformers._attach.attach()
+    counter, counts, steps = tiny_jobs.CallCounter(), [], iter(range(400))
+
+    def goes_on():
+        if (step := next(steps, None)) and step > 300:
+            counts.append(counter.stop().total() if step > 301 else None)
+            counter.start()
+        return step is not None
+
+    getattr(tiny_jobs, framework)(goes_on)
+    counter.stop()
+    print(json.dumps(sorted(counts[1:])[len(counts) // 2]))
+"""
+
+
+@pytest.mark.parametrize(("framework", "most"), [("lightning", 40), ("loop", 83), ("transformers", 60)])
+def test_python_calls_added_to_the_median_step(jobs, framework, most):
+    both = jobs.start(COUNT, framework, "bare"), jobs.start(COUNT, framework, "observed", FKAT_PLUGINS="all")
+    bare, observed = (json.loads(job.wait().stdout.splitlines()[-1]) for job in both)
+    assert 10 < observed - bare <= most
+    assert (jobs.summary()["steps"], jobs.summary()["plugin_errors"]) == (401, [])
+
+
+def test_a_rank_with_no_sink_settles_at_three_threads_of_ours(jobs):
+    script = """
+        from fkat_core.toolkit import own_threads
+        from harness import tiny_jobs
+        steps, settled = iter(range(1, 20)), ["fkat-doctor", "fkat-heartbeat", "fkat-timers"]
+        tiny_jobs.lightning(lambda: next(steps, 0) or sorted(one.name for one in own_threads()) != settled)
+    """
+    jobs.run(script, FKAT_PLUGINS="all")
+    assert {"doctor", "hardware", "flops", "audit", "shutdown", "valmetrics"} <= {*jobs.summary()["plugins"]}
+    wait_until(lambda: not jobs.survivors())
+
+
+def test_reports_share_an_interpreter_and_one_that_dies_harms_no_other(jobs):
+    plugin = """
+        import contextlib, os, fkat_core
+        default_schedule = "steps 1"
+        def note(folder, name): (folder / name).write_text(f"{os.getppid()} {os.getpid()}")
+        def die(folder, takes_all): os.kill(0 if takes_all else os.getpid(), 9)
+
+        @fkat_core.hookimpl
+        @contextlib.contextmanager
+        def on_schedule_fire(window):
+            yield
+            (window.folder / "raw").touch()
+            for name, takes_all in ("a", False), ("b", True):
+                window.report_with(note, name=name)
+                window.report_with(die, takes_all=takes_all)
+            window.report_with(note, name="c")
+    """
+    script = """
+        import fkat_core
+        with fkat_core.Run(plugins="many", local_plugins={"many": "many.py"}, report_deadline="2m") as run:
+            list(run.steps(range(3)))
+    """
+    jobs.write(plugin, "many.py")
+    assert "die failed: exit status -9" in jobs.run(script, fresh=True).stderr
+    a, b, c = (jobs.artifacts("many", f".{name}")[0].read_text().split() for name in "abc")
+    assert (a[0] == b[0] != c[0], a[1] != b[1]) == (True, True)
+    wait_until(lambda: not jobs.survivors())
