@@ -6,7 +6,7 @@ import time
 import attrs
 import pytest
 
-from fkat_core import Crash, summarize, summary_text
+from fkat_core import Crash, RunFolder, summarize, summary_text
 from fkat_core._store import steps
 from fkat_core._store.writer import Writer
 
@@ -33,6 +33,17 @@ def record(folder, started, first, last, crash=None, rank=0, size=1, resumes=Tru
         writer.event("crash", **attrs.asdict(attrs.evolve(crash, rank=rank, step=last + 1, time=now + crash.time % 1)))
     writer.event("end", status="failed" if crash else "finished", time=now)
     writer.close()
+
+
+def test_what_a_reader_adds_to_an_earlier_attempt_does_not_make_it_last_longer(tmp_path):
+    record(tmp_path, 0, 1, 165, KILLED)
+    record(tmp_path, 254, 101, 400)
+    before = summarize(tmp_path)
+    writer = Writer(RunFolder(tmp_path).processes[0].folder)
+    writer.event("artifact", key="memray/flamegraph.html", plugin="memray", stage="train", step=5)  # as `fkat report`
+    writer.warn("a sink is down.")
+    after = summarize(tmp_path)
+    assert (after["attempts"], after["goodput"], len(after["attempts"])) == (before["attempts"], before["goodput"], 2)
 
 
 def test_every_second_of_a_requeued_run_is_accounted_for(tmp_path):

@@ -185,9 +185,9 @@ def report_pid(folder, name):
     (folder / name).write_text(str(os.getpid()))
 
 
-def report_standing(folder):
-    wait_until(lambda: os.nice(0) > os.getpriority(os.PRIO_PROCESS, os.getppid()) or os.nice(0) == 19, patience=10)
-    (folder / "standing.txt").write_text(f"{os.getsid(0)} {os.getpgrp() == os.getpid()} {os.nice(0)}")
+def report_standing(folder, trainer):
+    wait_until(lambda: os.nice(0) > os.getpriority(os.PRIO_PROCESS, trainer) or os.nice(0) == 19, patience=10)
+    (folder / "standing.txt").write_text(f"{os.getsid(0)} {os.getpgrp() != os.getpgid(trainer)} {os.nice(0)}")
 
 
 def report_badly(folder):
@@ -220,7 +220,7 @@ def test_reports_and_compression_happen_in_another_process(tmp_path):
 
 
 def test_a_report_gives_way_to_training_which_it_can_only_do_within_the_same_session(tmp_path):
-    _, files = published(tmp_path, lambda window: window.report_with(report_standing))
+    _, files = published(tmp_path, lambda window: window.report_with(report_standing, trainer=os.getpid()))
     assert files["standing.txt"].read_text() == f"{os.getsid(0)} True {min(os.nice(0) + 10, 19)}"
 
 

@@ -18,6 +18,9 @@ T = TypeVar("T")
 
 SILENCE_MEANS_DEATH = 120.0  # for processes on other machines, whose state file is rewritten every 10 s
 
+# `fkat report` and `fkat sync` may add these, days after the process has ended.
+_ADDED_LATER = frozenset(["artifact", "artifact_removed", "finding", "plugin_error", "shared", "tags", "warning"])
+
 # What each kind of event must hold before the rest of the code relies on it.
 _REQUIRED: dict[str, dict[str, type]] = {
     "plugins": {"active": list, "sinks": list},
@@ -164,7 +167,8 @@ class Process:
     @functools.cached_property
     def last_seen(self) -> float:
         """The time of its last sign of life."""
-        times = [self.opened, self._state.get("time", 0.0), *(event["time"] for event in self._all_events)]
+        own = (event["time"] for event in self._all_events if event["event"] not in _ADDED_LATER)
+        times = [self.opened, self._state.get("time", 0.0), *own]
         tails = [self._last_table(stage) for stage in ("train", "validation", "test", "predict")]
         return float(max(times + [table[-1].time for table in tails if table]))
 

@@ -155,8 +155,10 @@ def _time(processes: list[Process]) -> dict[str, Any]:
         if end and (closing := process.last_event("closing")):
             parts["fkat"] += max(ended - closing["time"], 0)  # waiting for reports
         parts["startup"] += max(process.startup_seconds - (started - process.started), 0)
+        recorded_until = process.started + process.startup_seconds
         for stage in (*batches, layout.BETWEEN):
             for table in process.steps(stage):
+                recorded_until = max(recorded_until, table[-1].time) if table else recorded_until
                 for part, seconds in table.time_spent().items():
                     if part != "other":
                         parts[part] += seconds
@@ -166,6 +168,11 @@ def _time(processes: list[Process]) -> dict[str, Any]:
                     sample.extend(_unprofiled(table, "seconds")[::stride])
                     if len(sample) > _MAX_SAMPLE:
                         sample, stride = sample[::2], stride * 2
+        # A step that never ends leaves no record.
+        if not end and (crash := process.crash) and crash.stuck:
+            stuck_in = crash.phase if crash.stage == "train" else crash.stage
+            if stuck_in in parts:
+                parts[stuck_in] += max(ended - recorded_until, 0)
     parts["other"] = max(wall - sum(parts.values()), 0)
     return {
         "batches": batches,

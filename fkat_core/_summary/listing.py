@@ -48,7 +48,7 @@ def _row(path: str, records: list[list[str]]) -> dict[str, Any]:
         crash = {"cause": crashes[0].cause, "message": crashes[0].message} if crashes else None
     latest = {
         (event["kind"], event.get("rank"), event.get("key") or event.get("location"), event.get("trial") or 1): event
-        for events in journals
+        for events in [*(_events(folder) for own in records for folder in own[:-1]), *journals]
         for event in events
         if event["event"] == "finding"
     }

@@ -80,7 +80,7 @@ class _Lane:
         with self._lock:
             self._timers = [*self._timers, timer]
             if len(self._timers) == 1:
-                self.thread = start_thread(self._name, self._serve)
+                self.thread = start_thread(self._name, self._loop)
         self.wake.set()
 
     def remove(self, timer: Timer, patience: float) -> None:
@@ -94,9 +94,9 @@ class _Lane:
     def replace_thread(self) -> None:
         """The old one ends when its call does."""
         with self._lock, contextlib.suppress(RuntimeError):  # no more threads are to be had
-            self.thread, self.busy_since = start_thread(self._name, self._serve), math.inf
+            self.thread, self.busy_since = start_thread(self._name, self._loop), math.inf
 
-    def _serve(self) -> None:
+    def _loop(self) -> None:
         with self._lock:  # until `thread` is set
             me = threading.current_thread()
         while self.thread is me and self._timers:

@@ -169,8 +169,8 @@ class Watcher:
         """A collective that is merely close to its timeout may still complete."""
         is_training = not (state["idle"] or self._hang_limit.is_over(state))
         limit = self._hang_limit.limit(state, self._phase(state), self._last_stack(), stuck)
-        # The other ranks' watchers need a moment to record their stacks before the job falls apart.
-        is_due = silence > limit and (is_training or stuck == "deadlock") and not self._wait_for_death(3)
+        # The other ranks' watchers need a moment to record their stacks, and sinks to tell of the hang.
+        is_due = silence > limit and (is_training or stuck == "deadlock") and not self._wait_for_death(6)
         if is_due and self._state()["since"] == state["since"]:
             self._kill()
 

@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from fkat_core import RunFolder
 from harness.jobs import free_port, wait_until
 
 SCRIPT = """
@@ -42,7 +43,7 @@ def start(jobs, ranks, rank, body, steps=9, after="pass", **env):
 
 
 def verdict(jobs, ranks, folder=None):
-    """Once every rank's watcher has spoken."""
+    """Once it accounts for every rank."""
     is_whole = lambda crash: crash and crash["collective"] and len(crash["victims"]) == ranks - 1  # noqa: E731
     return jobs.wait_for(lambda s: is_whole(s["crash"]) and s["crash"]["step"] >= 4, folder)["crash"]
 
@@ -72,6 +73,8 @@ HANGS = {
 def test_a_hang_is_blamed_by_the_collectives(jobs, name):
     ranks, rank, body, reason, operation, waiting = HANGS[name]
     start(jobs, ranks, rank, body, FKAT_CRASH_HANG_TIMEOUT="2s")
+    verdict(jobs, ranks)
+    wait_until(lambda: RunFolder(jobs.run_folder).ranks[rank].crash)  # under a held GIL, the others name it sooner
     crash = verdict(jobs, ranks)
     found = crash["collective"]
     assert (crash["cause"], crash["rank"], crash["step"]) == ("hang", rank, 5)

@@ -100,6 +100,7 @@ def test_in_a_hang_the_odd_rank_comes_first(jobs, name, kernel):
     assert (crash["cause"], crash["rank"], crash["location"]) == ("hang", 1, jobs.line("# here"))
     assert {victim["role"] for victim in crash["victims"]} == {"waiting"}
     assert all(job.returncode is None for job in ranks)
+    assert summary["time"]["wait"] + summary["time"]["backward"] + summary["time"]["forward"] > 3  # the hang itself
 
     if name in ("sleep", "held GIL"):
         shown = jobs.fkat("stacks", jobs.run_folder).stdout

@@ -53,7 +53,7 @@ class Sampler:
         self._captures: dict[str, tuple[float, float]] = {}  # by topic: when it ends, and the rest after it
         self._baseline = 300 if run.world_size > 1 else 60  # samples still to be taken at a higher rate
         self._trains_in_train_mode = self._was_suspended = False
-        self._before = self._contention_due = time.time()
+        self._before = self._asleep_since = self._contention_due = time.time()
         self._settled_at = self._before + _SETTLES_AFTER
         self._steady_at = self._before + _STEADY_AFTER
         self._jitter = 0.0
@@ -85,7 +85,7 @@ class Sampler:
             self._device.state(),
             self._look(activity),
         )  # first, as the training thread may soon take the GIL back
-        self._was_suspended = self.suspensions.note(now - self._before - self._timer.interval, self._run.step)
+        self._was_suspended = self.suspensions.note(now - self._asleep_since - self._timer.interval, self._run.step)
         if caught := self._caught:
             self._caught = None
             self._record(*caught[:3], self._reader.interpret(caught[3]))
@@ -101,6 +101,7 @@ class Sampler:
             self._overdue_at = now + self._timer.interval + _LATE
         if interval < _SPARSE:
             self._budget.spend(time.time() - now + _HANDOVER)
+        self._asleep_since = time.time()  # a garbage collection that falls on this thread is no suspension
 
     def _catch_if_locked_out(self) -> None:
         """When a call that held the GIL returns, another of fkat's threads may be the only one to see its line."""
