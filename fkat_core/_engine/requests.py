@@ -79,6 +79,7 @@ class Requests:
         # What we sent comes back, possibly after we have set a newer value.
         if news := {name: value for name, value in changed.items() if not self._record.is_echo(name, value)}:
             self.agreement.submit({"kind": "tags", "tags": news, "from_tracker": True})
+            self.agreement.wake()
 
     def _poll(self) -> None:
         if self._place.local_rank == 0:

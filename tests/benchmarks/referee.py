@@ -49,8 +49,8 @@ class Job:
         self._line.close()
         self._launcher.wait()
 
-    def order(self, word, number):
-        print(json.dumps([word, number]), file=self._line, flush=True)
+    def order(self, *order):
+        print(json.dumps(order), file=self._line, flush=True)
         return self._answer()
 
     def beside(self):

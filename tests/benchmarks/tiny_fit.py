@@ -5,6 +5,8 @@ import os
 import socket
 import time
 
+import torch
+
 from harness import tiny_jobs
 
 COLD_STEPS = 8  # after a wait, for the caches
@@ -25,9 +27,9 @@ def observers(name):
 
 
 def orders(referee):
-    """Yields after each step. An order is a word and a number, and its answer a line of JSON."""
+    """Yields after each step. An order is a word and numbers, and its answer a line of JSON."""
     print(os.getpid(), file=referee, flush=True)
-    for word, number in map(json.loads, referee):
+    for word, *numbers, number in map(json.loads, referee):
         if word == "run":  # for some seconds
             answer, end = 0, time.monotonic() + number
             while time.monotonic() < end:
@@ -42,6 +44,13 @@ def orders(referee):
             (counter := tiny_jobs.CallCounter()).start()
             yield from [True] * number
             answer = counter.stop().total() / number
+        else:  # steps that also "sleep" so many seconds, or "multiply" so often
+            answer, square = None, torch.ones(300, 300)
+            for _ in range(number):
+                time.sleep(numbers[0]) if word == "sleep" else [
+                    (square @ square)[0, 0].item() for _ in range(numbers[0])
+                ]
+                yield True
         print(json.dumps(answer), file=referee, flush=True)
     while True:
         yield False

@@ -151,6 +151,7 @@ def test_a_hang_its_end_a_second_hang_under_the_gil_and_the_death_in_it(jobs, we
     assert jobs.line("while") in webhook.next()["text"]
     (jobs.folder / "go").touch()
     assert webhook.next()["event"] == "recovered"
+    wait_until(lambda: len(list(jobs.run_folder.glob(".notify/told-*"))) == 2)  # or its watcher would say it again
     (jobs.folder / "again").touch()
     assert "the GIL is held" in webhook.next()["text"]
     job.signal(signal.SIGKILL)

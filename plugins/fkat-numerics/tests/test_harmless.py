@@ -58,7 +58,7 @@ def test_a_healthy_step_costs_few_python_calls(jobs):
                 optimizer.step()
         print(sum("fkat_numerics" in file for file in calls))
     """
-    assert int(jobs.run(script).stdout) == 10 * 5
+    assert int(jobs.run(script).stdout) == 10 * 4
 
 
 DEVICE_JOB = """

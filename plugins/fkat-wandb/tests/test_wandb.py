@@ -352,6 +352,8 @@ def test_tags_are_read_from_a_server_which_is_left_alone_when_busy(jobs):
                 run.log_artifact(f"{number}.txt", b"")
                 while not os.path.exists(f"{theirs.dir}/artifacts/{number}.txt"):
                     time.sleep(0.05)
+            while not run.tags:
+                time.sleep(0.05)
             print(run.tags)
         os._exit(0)
     """
