@@ -38,6 +38,7 @@ __all__ = [
     "serve",
     "start_thread",
     "switch_interval",
+    "tracker_texts",
     "upload",
     "write_atomically",
 ]
@@ -69,3 +70,24 @@ def finding_text(finding: Finding) -> str:
 def crash_text(crash: Crash) -> str:
     """The cause, step and message, then the stack."""
     return f"{crash.cause} at step {crash.step}: {crash.message}\n{crash.stack}".strip()
+
+
+def tracker_texts(run: Any, item: Finding | Crash, prefix: str, separator: str) -> dict[str, str]:
+    """A finding or a crash as a tracker's tags, whose number does not grow with the ranks of a large job.
+
+    Such a job has one for each way of dying, so that the launcher's SIGTERMs do not overwrite the cause.
+    """
+    texts: dict[tuple[str, ...], str] = {}
+    if isinstance(item, Finding):
+        name, text = (item.kind, *[f"trial{item.trial}"] * bool(item.trial)), finding_text(item)
+        if item.rank and run.thins_trackers:
+            text = f"rank {item.rank}: {text}"
+        elif item.rank:
+            name += (f"rank{item.rank}",)
+        texts[name] = text
+    else:
+        if not (run.thins_trackers and item.rank):
+            texts[f"rank{item.rank}",] = crash_text(item)
+        if run.thins_trackers and (culprit := run.culprit()):
+            texts[culprit.signal or culprit.cause,] = f"rank {culprit.rank}: {crash_text(culprit)}"
+    return {separator.join([prefix, *name]): text for name, text in texts.items()}

@@ -62,7 +62,7 @@ class Slurm:
         return self.ask("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T")
 
     def start_again(self, job):
-        """SLURM holds a requeued job back for two minutes, as a node refuses it in the second in which it was killed."""
+        """SLURM holds a requeued job back for two minutes. A node refuses it in the second in which it was killed."""
         wait_until(lambda: self.state(job) == "PENDING")
         self.ask("scontrol", "update", f"jobid={job}", "starttime=now+2")
 
