@@ -31,7 +31,8 @@ class Spared:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.modules))
 
     def __del__(self):
-        for name in self.modules:
+        # Newer Pythons also drop the exit handlers, and so this, as a child of multiprocessing starts.
+        for name in self.modules if sys.is_finalizing() else ():
             sys.modules.pop(name, None)
 
 
