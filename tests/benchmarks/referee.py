@@ -8,6 +8,7 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -32,7 +33,7 @@ class Job:
     """`under` is a command in front of Python, such as valgrind."""
 
     def __init__(self, framework, observer, under=(), **variables):
-        self._server, self._log = socket.create_server(("127.0.0.1", 0)), Path(f"{framework}-{observer}.log")
+        self._server, self._log = socket.create_server(("127.0.0.1", 0)), Path(tempfile.mkstemp(".log", dir=".")[1])
         variables |= {"FRAMEWORK": framework, "OBSERVER": observer, "REFEREE": str(self._server.getsockname()[1])}
         variables |= dict.fromkeys(["MLFLOW_DISABLE_TELEMETRY", "AWS_EC2_METADATA_DISABLED", "DO_NOT_TRACK"], "true")
         with self._log.open("w") as log:

@@ -70,13 +70,14 @@ def axes(page, chart):
 
 
 def hover(page, chart, x, y=None):
-    """The tooltip's lines. Plotly drops a move that comes too soon after another, so the mouse wiggles."""
-    (left, top), lines = point(page, chart, x, y), page.locator(f"#{chart} .hovertext")
+    """The tooltip's lines. Plotly drops or delays a move that comes soon after another, so the mouse wiggles."""
+    (left, top), lines, seen = point(page, chart, x, y), page.locator(f"#{chart} .hovertext tspan.line"), []
     for wiggle in range(PATIENCE * 10):
         page.mouse.move(left, top + wiggle % 2 / 4)
-        if lines.count():
-            return [line.strip() for line in lines.locator("tspan.line").all_text_contents()]
         page.wait_for_timeout(100)
+        seen.append([line.strip() for line in lines.all_text_contents()])
+        if len(seen) > 2 and seen[-1] and seen[-1] == seen[-2]:  # the first may be of an earlier place
+            return seen[-1]
     raise AssertionError("no tooltip")
 
 
