@@ -289,8 +289,8 @@ class Process:
     def _table(self, path: Path, offset: int = 0) -> StepTable:
         try:
             with path.open("rb") as file:
-                file.seek(offset)
-                data = file.read(64 * layout.MAX_LINE_BYTES)
+                length = max(file.seek(0, os.SEEK_END) - file.seek(offset), 0)
+                data = file.read(min(length, 64 * layout.MAX_LINE_BYTES))
         except OSError as error:
             if not isinstance(error, FileNotFoundError):
                 self._damaged(path)

@@ -1,10 +1,11 @@
 """A run folder boiled down to what `fkat summary --json` prints."""
 
 import os
+import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import chain, compress
+from itertools import chain
 from typing import Any
 
 import attrs
@@ -183,8 +184,11 @@ def _time(processes: list[Process]) -> dict[str, Any]:
     }
 
 
-def _unprofiled(table: StepTable, column: str) -> list[float]:
-    return list(compress(table.column(column), table.column("profiled").tobytes().translate(bytes([1] + [0] * 255))))
+def _unprofiled(table: StepTable, column: str) -> "array[float]":
+    values, kept = table.column(column), array("f")
+    for stretch in re.finditer(b"\0+", table.column("profiled").tobytes()):
+        kept += values[stretch.start() : stretch.end()]
+    return kept
 
 
 def _percentiles(ordered: list[float]) -> dict[str, float | str] | None:

@@ -26,6 +26,8 @@ def long_run(name, steps):
 def wide_run(name, ranks, steps):
     run = long_run(name, steps)
     description = json.loads((run.process_folder / "process.json").read_text())
+    journal = run.process_folder / "events.jsonl"  # only the first rank records its provenance, and here none does
+    journal.write_text("".join(line for line in journal.read_text().splitlines(True) if '"provenance"' not in line))
     for rank in reversed(range(ranks)):
         folder = run.folder / "ranks" / str(rank) / run.process_folder.name
         if rank:

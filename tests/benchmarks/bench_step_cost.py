@@ -38,7 +38,8 @@ def running_freely(job, is_observed):
 
 def one_round(framework, observers):
     with contextlib.ExitStack() as stack:
-        jobs = {name: Job(framework, name) for name in ["nothing", *observers]}
+        # The doctor would take the waits between turns for pauses, and look into them.
+        jobs = {name: Job(framework, name, FKAT_DOCTOR_BUDGET="0") for name in ["nothing", *observers]}
         jobs = {name: stack.enter_context(job) for name, job in jobs.items()}
         found = {}
         for name, job in jobs.items():

@@ -36,7 +36,7 @@ cores = sorted(os.sched_getaffinity(0))[:2]
 for label, order in {"waits": ("sleep", STEP_SECONDS), "computes": ("multiply", products_a_step())}.items():
     with ThreadPoolExecutor() as pool:
         turns = [cores[:: (-1) ** number] for number in range(ROUNDS)]
-        bare, ours = zip(*(pool.map(run, ["nothing", "fkat"], turn, [order] * 2) for turn in turns), strict=True)
+        bare, ours = zip(*([*pool.map(run, ["nothing", "fkat"], turn, [order] * 2)] for turn in turns), strict=True)
     longer = [100 * (one[0] / other[0] - 1) for one, other in zip(ours, bare, strict=True)]
     print(
         f"A job of {mean_of([one[0] for one in bare])} s that {label}: {mean_of(longer, 1)} % longer;",
