@@ -45,17 +45,14 @@ class Plugin:
         self.failed = False
         self._complaints = complaints
         self._offered = offered
-        self._instance = instance = loaded.instantiate()
+        instance = loaded.instantiate()
         self.exclusive: Iterable[str] | None = getattr(instance, "exclusive", None)
         self.is_tracker = bool(getattr(instance, "is_tracker", False))
+        self.has_destination = bool(getattr(instance, "has_destination", True))
         self._hooks = {
             name: (function, _arguments(name, function, marks), marks)
             for name, (function, marks) in hook_functions(instance).items()
         }
-
-    @property
-    def has_destination(self) -> bool:
-        return bool(getattr(self._instance, "has_destination", True))
 
     def implements(self, hook: str) -> bool:
         return hook in self._hooks

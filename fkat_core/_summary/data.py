@@ -159,7 +159,7 @@ def _time(processes: list[Process]) -> dict[str, Any]:
         recorded_until = process.started + process.startup_seconds
         for stage in (*batches, layout.BETWEEN):
             for table in process.steps(stage):
-                recorded_until = max(recorded_until, table[-1].time) if table else recorded_until
+                recorded_until = max(recorded_until, table[-1].time)
                 for part, seconds in table.time_spent().items():
                     if part != "other":
                         parts[part] += seconds

@@ -43,10 +43,8 @@ class CheckRunner:
         if not self._lock.acquire(timeout=_LOCK_TIMEOUT):
             return  # the timer is stuck on the network, which must not hold up the job
         try:
-            by_age, by_steps = (
-                (time.time() - self._evidence.began) / 20,
-                _MOST_STEPS_BETWEEN * self._evidence.usual_step,
-            )
+            by_age = (time.time() - self._evidence.began) / 20
+            by_steps = _MOST_STEPS_BETWEEN * self._evidence.usual_step
             self._timer.interval = max(by_age, _QUICKEST) if by_age < 1 else int(min(by_age, by_steps, _SLOWEST)) or 1
             has_new_trend = self._evidence.update(final)
             self._throttle.send(self._run_checks({"tick", "trend"} if has_new_trend else {"tick"}, final), final)

@@ -24,9 +24,8 @@ class LiveProgress:
         self._lock = threading.Lock()
         self._told: tuple[str, bool] | None = None
         self._due = 0.0
-        run.every(
-            _READ_EVERY, self._read, own_thread=False
-        )  # the feed would overflow while the sink's thread waits for a gateway
+        # The feed would overflow while the sink's thread waits for a gateway.
+        run.every(_READ_EVERY, self._read, own_thread=False)
 
     def news(self) -> list[Group]:
         run = self._run
