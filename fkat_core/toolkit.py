@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fkat_core._events import Crash, Finding
 from fkat_core._system.accelerator import device_of, is_capturing
@@ -17,14 +17,19 @@ from fkat_core._system.worker import serve
 from fkat_core._text.messages import name_ranks, name_trial
 from fkat_core._text.secrets import redact_command, redact_json
 
+if TYPE_CHECKING:
+    from fkat_core._runtime.run import Run
+
 __all__ = [
     "WorkerStack",
     "busy_workers",
     "connect",
     "copy_atomically",
+    "crash_tags",
     "crash_text",
     "device_of",
     "exit_with_parent",
+    "finding_tags",
     "finding_text",
     "in_dataloader_workers",
     "is_capturing",
@@ -38,7 +43,6 @@ __all__ = [
     "serve",
     "start_thread",
     "switch_interval",
-    "tracker_texts",
     "upload",
     "write_atomically",
 ]
@@ -72,22 +76,22 @@ def crash_text(crash: Crash) -> str:
     return f"{crash.cause} at step {crash.step}: {crash.message}\n{crash.stack}".strip()
 
 
-def tracker_texts(run: Any, item: Finding | Crash, prefix: str, separator: str) -> dict[str, str]:
-    """A finding or a crash as a tracker's tags, whose number does not grow with the ranks of a large job.
+def finding_tags(run: "Run", finding: Finding, prefix: str, separator: str) -> dict[str, str]:
+    """A finding as a tracker's tag. A large job has one for each kind, and not for each rank."""
+    name, text = [prefix, finding.kind, *[f"trial{finding.trial}"] * bool(finding.trial)], finding_text(finding)
+    if finding.rank and run.thins_trackers:
+        text = f"rank {finding.rank}: {text}"
+    elif finding.rank:
+        name.append(f"rank{finding.rank}")
+    return {separator.join(name): text}
 
-    Such a job has one for each way of dying, so that the launcher's SIGTERMs do not overwrite the cause.
+
+def crash_tags(run: "Run", crash: Crash, prefix: str, separator: str) -> dict[str, str]:
+    """A crash as a tracker's tags.
+
+    A large job has one for each way of dying, so that the launcher's SIGTERMs do not overwrite the cause.
     """
-    texts: dict[tuple[str, ...], str] = {}
-    if isinstance(item, Finding):
-        name, text = (item.kind, *[f"trial{item.trial}"] * bool(item.trial)), finding_text(item)
-        if item.rank and run.thins_trackers:
-            text = f"rank {item.rank}: {text}"
-        elif item.rank:
-            name += (f"rank{item.rank}",)
-        texts[name] = text
-    else:
-        if not (run.thins_trackers and item.rank):
-            texts[f"rank{item.rank}",] = crash_text(item)
-        if run.thins_trackers and (culprit := run.culprit()):
-            texts[culprit.signal or culprit.cause,] = f"rank {culprit.rank}: {crash_text(culprit)}"
-    return {separator.join([prefix, *name]): text for name, text in texts.items()}
+    texts = {} if run.thins_trackers and crash.rank else {f"rank{crash.rank}": crash_text(crash)}
+    if run.thins_trackers and (culprit := run.culprit()):
+        texts[culprit.signal or culprit.cause] = f"rank {culprit.rank}: {crash_text(culprit)}"
+    return {f"{prefix}{separator}{name}": text for name, text in texts.items()}

@@ -75,3 +75,27 @@ def test_reports_share_an_interpreter_and_one_that_dies_harms_no_other(jobs):
     a, b, c = (jobs.artifacts("many", f".{name}")[0].read_text().split() for name in "abc")
     assert (a[0] == b[0] != c[0], a[1] != b[1]) == (True, True)
     wait_until(lambda: not jobs.survivors())
+
+
+def test_a_steady_job_is_watched_less_and_still_has_its_pause_and_its_death_explained(jobs):
+    script = """
+        import os, time, fkat_core
+        def steps(heartbeat):
+            yield from iter(lambda: heartbeat.interval < 1, False)
+            while not os.path.exists("found"):
+                yield from [*range(100), "slow"]
+            print(run.step, flush=True)
+            os.kill(os.getpid(), 9)
+
+        with fkat_core.Run(plugins="doctor,crash") as run:
+            for batch in run.steps(steps(run._session.heartbeat.timer)):
+                time.sleep(0.03)
+                if batch == "slow":
+                    time.sleep(1.5)  # here
+    """
+    job = jobs.start(script)
+    jobs.wait_for(lambda summary: jobs.line("# here") in [one["location"] for one in summary["findings"]])
+    jobs.write("", "found")
+    last_step = int(job.wait(-9).stdout)
+    summary = jobs.wait_for(lambda summary: summary["crash"] and summary["crash"]["signal"])
+    assert (summary["crash"]["signal"], summary["steps"]) == ("SIGKILL", last_step)

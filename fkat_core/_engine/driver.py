@@ -203,8 +203,8 @@ class Driver:
         progress.phase = phase
         if phase == "optimizer" and now >= self._curves.rate_due:
             self._curves.note_rate(now)
-        for watcher in self._plugins.phase_watchers:
-            watcher(phase)
+        if self._plugins.on_phase.all:
+            self._plugins.on_phase.call(now, phase)
 
     def backdate(self, phase: Phase, seconds: float) -> None:
         """Like `mark`, for a phase that began so many seconds ago, though no earlier than the last mark."""

@@ -14,7 +14,6 @@ import attrs
 import pluggy
 
 from fkat_core import hookspecs
-from fkat_core._events import Phase
 from fkat_core._plugins.loading import Loaded, hook_functions
 from fkat_core._system.signals import reraise_if_from_handler
 from fkat_core._text.messages import StandAside, describe, unknown
@@ -141,8 +140,7 @@ class Plugins:
     """`offered` are the arguments that every call passes, which is how plugins get `run`."""
 
     def __init__(self, loaded: Iterable[Loaded], complaints: Complaints, offered: Mapping[str, object]) -> None:
-        self.on_batch, self.on_step = Listeners(), Listeners()
-        self.phase_watchers: tuple[Callable[[Phase], object], ...] = ()
+        self.on_phase, self.on_batch, self.on_step = Listeners(), Listeners(), Listeners()
         self._offered = offered
         manager = pluggy.PluginManager("fkat")
         manager.add_hookspecs(hookspecs)
@@ -190,15 +188,6 @@ class Plugins:
             ]
             listeners.run, listeners.all = self._offered["run"], (*hooks, *listeners.all)
 
-    def watch_batches(self, function: Callable[[Any, Any], float | None]) -> Callable[[], None]:
-        pick, listeners = operator.itemgetter(1, 2), self.on_batch
-        listeners.all += (watcher := Listener(_caller_of("watch_batches"), "run.watch_batches", function, pick, True),)
-
-        def stop() -> None:
-            listeners.all = tuple(one for one in listeners.all if one is not watcher)
-
-        return stop
-
 
 @attrs.define(eq=False)
 class Listener:
@@ -211,11 +200,21 @@ class Listener:
 
 
 class Listeners:
-    """Of a hook on the step path. They are called in pluggy's order, at a fifth of its cost."""
+    """Of an event on the step path. They are called in pluggy's order, at a fifth of its cost."""
 
     def __init__(self) -> None:
         self.run: object = None
         self.all: tuple[Listener, ...] = ()
+
+    def add(self, service: str, function: Callable[..., Any], may_rest: bool = False) -> Callable[[], None]:
+        """For the plugin whose code is running, until the result is called."""
+        added = Listener(_caller_of(service), f"run.{service}", function, operator.itemgetter(slice(1, None)), may_rest)
+        self.all += (added,)
+
+        def remove() -> None:
+            self.all = tuple(one for one in self.all if one is not added)
+
+        return remove
 
     def call(self, now: float, *given: object) -> None:
         arguments = self.run, *given

@@ -8,7 +8,7 @@ from fkat_core._engine.step_times import StepTimes
 from fkat_core._store import layout
 from fkat_core._store.record import Record
 from fkat_core._system import processes
-from fkat_core._system.shared_state import HEARTBEAT, SINCE, WANT_STACKS, SharedState
+from fkat_core._system.shared_state import HEARTBEAT, SINCE, STEADY, WANT_STACKS, SharedState
 from fkat_core._system.signals import Signals, StackDumps
 from fkat_core._system.stacks import stack_of
 from fkat_core._system.timers import Timers
@@ -61,6 +61,7 @@ class Heartbeat:
         # A job that stands still or grows may be about to need a fresh stack.
         is_steady = self._last_mark != mark_before and self._progress.rss < _STEADY_GROWTH * rss_before
         is_steady &= not self._timers.free_shared_thread() and now > self._steady_at
+        self._shared.values[STEADY] = is_steady
         self.timer.interval = _STEADY_INTERVAL if is_steady else _INTERVAL
         self._signals.poll()
         if self._keeps_stack:

@@ -211,17 +211,11 @@ class RunServices:
 
         The function may return a number of seconds, for which it is then left out.
         """
-        return self._session.plugins.watch_batches(function)
+        return self._session.plugins.on_batch.add("watch_batches", function, may_rest=True)
 
     def watch_phases(self, function: Callable[[Phase], object]) -> Callable[[], None]:
         """Call a function on the training thread as each phase begins. Every step pays, until the result is called."""
-        plugins, (_, guarded) = self._session.plugins, as_calling_plugin("watch_phases", function)
-        plugins.phase_watchers += (guarded,)
-
-        def stop() -> None:
-            plugins.phase_watchers = tuple(one for one in plugins.phase_watchers if one is not guarded)
-
-        return stop
+        return self._session.plugins.on_phase.add("watch_phases", function)
 
     def watch_wakeups(self, function: Callable[[], object]) -> None:
         """Call a function first thing whenever any timer's thread wakes.

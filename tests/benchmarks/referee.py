@@ -25,17 +25,25 @@ def command(observer, under):
         loopback = [f"--{flag}=127.0.0.1" for flag in ("master-addr", "aggregator-host", "aggregator-bind-host")]
         ports = [f"--master-port={free_port()}", f"--aggregator-port={free_port()}"]
         return [PEERS / "traceml", "run", *loopback, *ports, JOB]
-    job = [*under, PEERS / "python" if observer == "fkat 0.1.2" else sys.executable, JOB]
-    return [sys.executable, "-m", "fkat_core", "run", *job] if observer == "fkat" else job
+    if observer == "fkat 0.1.2":
+        return [PEERS / "python", JOB]
+    name, _, python = observer.partition(" in ")
+    job = [*under, python or sys.executable, JOB]
+    return [python or sys.executable, "-m", "fkat_core", "run", *job] if name.startswith("fkat") else job
 
 
 class Job:
-    """`under` is a command in front of Python, such as valgrind."""
+    """`under` is a command in front of Python, such as valgrind.
+
+    Our observer may be `fkat`, `fkat with PLUGINS`, or `fkat in PYTHON` for another installed version.
+    """
 
     def __init__(self, framework, observer, under=(), **variables):
         self._server, self._log = socket.create_server(("127.0.0.1", 0)), Path(tempfile.mkstemp(".log", dir=".")[1])
         variables |= {"FRAMEWORK": framework, "OBSERVER": observer, "REFEREE": str(self._server.getsockname()[1])}
         variables |= dict.fromkeys(["MLFLOW_DISABLE_TELEMETRY", "AWS_EC2_METADATA_DISABLED", "DO_NOT_TRACK"], "true")
+        if plugins := observer.partition("fkat with ")[2]:
+            variables["FKAT_PLUGINS"] = plugins
         with self._log.open("w") as log:
             self._launcher = psutil.Popen(command(observer, under), env=os.environ | variables, stdout=log, stderr=log)
 

@@ -20,7 +20,6 @@ from typing import Any
 
 TICK = 0.1
 _LONG_TICK, _STEADY_TICK = 0.3, 1.0
-_STEADY_AFTER = 30.0
 SHORTEST_TIMEOUT = 60.0
 SLOW_WORK_TIMEOUT = 540.0  # just under NCCL's ten minutes, after which the evidence would be gone
 COMPILING_TIMEOUT = 1800.0
@@ -93,7 +92,7 @@ class Watcher:
 
     def watch(self) -> None:
         before = self._state()
-        began = quiet_since = looked_at = counted_at = time.monotonic()
+        quiet_since = looked_at = counted_at = time.monotonic()
         hung_at: dict[str, float] | None = None
         signalled_at, stack, is_mere_idling = None, "", False
         while not self._wait_for_death(self._tick):
@@ -139,7 +138,7 @@ class Watcher:
                     self._dump_stacks(now - quiet_since)
                     self._report("overdue", seconds=now - signalled_at)
                     self._kill()
-            self._tick = _STEADY_TICK if quiet_since == now > began + _STEADY_AFTER else _LONG_TICK
+            self._tick = _STEADY_TICK if state["steady"] and quiet_since == now else _LONG_TICK
             before, looked_at = state, time.monotonic()
         died_at, status = self._time_of_death(), self._exit_status()
         counts = self._oom_kills[0], self._count_oom_kills()

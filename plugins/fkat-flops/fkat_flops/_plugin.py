@@ -6,13 +6,10 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
-import attrs
-
-from fkat_core import Run, RunFolder, Seconds, Section, Stage, StepFeed, Timer, Window, hookimpl, option
-from fkat_flops import _gpt, _summary
+from fkat_core import Run, RunFolder, Section, Stage, StepFeed, Timer, Window, hookimpl
+from fkat_flops import _gpt, _options, _summary
 from fkat_flops._all_ranks import AllRanks
 from fkat_flops._batches import size_of
 from fkat_flops._count import Count
@@ -55,34 +52,9 @@ class Flops:
         "cycle wait=1 active=1 repeat=1 and (stage train or stage validation or stage test or stage predict)"
     )
 
-    @attrs.frozen
-    class Options:
-        trace: bool = option(True, "Count the operators of the window's steps")
-        compiled: Literal["graph", "eager", "compiled"] = option(
-            "graph", "Count compiled code from its graph, by running it eagerly, or by the operators that it dispatches"
-        )
-        formula: bool = option(False, "Apply the GPT formula, with sizes from the model's config")
-        gpt: dict[str, Any] = option({}, "Sizes for the formula: layers, hidden, heads, vocab, kv_heads, ffn, ...")
-        gpt_config: Path | None = option(None, "A Hugging Face or Megatron config in JSON, for the formula")
-        peak_tflops: float | None = option(None, "One device's dense peak in TFLOP/s, for MFU", minimum=1e-9)
-        model_parallel: int = option(1, "How many ranks share one copy of the model and its batches", minimum=1)
-        batch_size: int | None = option(None, "The samples in a batch, if its shapes do not tell", minimum=1)
-        interval: Seconds = option(10.0, "How often rates are reported", minimum=0.01)
-        wait_for_ranks: Seconds = option(0.0, "At exit, how long rank 0 waits for the others' last figures", minimum=0)
+    Options = _options.Options
 
-        def __attrs_post_init__(self) -> None:
-            self.sizes()
-            if not (self.trace or self.wants_formula) and self.peak_tflops:
-                raise ValueError("peak_tflops needs a count of FLOPs, so turn on trace or formula")
-
-        @property
-        def wants_formula(self) -> bool:
-            return bool(self.formula or self.gpt or self.gpt_config)
-
-        def sizes(self) -> dict[str, Any]:
-            return (_gpt.sizes_in_file(self.gpt_config) if self.gpt_config else {}) | _gpt.checked_sizes(self.gpt)
-
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: _options.Options) -> None:
         self._options = options
         self._batch_size = options.batch_size
         self._meters = {stage: Meter(stage, options.model_parallel) for stage in get_args(Stage)}

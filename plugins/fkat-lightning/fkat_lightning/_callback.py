@@ -2,12 +2,9 @@
 
 import contextlib
 import functools
-import importlib
-import importlib.util
 import sys
-import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import fkat_core
 from fkat_core import Driver, Phase, Place, Run, SettingsError, Stage
@@ -15,24 +12,7 @@ from fkat_core.toolkit import patch
 from fkat_lightning._bridge import LightningBridge
 from fkat_lightning._joins import BatchReady, Join
 from fkat_lightning._logged import Logged
-
-_PACKAGES = "lightning.pytorch", "pytorch_lightning"
-
-
-def _callback_classes() -> tuple[type, ...]:
-    """Lightning comes as two packages. Importing the one that the script does not use would be waste."""
-    chosen = [name for name in _PACKAGES if name in sys.modules]
-    chosen = chosen or [name for name in _PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
-    if not chosen:
-        raise ImportError("FkatCallback needs lightning or pytorch-lightning, and neither is installed")
-    return tuple(importlib.import_module(name).Callback for name in chosen)
-
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Callback
-else:
-    Callback = types.new_class("Callback", _callback_classes())
-
+from fkat_lightning._packages import PACKAGES, Callback, callback_classes
 
 Hook = TypeVar("Hook", bound=Callable[..., None])
 
@@ -69,7 +49,7 @@ class FkatCallback(Callback):
         **settings: Any,
     ) -> None:
         # The script may have imported the other package since, and Lightning 2.4 refuses a foreign callback.
-        Callback.__bases__ = _callback_classes()
+        Callback.__bases__ = callback_classes()
         named = {"plugins": plugins, "dir": dir, "run_id": run_id, "config": config}
         self._settings = {**named, **(options or {}), **settings}
         self._is_automatic = False
@@ -177,7 +157,7 @@ class FkatCallback(Callback):
             spared.append("on_after_backward")
             progress = getattr(trainer.fit_loop.epoch_loop, "batch_progress", None)
             joins["on_train_batch_start"] = BatchReady(driver, self._logged), progress, "increment_ready"
-        if not self._is_manual and type(precision).__module__.startswith(_PACKAGES):  # others may call hooks elsewhere
+        if not self._is_manual and type(precision).__module__.startswith(PACKAGES):  # others may call hooks elsewhere
             joins["on_before_backward"] = Join(functools.partial(driver.mark, "backward")), precision, "pre_backward"
             self._update.ours = functools.partial(driver.mark, "optimizer")
             joins["on_before_optimizer_step"] = self._update, precision, "_after_closure"

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import attrs
 
 from fkat_core import Artifact, Crash, Finding, Metrics, Process, Rejected, Run, RunFolder, Stage, hookimpl, option
-from fkat_core.toolkit import tracker_texts
+from fkat_core.toolkit import crash_tags, finding_tags
 from fkat_mlflow import _names, _uri
 from fkat_mlflow._destination import Destination, Target
 from fkat_mlflow._refusal import Refused, insist, send_all
@@ -90,12 +90,12 @@ class MlflowSink:
 
     @hookimpl
     def publish_finding(self, run: Run, finding: Finding) -> None:
-        self.publish_tags(tracker_texts(run, finding, "fkat.finding", "."))
+        self.publish_tags(finding_tags(run, finding, "fkat.finding", "."))
 
     @hookimpl
     def on_crash(self, run: Run, crash: Crash) -> None:
         if crash.cause != "hang" or run.status == "failed":  # a hang may pass
-            self.publish_tags(tracker_texts(run, crash, "fkat.crash", "."))
+            self.publish_tags(crash_tags(run, crash, "fkat.crash", "."))
 
     @hookimpl
     def publish_artifact(self, run: Run, artifact: Artifact) -> None:

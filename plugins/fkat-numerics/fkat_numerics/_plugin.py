@@ -27,7 +27,7 @@ class Numerics:
 
     @attrs.frozen
     class Options:
-        budget: float = option(0.01, "The share of a batch's time that reading a large model may take", minimum=0)
+        budget: float = option(0.01, "The share of a batch's time that reading the model may take", minimum=0)
         trace_recurring: bool = option(True, "Ask for a window when a fault that the weights survive comes back")
 
         def __attrs_post_init__(self) -> None:
@@ -66,6 +66,11 @@ class Numerics:
             if not self._monitor.is_over:
                 self._monitor.start()
                 self._is_training, self._stop_reading = True, run.watch_batches(self._monitor.watch.on_batch)
+
+    @hookimpl
+    def on_non_finite_loss(self) -> None:
+        if self._monitor:
+            self._monitor.watch.is_alert = True
 
     @hookimpl
     def on_schedule_fire(self, window: Window) -> contextlib.AbstractContextManager[None] | None:

@@ -70,7 +70,7 @@ class Reading:
     is_late: bool = False
     """It was taken after the batch's own update."""
     is_complete: bool = True
-    """The model is small enough for every batch to read all of it."""
+    """Every batch reads all of the model."""
     is_sharded: bool = False
     """The gradients had been combined with other ranks' by then."""
     is_half: bool = False

@@ -193,3 +193,35 @@ def test_each_trial_has_a_first_fault_of_its_own(jobs, findings):
     findings(TWINS, script, plugins="numerics,doctor")
     found = {(one["kind"], one["trial"], one["trial_step"]) for one in jobs.summary()["findings"]}
     assert found == {(kind, trial, step) for kind, step in [(GRADIENT, 7), (LOSS, 8)] for trial in (1, 2)}
+
+
+LATE = """
+    X, OTHER = torch.randn(8 * 700, 8), torch.randn(8 * 700, 8)
+    Y = X[:, :1].clone()
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "phrase"),
+    [
+        ("OTHER[8 * 599] = X[8 * 599]; fit(distance, X, OTHER)", GRADIENT, "finite loss, in modules 0 and 2."),
+        ("X[8 * 599, 3] = math.nan; fit(lambda x, y: F.mse_loss(net(x), y))", GRADIENT, "batch[0]"),
+        ("Y[8 * 599] = math.nan; fit(lambda x, y: net(x).mean() + y.mean())", LOSS, "with finite gradients"),
+    ],
+)
+def test_short_batches_are_read_more_cheaply_after_a_while_and_a_fault_keeps_its_step(findings, fault, kind, phrase):
+    found = findings(LATE, fault, plugins="numerics,doctor", FKAT_NUMERICS_BUDGET="1e-6")
+    assert found[kind]["step"] == 600
+    says(found[kind], phrase)
+
+
+def test_a_fault_that_passes_by_the_sentinels_is_found_in_the_weights_and_no_more_is_claimed(findings):
+    script = """
+        def loss(x, y):
+            last = net[2].weight
+            return F.mse_loss(net(x), y) + (last - last.detach() + y.abs().min()).sqrt().mean()
+        Y[8 * 599] = 0
+        fit(loss)
+    """
+    (finding,) = findings(LATE, script, FKAT_NUMERICS_BUDGET="1e-6").values()
+    says(finding, "The weights came first", "module 2", "step 600, if not earlier")

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import attrs
 
 from fkat_core import Artifact, Crash, Finding, Metrics, Run, StandAside, hookimpl, option, redact
-from fkat_core.toolkit import crash_text, finding_text
+from fkat_core.toolkit import crash_tags, finding_tags
 from fkat_tensorboard import _records
 from fkat_tensorboard._folders import Folder, LocalFolder, RemoteFolder
 
@@ -104,12 +104,11 @@ class TensorBoardSink:
 
     @hookimpl
     def publish_finding(self, run: Run, finding: Finding) -> None:
-        name = f"findings/{finding.kind}" + (f"/rank{finding.rank}" if finding.rank else "")
-        self._write_texts(run, {name: finding_text(finding)}, finding.step or run.step)
+        self._write_texts(run, finding_tags(run, finding, "findings", "/"), finding.step or run.step)
 
     @hookimpl
     def on_crash(self, run: Run, crash: Crash) -> None:
-        self._write_texts(run, {f"crash/rank{crash.rank}": crash_text(crash)}, crash.step)
+        self._write_texts(run, crash_tags(run, crash, "crash", "/"), crash.step)
 
     @hookimpl
     def publish_artifact(self, run: Run, artifact: Artifact) -> None:

@@ -27,10 +27,10 @@ def move_redacted(source: Path, target: Path, has_inputs: bool) -> None:
 
 
 def _has_secrets(trace: Path) -> bool:
-    """Training waits for this. Steps repeat, so only a chunk with a new string is looked at closely."""
+    """Training waits for this. Steps repeat, so only a chunk with a new key and string is looked at closely."""
     harmless: set[bytes] = set()
     for chunk in _chunks(trace):
-        if not harmless.issuperset(strings := re.findall(rb': ?"[^\n]*', chunk)):
+        if not harmless.issuperset(strings := re.findall(rb'"[^"]*+": ?"[^\n]*', chunk)):
             if redact_json(chunk, in_lists=False) != chunk:
                 return True
             harmless.update(strings if len(harmless) < _MOST_REMEMBERED else ())

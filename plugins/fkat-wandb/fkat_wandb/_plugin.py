@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 import attrs
 
 from fkat_core import Artifact, Crash, Finding, Metrics, Run, RunFolder, StandAside, hookimpl, option, redact
-from fkat_core.toolkit import tracker_texts
+from fkat_core.toolkit import crash_tags, finding_tags
 from fkat_wandb._destination import Destination
 from fkat_wandb._detached import DetachedWriter
 from fkat_wandb._spool import Entry, Spool
@@ -70,12 +70,12 @@ class WandbSink:
 
     @hookimpl
     def publish_finding(self, run: Run, finding: Finding) -> None:
-        self._add_texts("summary", tracker_texts(run, finding, "findings", "/"))
+        self._add_texts("summary", finding_tags(run, finding, "findings", "/"))
 
     @hookimpl
     def on_crash(self, run: Run, crash: Crash) -> None:
         if crash.cause != "hang" or run.status == "failed":  # a hang may pass
-            self._add_texts("summary", tracker_texts(run, crash, "crash", "/"))
+            self._add_texts("summary", crash_tags(run, crash, "crash", "/"))
 
     @hookimpl
     def flush_sink(self, run: Run) -> None:

@@ -154,7 +154,7 @@ def _evidence(incident: Incident) -> Iterator[str]:
     if lost and lost.weights:
         yield f"Non-finite weights {_since(lost)}: {_listed(list(lost.weights), 20)}"
     if not reading.is_complete:
-        yield "The larger parameters are read in turn, so a fault in those alone may be older"
+        yield "Not every parameter is read in every batch, so a fault in the others alone may be older"
     yield from (f"In the batch, {oddity.text}" for oddity in reading.oddities[:10])
 
 

@@ -9,6 +9,7 @@ from fkat_numerics._tensors import SMALL, local
 _FREE_SECONDS = 100e-6
 _HOST_BYTES_A_SECOND, _DEVICE_BYTES_A_SECOND = 10e9, 1e12
 _SECONDS_A_SMALL_TENSOR, _SECONDS_A_TENSOR = 1.5e-6, 4e-6
+_SECONDS_A_SENTINEL, _LONGEST_SENTINEL = 10e-6, 1024
 _MAX_SAMPLED = 4
 
 
@@ -23,6 +24,12 @@ def seconds_to_read(tensor: Any) -> float:
 
 def allowance(batch_seconds: float, share: float) -> float:
     return max(_FREE_SECONDS, batch_seconds * share)
+
+
+def sentinels(trained: Mapping[str, Any], seconds: float) -> list[Any]:
+    """For batches too short to pay for a plan: the first biases and norms, which most bad gradients reach."""
+    vectors = [one for one in trained.values() if one.dim() == 1 and one.numel() <= _LONGEST_SENTINEL]
+    return vectors[: max(int(seconds / _SECONDS_A_SENTINEL), 1)] if seconds < _FREE_SECONDS else []
 
 
 class Plan:

@@ -1,6 +1,5 @@
 """Reads each training batch. A healthy one on the host costs one quick test, and leaves no record."""
 
-import math
 import operator
 import time
 from collections import deque
@@ -15,6 +14,7 @@ from fkat_core.toolkit import is_capturing, never_compiled, reraise_if_from_hand
 from fkat_numerics._records import Origin, Reading
 from fkat_numerics._tensors import (
     Magnitudes,
+    are_gradients_finite,
     below_dispatch_modes,
     below_function_modes,
     is_sum_finite,
@@ -27,6 +27,7 @@ from fkat_numerics._watch.pending import Pending, Scan
 
 _gradient_of = operator.attrgetter("grad")
 _LONGEST_BETWEEN_REVIEWS = 256  # batches
+_READ_IN_FULL = 512  # batches, however short they are. Most faults come early
 _MAX_PENDING = 1024
 _LAST_PATIENCE = 5.0  # seconds for the device to finish its last steps
 _MAX_SCANS = 8  # of one batch, which L-BFGS may pass through a hundred times
@@ -48,6 +49,9 @@ class Watch:
         self._usual = batches.UsualBatches()
         self._plan = budget.Plan({}, 0)
         self._seconds = budget.allowance(0, share)
+        self._batch_seconds = 0.0
+        self._sentinels: list[Any] = []  # if there are any, their gradients stand for all
+        self._has_had_doubts = False
         self._masks: set[str] = set()
         self._is_on_host = self._is_stopped = True
         self._are_new = False
@@ -70,14 +74,12 @@ class Watch:
         self._parameters.release()
 
     def on_batch(self, batch: Any, loss: Any) -> None:
+        """A non-finite loss on the host has set `is_alert` by now."""
         self._batches += 1
-        if self._passes and self._is_on_host and self._batches < self._review_at:
-            with below_dispatch_modes(), below_function_modes():
-                is_plain = type(loss) is torch.Tensor and loss.is_cpu and not loss.dim() and loss.data_ptr()
-                value = loss.item() if is_plain else 0.0 if loss is None else math.nan
-            if value - value == 0 and not (self._scans or self.is_alert):
-                self._passes = 0
-                return
+        is_routine = self._passes and self._is_on_host and self._batches < self._review_at
+        if is_routine and not (self._scans or self.is_alert) and getattr(loss, "is_cpu", True):
+            self._passes = 0
+            return
         if self._error:
             raise self._error
         if not (self._is_stopped or is_capturing()):
@@ -109,15 +111,19 @@ class Watch:
         """Autograd calls this, so an error must wait for a hook of ours, where it does not reach the job."""
         try:
             self._passes += 1
-            chosen = self._plan.take_turn() if self._plan.in_turn else self._plan.always
+            is_routine = self._is_on_host and not (self.is_alert or self.is_thorough)
             with below_dispatch_modes(), below_function_modes():
-                if self._is_on_host and not (self.is_alert or self.is_thorough):
+                if is_routine and self._sentinels and are_gradients_finite(self._sentinels):
+                    return
+                chosen = self._plan.take_turn() if self._plan.in_turn else self._plan.always
+                if is_routine:
                     weights = chosen.values()
                     if self._masks:
                         weights = {name: one for name, one in chosen.items() if name not in self._masks}.values()
                     samples = self._plan.samples().values() if self._plan.in_turn else ()
                     if is_sum_finite([*map(_gradient_of, chosen.values()), *samples, *weights]):
                         return
+                    self._has_had_doubts = True
                 if len(self._scans) < _MAX_SCANS and not is_capturing():
                     follows_up = self._is_on_host and self.may_follow_up
                     is_whole = self.is_thorough or self.origin_of or follows_up
@@ -127,7 +133,7 @@ class Watch:
             self._error, self._review_at = error, 0
 
     def _take_scan(self, chosen: dict[str, Any], with_gradients: bool = True) -> Scan:
-        bridge, is_complete = self._run.bridge, not self._plan.in_turn
+        bridge, is_complete = self._run.bridge, not (self._plan.in_turn or self._sentinels)
         is_whole, is_first, self._are_new = chosen is self._parameters.trained, self._are_new, False
         gradients = dict(zip(chosen, map(_gradient_of, chosen.values()), strict=True)) if with_gradients else {}
         if with_gradients and not is_whole:
@@ -162,6 +168,9 @@ class Watch:
         if len(self._pending) < _MAX_PENDING:
             self._pending.append(pending)
         self.is_thorough &= not self._scans
+        self._has_had_doubts |= self._is_on_host and pending.is_faulty()
+        if self._has_had_doubts:
+            self._sentinels = []
         if is_due:
             self._review()
 
@@ -194,13 +203,19 @@ class Watch:
         (batches_then, then), now = self._reviewed, time.monotonic()
         if self._batches >= self._review_at:
             if batches_then:  # the first batch may have compiled the model
-                self._seconds = budget.allowance((now - then) / max(self._batches - batches_then, 1), self._share)
+                self._batch_seconds = (now - then) / max(self._batches - batches_then, 1)
+                self._seconds = budget.allowance(self._batch_seconds, self._share)
             self._reviewed = self._batches, now
             self._review_at = self._batches + min(max(self._batches, 1), _LONGEST_BETWEEN_REVIEWS)
         has_changed, trained = self._parameters.refresh(self._run.bridge), self._parameters.trained
         plan, self._plan = self._plan, budget.Plan(trained, self._seconds)
         self._plan.carry_on_from(plan)
         self._is_on_host = all(one.is_cpu or one.is_meta for one in trained.values())
+        is_plain = self._is_on_host and self._run.world_size == len(self._parameters.firsts) == 1
+        has_earned_trust = self._batches >= _READ_IN_FULL and not self._has_had_doubts
+        self._sentinels = []
+        if is_plain and has_earned_trust:
+            self._sentinels = budget.sentinels(trained, self._batch_seconds * self._share)
         if has_changed:
             self._are_new = self.is_thorough = self.is_alert = True  # to know the state in which they began
         if more_hooks:
@@ -211,5 +226,5 @@ class Watch:
             self._backward_end.follow(self._parameters.firsts)
 
     def _let_go(self) -> None:
-        self._plan = budget.Plan({}, 0)
+        self._plan, self._sentinels = budget.Plan({}, 0), []
         self._backward_end.remove()
