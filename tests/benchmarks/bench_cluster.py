@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 
+from figures import mean_of
+
 from fkat_core import Crash, Finding, report_crash
 from fkat_core.testing import FakeRun
 from harness.nccl import Job
@@ -14,13 +16,12 @@ RANKS, CULPRIT, RUNS = 1024, 517, 2000
 
 
 def timed(*arguments):
-    """The best of three."""
     times = []
-    for _ in range(3):
+    for _ in range(5):
         began = time.perf_counter()
         printed = subprocess.check_output([sys.executable, "-m", "fkat_core", *arguments, "--json"])
         times.append(time.perf_counter() - began)
-    return min(times), json.loads(printed)
+    return mean_of(times, 2), json.loads(printed)
 
 
 with FakeRun("hung", {"crash": None}, run_id="run") as run:
@@ -36,7 +37,7 @@ for rank, snapshot in Job(RANKS, "barrier", CULPRIT).snapshots().items():
     (folder / "events.jsonl").write_text(events.replace('"rank":0', f'"rank":{rank}'))
     (folder / "collectives.json").write_text(snapshot.to_json())
 seconds, summary = timed("summary", str(run.folder))
-print(f"The summary of {RANKS:,} hung ranks: {seconds:.1f} s, right: {summary['crash']['rank'] == CULPRIT}")
+print(f"The summary of {RANKS:,} hung ranks: {seconds} s, right: {summary['crash']['rank'] == CULPRIT}")
 
 with FakeRun("many", run_id="0") as run:
     run.simulate(1000)
@@ -44,4 +45,4 @@ with FakeRun("many", run_id="0") as run:
 for number in range(1, RUNS):
     shutil.copytree(run.folder, f"many/{number}", ignore=shutil.ignore_patterns(".*"))
 seconds, listed = timed("ls", "many")
-print(f"fkat ls of {len(listed):,} runs: {seconds:.2f} s")
+print(f"fkat ls of {len(listed):,} runs: {seconds} s")

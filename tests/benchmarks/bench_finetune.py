@@ -16,6 +16,7 @@ from pathlib import Path
 import lightning
 import psutil
 import torch
+from figures import mean_of
 from torch.utils.data import DataLoader
 
 import fkat_core
@@ -57,6 +58,6 @@ for _ in range(ROUNDS):
     own = [step.phases["fkat"] for table in fkat_core.RunFolder(run.folder).ranks[0].steps() for step in table]
     ratios.append(observed / plain)
     shares.append((statistics.mean(own[SKIPPED:]) / plain, background / plain))
-print(f"a step takes {plain:.2f} s; observed / plain: {', '.join(f'{ratio:.3f}' for ratio in ratios)}")
-on_thread, beside = map(statistics.median, zip(*shares, strict=True))
-print(f"fkat's own work: {on_thread:.3%} of a step on the training thread, {beside:.3%} of a core beside it")
+print(f"a step takes {plain:.2f} s; observed / plain: {mean_of(ratios, 2)}")
+on_thread, beside = (mean_of([100 * share for share in column], 3) for column in zip(*shares, strict=True))
+print(f"fkat's own work: {on_thread} % of a step on the training thread, {beside} % of a core beside it")

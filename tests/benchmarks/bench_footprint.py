@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import psutil
+from figures import mean_of
 
 import fkat_core
 
@@ -58,7 +59,12 @@ def seconds(*command):
         subprocess.run(command, capture_output=True, check=True)
         return time.perf_counter() - began
 
-    return statistics.median(once() for _ in range(9))
+    return mean_of([once() for _ in range(9)], 2)
+
+
+def launch():
+    began = time.time()
+    return float(subprocess.run([*FKAT, "run", "empty.py"], capture_output=True).stdout) - began
 
 
 def death(trial):
@@ -74,22 +80,21 @@ def death(trial):
     return time.perf_counter() - began, rss
 
 
-print(f"fkat --help {seconds(*FKAT, '--help'):.2f} s; fkat plugins {seconds(*FKAT, 'plugins'):.2f} s")
+print(f"fkat --help {seconds(*FKAT, '--help')} s; fkat plugins {seconds(*FKAT, 'plugins')} s")
 Path("empty.py").write_text("import os, time\nos.write(1, str(time.time()).encode())")
-began = time.time()
-launched = float(subprocess.run([*FKAT, "run", "empty.py"], capture_output=True).stdout) - began
-print(f"fkat run starts its script after {launched:.2f} s")
-plain, observed = (min(output(FIRST_STEP, FKAT_PLUGINS=plugins)[0] for _ in range(3)) for plugins in ("", "all"))
-print(f"start-up added to a Lightning job: {observed - plain:.2f} s")
+print(f"fkat run starts its script after {mean_of([launch() for _ in range(9)], 2)} s")
+pairs = [[output(FIRST_STEP, FKAT_PLUGINS=plugins)[0] for plugins in ("", "all")] for _ in range(5)]
+print(f"start-up added to a Lightning job: {mean_of([observed - plain for plain, observed in pairs], 2)} s")
 
-(plain,) = output(MEMORY)
+plain = statistics.mean(output(MEMORY)[0] for _ in range(2))
 never = {f"FKAT_{name}_SCHEDULE": "never" for name in ("FLOPS", "MEMPROFILER", "MEMRAY", "TORCHPROF", "VIZTRACER")}
 for label, environment in (("before any window", never), ("after the default windows", {})):
-    print(f"memory added {label}: {(output(MEMORY, FKAT_PLUGINS='all', **environment)[0] - plain) / 1e6:.0f} MB")
+    added = [(output(MEMORY, FKAT_PLUGINS="all", **environment)[0] - plain) / 1e6 for _ in range(3)]
+    print(f"memory added {label}: {mean_of(added, 1)} MB")
 early, late = output(MILLION)
 print(f"from step 100,000 to step 1,000,000 it grows by {(late - early) / 1e6:.1f} MB")
 size = sum(path.stat().st_size for path in Path("fkat-runs/million/ranks").rglob("*") if path.is_file())
 print(f"the run folder without artifacts: {size / 1e6:.1f} bytes a step")
 
 delays, sizes = zip(*map(death, range(5)), strict=True)
-print(f"a SIGKILL is in the summary after at most {max(delays):.2f} s; the watcher takes {max(sizes) / 1e6:.0f} MB")
+print(f"a SIGKILL is in the summary after {mean_of(delays, 2)} s; the watcher takes {max(sizes) / 1e6:.0f} MB")

@@ -4,6 +4,8 @@ import contextlib
 import io
 import time
 
+from figures import mean_of
+
 from fkat_core import Run, hookimpl
 
 STEPS, ROUNDS = 50_000, 15
@@ -31,6 +33,5 @@ def with_plugins(count):
 
 
 rounds = [(microseconds(range(STEPS)), *map(with_plugins, (0, 1, 20))) for _ in range(ROUNDS)]
-bare, none, one, twenty = (sorted(column)[ROUNDS // 2] for column in zip(*rounds, strict=True))
-print(f"Run adds {none - bare:.1f} µs to a step")
-print(f"1 idle plugin: {one - bare:.1f} µs; 20: {twenty - bare:.1f} µs; ratio {twenty / one:.2f}")
+print(f"Run adds {mean_of([none - bare for bare, none, *_ in rounds], 1)} µs to a step")
+print(f"20 idle plugins against one: {mean_of([twenty / one for *_, one, twenty in rounds], 2)} times")

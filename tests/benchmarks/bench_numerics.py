@@ -4,6 +4,7 @@ import tempfile
 import time
 
 import torch
+from figures import mean_of
 from torch import nn
 
 import fkat_core
@@ -21,8 +22,8 @@ def transformer():
 
 
 JOBS = {
-    "2 layers of 16": (lambda: layers(16, 2), (4, 16), 1200),
-    "2 layers of 384": (lambda: layers(384, 2), (32, 384), 300),
+    "2 layers of 16": (lambda: layers(16, 2), (4, 16), 2400),
+    "2 layers of 384": (lambda: layers(384, 2), (32, 384), 1200),
     "a transformer of 4 layers": (transformer, (4, 64, 256), 24),
     "12 layers of 2048, batches of 4": (lambda: layers(2048, 12), (4, 2048), 24),
 }
@@ -47,12 +48,13 @@ for name, (make, shape, steps) in JOBS.items():
         fkat_core.Run(model=model, plugins="loop,numerics", dir=folder) as run,
     ):
         for step, x in enumerate(run.steps([batch] * steps)):
-            if step == 4:  # the first step reads everything, and the next ones learn how long a step takes
+            if step == steps // 2:  # early steps read more
                 spent.clear()
                 began = time.thread_time()
             optimizer.zero_grad()
             model(x).square().mean().backward()
             optimizer.step()
-        ours, whole = sum(spent) / (steps - 4), (time.thread_time() - began) / (steps - 4)
-    count = sum(one.numel() for one in model.parameters())
-    print(f"{name:32} {count:>11,} weights {whole * 1e3:7.1f} ms a step, {ours * 1e6:6.0f} us ours: {ours / whole:.1%}")
+        whole = (time.thread_time() - began) / (steps // 2)
+    ours = [(scan + batch) * 1e6 for scan, batch in zip(spent[::2], spent[1::2], strict=False)]
+    count, share = sum(one.numel() for one in model.parameters()), sum(ours) / len(ours) / 1e6 / whole
+    print(f"{name:32} {count:>11,} weights {whole * 1e3:7.1f} ms a step, {mean_of(ours)} µs ours: {share:.1%}")

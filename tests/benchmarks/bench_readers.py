@@ -10,6 +10,8 @@ import sys
 import time
 import zlib
 
+from figures import mean_of
+
 from fkat_core.testing import FakeRun
 from fkat_report._series import RECORD
 
@@ -37,13 +39,15 @@ def wide_run(name, ranks, steps):
     return run
 
 
-def measure(*arguments):
+def measure(*arguments, rounds=3):
     # A launcher of its own, as a child's peak memory starts from its parent's.
     code = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss)"
-    began = time.perf_counter()
-    command = [sys.executable, "-S", "-c", code, sys.executable, "-m", "fkat_core", *map(str, arguments)]
-    peak = subprocess.run(command, capture_output=True, check=True).stdout.split()[-1]
-    return f"{time.perf_counter() - began:.1f} s, {int(peak) / 1000:.0f} MB"
+    command, times = [sys.executable, "-S", "-c", code, sys.executable, "-m", "fkat_core", *map(str, arguments)], []
+    for _ in range(rounds):
+        began = time.perf_counter()
+        peak = subprocess.run(command, capture_output=True, check=True).stdout.split()[-1]
+        times.append(time.perf_counter() - began)
+    return f"{mean_of(times, 2)} s, {int(peak) / 1000:.0f} MB"
 
 
 def slow_steps(page):

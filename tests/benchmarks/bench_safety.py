@@ -11,6 +11,8 @@ import sys
 import time
 from pathlib import Path
 
+from figures import mean_of
+
 from fkat_core import summarize
 from harness.jobs import wait_until
 from harness.machine import CAN_LIMIT_MEMORY, CAN_MOUNT, Mount, memory_limit
@@ -68,10 +70,11 @@ def output(launcher, script):
 def peak_memory():
     for name, script in {"32 accumulated batches": ACCUMULATING, "distilgpt2": FINETUNING}.items():
         without, with_us = (
-            statistics.median(float(output(launcher, PEAK + script).split()[-1]) for _ in range(3))
+            [float(output(launcher, PEAK + script).split()[-1]) for _ in range(3)]
             for launcher in ([sys.executable], OBSERVED)
         )
-        print(f"peak memory, {name}: {without:,.0f} MB without, {with_us - without:+.0f} MB with (medians of 3)")
+        added = [ours - bare for ours, bare in zip(with_us, without, strict=True)]
+        print(f"peak memory, {name}: {mean_of(without)} MB without, and {mean_of(added)} MB more with")
     if CAN_LIMIT_MEMORY:
         with memory_limit(600) as limited:
             output([*limited, *OBSERVED], ACCUMULATING)
@@ -84,8 +87,8 @@ def length():
         output(launcher, SMALL)
         return time.monotonic() - began
 
-    added = sorted(seconds(OBSERVED) - seconds([sys.executable]) for _ in range(5))
-    print(f"a small job ends {added[2]:.1f} s later (median of 5 pairs, from {added[0]:.1f} to {added[-1]:.1f})")
+    added = [seconds(OBSERVED) - seconds([sys.executable]) for _ in range(5)]
+    print(f"a small job ends {mean_of(added, 1)} s later")
 
 
 def frozen_folder():

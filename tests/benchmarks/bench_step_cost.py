@@ -2,6 +2,7 @@
 
 A shared machine's speed drifts by more than observers cost. So each has a process of its own, and on one and the
 same core they take turns of twelve steps. A round's figure is the median difference from the unobserved job's turn.
+Arguments are a framework and observers, such as `lightning fkat "fkat with -numerics" "fkat in /other/bin/python"`.
 """
 
 import contextlib
@@ -39,7 +40,9 @@ def running_freely(job, is_observed):
 def one_round(framework, observers):
     with contextlib.ExitStack() as stack:
         # The doctor would take the waits between turns for pauses, and look into them.
-        jobs = {name: Job(framework, name, FKAT_DOCTOR_BUDGET="0") for name in ["nothing", *observers]}
+        # Numerics would take them for part of a step, and spend its share of them.
+        budgets = {"FKAT_DOCTOR_BUDGET": "0", "FKAT_NUMERICS_BUDGET": str(0.01 / (1 + len(observers)))}
+        jobs = {name: Job(framework, name, **budgets) for name in ["nothing", *observers]}
         jobs = {name: stack.enter_context(job) for name, job in jobs.items()}
         found = {}
         for name, job in jobs.items():
@@ -65,9 +68,10 @@ for framework in sys.argv[1:2] or OBSERVERS:
     for name in observers:
         figures = {key: [found[name][key] for found in rounds] for key in rounds[0][name]}
         print(
-            f"  {name:20}{mean_of(figures['total'])} µs, {mean_of(figures['beside'])} of them beside the step;",
+            f"  {name:19} {mean_of(figures['total'])} µs, {mean_of(figures['beside'])} of them beside the step;",
             f"{mean_of(figures['calls'], 1)} Python calls, {mean_of(figures['system'], 1)} system calls;",
             f"{mean_of(figures['wakeups'])} wake-ups a second",
         )
-    if {"fkat", "TraceML"} <= {*observers}:
-        print(f"  fkat / TraceML: {mean_of([one['fkat']['total'] / one['TraceML']['total'] for one in rounds], 2)}")
+    for name in observers:
+        if "fkat" in observers and (name == "TraceML" or name.startswith(("fkat in", "fkat with"))):
+            print(f"  fkat / {name}: {mean_of([one['fkat']['total'] / one[name]['total'] for one in rounds], 2)}")

@@ -1,6 +1,6 @@
 """A Lightning job of a minute, from launch to exit, and the CPU that fkat takes beside it once it is steady.
 
-The job runs with and without fkat at once, each with all its helpers on one core, and they swap cores between rounds.
+The job runs with and without fkat at once. They share two cores, or each has one for itself and all its helpers.
 """
 
 import os
@@ -21,8 +21,8 @@ def products_a_step():
     return int(2000 * STEP_SECONDS / (time.perf_counter() - began))
 
 
-def run(observer, core, order):
-    os.sched_setaffinity(0, {core})  # of this thread, and so of what it starts
+def run(observer, cores, order):
+    os.sched_setaffinity(0, cores)  # of this thread, and so of what it starts
     began = time.perf_counter()
     with Job("lightning", observer) as job:
         job.order(*order, STEPS * 2 // 3)
@@ -32,8 +32,13 @@ def run(observer, core, order):
     return time.perf_counter() - began, *((after[key] - before[key]) / seconds for key in ("seconds", "wakeups"))
 
 
-cores = sorted(os.sched_getaffinity(0))[:2]
-for label, order in {"waits": ("sleep", STEP_SECONDS), "computes": ("multiply", products_a_step())}.items():
+first, second = sorted(os.sched_getaffinity(0))[:2]
+JOBS = {
+    "waits, on two cores": (("sleep", STEP_SECONDS), [{first, second}] * 2),
+    "waits, on one core": (("sleep", STEP_SECONDS), [{first}, {second}]),
+    "computes, on one core": (("multiply", products_a_step()), [{first}, {second}]),
+}
+for label, (order, cores) in JOBS.items():
     with ThreadPoolExecutor() as pool:
         turns = [cores[:: (-1) ** number] for number in range(ROUNDS)]
         bare, ours = zip(*([*pool.map(run, ["nothing", "fkat"], turn, [order] * 2)] for turn in turns), strict=True)
