@@ -115,6 +115,11 @@ class Finding:
     trial_step: int | None = None
     """`step`, counted from that trial's start."""
 
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """The same for a finding and one that replaces it."""
+        return self.kind, self.rank, self.key or self.location, self.trial or 1
+
 
 @attrs.frozen
 class Crash:

@@ -1,20 +1,22 @@
 """What several plugins need, so that each does not write it again. Importing it imports no torch."""
 
+import contextlib
+import contextvars
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fkat_core._events import Crash, Finding
-from fkat_core._system.accelerator import device_of, is_capturing
+from fkat_core._system.accelerator import device_of, initialized_cuda, is_capturing
 from fkat_core._system.data_workers import WorkerStack, busy_workers, in_dataloader_workers
 from fkat_core._system.files import copy_atomically, write_atomically
-from fkat_core._system.patches import patch
+from fkat_core._system.patches import around_teardown, patch
 from fkat_core._system.processes import exit_with_parent
 from fkat_core._system.remote import connect, upload
 from fkat_core._system.signals import reraise_if_from_handler
 from fkat_core._system.threads import own_threads, start_thread, switch_interval
 from fkat_core._system.worker import serve
-from fkat_core._text.messages import name_ranks, name_trial
+from fkat_core._text.messages import describe, name_ranks, name_trial
 from fkat_core._text.secrets import redact_command, redact_json
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "WorkerStack",
+    "before_teardown",
     "busy_workers",
     "connect",
     "copy_atomically",
@@ -30,8 +33,8 @@ __all__ = [
     "device_of",
     "exit_with_parent",
     "finding_tags",
-    "finding_text",
     "in_dataloader_workers",
+    "initialized_cuda",
     "is_capturing",
     "name_ranks",
     "never_compiled",
@@ -65,10 +68,20 @@ def never_compiled(function: Function, callees: bool = True) -> Function:
     return function
 
 
-def finding_text(finding: Finding) -> str:
-    """The message, trial, location, evidence and advice, a line each, for a tracker that takes text."""
-    trial = f"In {name_trial(finding.trial, finding.trial_step)}" if finding.trial else None
-    return "\n".join(filter(None, [finding.message, trial, finding.location, *finding.evidence, finding.advice]))
+def before_teardown(run: "Run", function: Callable[[], object]) -> contextlib.AbstractContextManager[object]:
+    """Until the result is left, call a function in `destroy_process_group`, while ranks can still reach each other."""
+    as_the_plugin = contextvars.copy_context().run
+
+    @contextlib.contextmanager
+    def first() -> Iterator[None]:
+        try:
+            as_the_plugin(function)
+        except Exception as error:  # this is the job's own call, so no guard stands behind us
+            reraise_if_from_handler(error)
+            as_the_plugin(run.warn, f"its last exchange with the other ranks failed: {describe(error)}")
+        yield
+
+    return around_teardown(first)
 
 
 def crash_text(crash: Crash) -> str:
@@ -78,7 +91,9 @@ def crash_text(crash: Crash) -> str:
 
 def finding_tags(run: "Run", finding: Finding, prefix: str, separator: str) -> dict[str, str]:
     """A finding as a tracker's tag. A large job has one for each kind, and not for each rank."""
-    name, text = [prefix, finding.kind, *[f"trial{finding.trial}"] * bool(finding.trial)], finding_text(finding)
+    trial = f"In {name_trial(finding.trial, finding.trial_step)}" if finding.trial else None
+    text = "\n".join(filter(None, [finding.message, trial, finding.location, *finding.evidence, finding.advice]))
+    name = [prefix, finding.kind, *[f"trial{finding.trial}"] * bool(trial)]
     if finding.rank and run.thins_trackers:
         text = f"rank {finding.rank}: {text}"
     elif finding.rank:

@@ -63,6 +63,9 @@ def test_all_ranks_act_on_the_same_steps(jobs):
 
     assert 'unknown profiler "memray". Choose from p.' in jobs.fkat("profile", "memray", expect=2).stderr
     assert "there is no rank 3" in jobs.fkat("profile", "p", "--ranks", "3", expect=2).stderr
+    assert "1 to 250 characters" in jobs.fkat("tag", "=1", expect=2).stderr
+    assert "other is off" in jobs.fkat("tag", "other=No").stdout
+    assert "hours and minutes" in jobs.fkat("sync", "--deadline", "1:30", expect=2).stderr
     stacks = jobs.fkat("stacks")
     assert ("train.py" in stacks.stdout, stacks.stderr) == (True, "")
 

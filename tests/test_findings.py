@@ -2,7 +2,7 @@
 
 from fkat_core import Finding, summary_text
 from fkat_core.testing import FakeRun
-from fkat_core.toolkit import finding_text
+from fkat_core.toolkit import finding_tags
 
 
 def test_the_same_finding_in_two_trials_is_two_even_if_it_comes_late(tmp_path, capfd):
@@ -16,7 +16,7 @@ def test_the_same_finding_in_two_trials_is_two_even_if_it_comes_late(tmp_path, c
     assert [tuple(trial.values()) for trial in summary["trials"]] == [(1, 10, 1, 10), (2, 20, 11, 30), (3, 30, 31, 60)]
     assert [(one["trial"], one["trial_step"]) for one in summary["findings"]] == [(1, 4), (2, 5), (3, None)]
     assert "fkat: It is odd. (train.py:1; trial 2, at its step 4)\n" in capfd.readouterr().err
-    assert "trial 2, at its step 5" in finding_text(run.sink.findings[2])
+    assert "trial 2, at its step 5" in finding_tags(run, run.sink.findings[2], "f", "/")["f/odd/trial2"]
     assert "  in     trial 2, at its step 5\n" in summary_text(summary)
     assert "  2      20     11 to 30\n" in summary_text(summary)
 

@@ -68,3 +68,4 @@ def test_a_damaged_run_is_listed_and_hides_no_other(ls, tmp_path):
     next(tmp_path.glob("fkat-runs/slow/ranks/0/*/process.json")).write_text("{")
     assert {run["id"]: run["status"] for run in ls("--json")}["slow"] == "damaged"
     assert len(ls().splitlines()) == 5
+    assert [run["id"] for run in ls("--json", "--status", "damaged")] == ["slow"]

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fkat_core import RunFolder, RunFolderError, summarize, summary_text
+from fkat_core import RunFolder, RunFolderError, hookimpl, summarize, summary_text
 from fkat_core.testing import FakeRun
 
 FIXTURES = Path(__file__).parent / "formats"
@@ -138,6 +138,24 @@ def test_the_cap_on_disk_use_keeps_the_newest_steps_and_the_crash(tmp_path):
     assert (summary["steps"], summary["crash"]["message"]) == (20_000, "KeyError: 'the end'")
     assert "crash" in [artifact["plugin"] for artifact in summary["artifacts"]]
     assert len(summary["warnings"]) == 2
+
+
+def test_neither_a_huge_artifact_nor_a_flood_of_warnings_silences_what_follows(tmp_path):
+    class Profiler:
+        exclusive, default_schedule, has_fired = (), "steps 2", False
+
+        @hookimpl
+        def on_schedule_fire(self):
+            self.has_fired = True
+
+    with FakeRun(tmp_path, {"p": (profiler := Profiler())}, max_disk="5MB") as run:
+        assert run.log_artifact("huge", bytes(4_500_000)) is None
+        run.simulate(3)
+        for number in range(2000):
+            run.warn(f"warning {number}")
+        assert [run.log_artifact(name, bytes(3_000_000)) is None for name in "ab"] == [False, True]
+    first, *_, last = map(str, run.summary()["warnings"])
+    assert (profiler.has_fired, "is left out" in first, "has reached" in last) == (True, True, True)
 
 
 def test_a_step_takes_under_100_bytes(tmp_path):

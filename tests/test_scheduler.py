@@ -126,7 +126,8 @@ def test_default_windows_never_overlap_even_with_accumulation(tmp_path):
 
 
 def test_a_continuous_recording_makes_way_for_a_window(tmp_path):
-    plugins = {"a": Profiler("hook"), "b": Profiler("hook")}
+    plugins = {"a": Profiler("hook"), "b": Profiler()}
+    plugins["b"].exclusive = "hook"  # one name needs no tuple
     with FakeRun(tmp_path, plugins, a={"continuous": True}, b={"schedule": "steps 4-5"}) as run:
         run.simulate(8)
     assert (plugins["a"].windows, plugins["b"].windows) == ([(1, 3), (6, 8)], [(4, 5)])

@@ -105,6 +105,7 @@ def test_a_plugin_that_is_not_selected_is_not_imported(jobs):
         ("FKAT_PLUGINS", "memry", 'FKAT_PLUGINS="memry": unknown plugin "memry". Did you mean "memray"?'),
         ("FKAT_PLUGINS", "none,memray", "contradicts"),
         ("FKAT_PLUGIN", "all", "Did you mean FKAT_PLUGINS?"),
+        ("FKAT_REPORT_DEADLNE", "5m", "Did you mean FKAT_REPORT_DEADLINE?"),
         ("FKAT_MEMRY_SCHEDULE", "always", 'Did you mean "memray"?'),
         (
             "FKAT_MEMRAY_SHEDULE",
@@ -151,7 +152,7 @@ def test_a_bad_file_is_refused_with_its_name(text, message):
         options()
 
 
-@pytest.mark.parametrize("name", ["FKAT_SERVICE_HOST", "FKAT_PORT_80_TCP"])
+@pytest.mark.parametrize("name", ["FKAT_SERVICE_HOST", "FKAT_PORT_80_TCP", "FKAT_LIGHTNING_HOST"])
 def test_a_variable_that_is_somebody_elses_costs_a_warning(monkeypatch, name):
     monkeypatch.setenv(name, "x")
     assert f"{name} is not a setting" in load_settings().warnings[0]

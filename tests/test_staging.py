@@ -103,14 +103,15 @@ def test_it_can_be_steered_and_mirrored_and_is_whole_when_the_job_ends(jobs, mou
 
 
 @pytest.mark.parametrize(
-    ("is_remote", "staging", "is_staged"), [(1, "auto", 1), (1, "off", 0), (0, "auto", 0), (0, "{}/local", 1)]
+    ("is_remote", "staging", "is_staged"),
+    [(1, "auto", 1), (1, "off", 0), (0, "auto", 0), (0, "{}/local", 1), (0, "/dev/null/unusable", 0)],
 )
 def test_what_is_staged(jobs, mount, is_remote, staging, is_staged):
     script = """
         import fkat_core
         with fkat_core.Run() as run:
             print(int(not run.process_folder.is_relative_to(run.folder)))
-            run.log_artifact("a", b"")
+            run.log_artifact("a.part", b"")
         assert run.process_folder.is_relative_to(run.folder) and run.artifacts[0].path.is_file()
     """
     staging = staging.format(jobs.folder)

@@ -17,7 +17,7 @@ from fkat_core._summary.listing import list_runs
 from fkat_core._text.messages import printable, say
 from fkat_core._text.units import format_date, format_seconds, parse_seconds
 
-_STATUSES = ("running", "finished", "stopped", "failed")
+_STATUSES = ("running", "finished", "stopped", "failed", "damaged")
 _LEAST_COMMAND = 16
 
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from fkat_core._runtime import postmortem
@@ -19,6 +20,18 @@ def add_run_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", nargs="?", metavar="RUN", help="a run folder or its id; by default the latest")
 
 
+def argument_type(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """argparse drops the message of a ValueError."""
+
+    def convert(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as problem:
+            raise argparse.ArgumentTypeError(str(problem)) from None
+
+    return convert
+
+
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("summary", help="say how a run went")
     add_run_argument(parser)
@@ -27,7 +40,9 @@ def add_commands(commands: Any) -> None:
 
     parser = commands.add_parser("sync", help="make unmade reports, and deliver to the sinks what they have missed")
     add_run_argument(parser)
-    parser.add_argument("--deadline", type=parse_seconds, default="10m", help="for each process's record (10m)")
+    parser.add_argument(
+        "--deadline", type=argument_type(parse_seconds), default="10m", help="for each process's record (10m)"
+    )
     parser.set_defaults(handler=_sync)
 
 

@@ -7,11 +7,13 @@ import time
 from collections import defaultdict
 from typing import Any
 
-from fkat_core._cli.reading import add_run_argument
+from fkat_core._cli.reading import add_run_argument, argument_type
 from fkat_core._plugins.discovery import plugin_name
+from fkat_core._plugins.options import FALSE_WORDS
 from fkat_core._store import layout, mailbox
 from fkat_core._store.process import Process
 from fkat_core._store.reader import RunFolder, RunFolderError
+from fkat_core._store.record import MAX_NAME
 from fkat_core._summary.lookup import find_run
 from fkat_core._summary.status import crashes_of, current_processes, run_status
 from fkat_core._system.processes import is_suspended
@@ -28,7 +30,7 @@ def add_commands(commands: Any) -> None:
     add_run_argument(parser)
     parser.add_argument("plugin", metavar="PLUGIN", help="a profiler, such as torchprof or memray")
     parser.add_argument("--steps", type=_count, default=3, metavar="N", help="how many (3)")
-    parser.add_argument("--ranks", "--rank", type=_rank_list, help="such as 0,3 or 0-7; by default all")
+    parser.add_argument("--ranks", "--rank", type=argument_type(parse_ranks), help="such as 0,3 or 0-7; by default all")
     parser.set_defaults(handler=_profile)
 
     parser = commands.add_parser("stacks", help="show where each rank of a live run is, even in a hang")
@@ -41,7 +43,7 @@ def add_commands(commands: Any) -> None:
 
     parser = commands.add_parser("tag", help="set a tag on a live run, for `tag` schedules")
     add_run_argument(parser)
-    parser.add_argument("tag", metavar="NAME[=VALUE]", help="NAME=false switches it off")
+    parser.add_argument("tag", type=_tag_and_value, metavar="NAME[=VALUE]", help="NAME=false switches it off")
     parser.set_defaults(handler=_tag)
 
 
@@ -49,13 +51,6 @@ def _count(text: str) -> int:
     if not text.strip().isdecimal() or len(text) > 9 or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
     return int(text)
-
-
-def _rank_list(text: str) -> list[int]:
-    try:
-        return parse_ranks(text)
-    except ValueError as problem:
-        raise argparse.ArgumentTypeError(str(problem)) from None
 
 
 def _profile(parsed: argparse.Namespace) -> int:
@@ -76,10 +71,17 @@ def _stop(parsed: argparse.Namespace) -> int:
     return 0
 
 
+def _tag_and_value(text: str) -> tuple[str, str]:
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not 0 < len(name) <= MAX_NAME:
+        raise argparse.ArgumentTypeError(f"a tag's name has 1 to {MAX_NAME} characters")
+    return name, value if equals else "true"
+
+
 def _tag(parsed: argparse.Namespace) -> int:
-    name, equals, value = (part.strip() for part in parsed.tag.partition("="))
-    _ask(_live_run(parsed.run), {"kind": "tags", "tags": {name: value if equals else "true"}})
-    print(printable(f"The tag {name} is set on every rank."))
+    name, value = parsed.tag
+    _ask(_live_run(parsed.run), {"kind": "tags", "tags": {name: value}})
+    print(printable(f"The tag {name} is {'off' if value.lower() in ('', *FALSE_WORDS) else 'set'} on every rank."))
     return 0
 
 

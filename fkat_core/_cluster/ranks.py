@@ -5,14 +5,11 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any
 
 import attrs
 
-from fkat_core._system.patches import patch
 from fkat_core._system.processes import LAUNCH_ID
 
 LARGE_JOB = 16
@@ -89,19 +86,6 @@ def store() -> Any:
         return distributed and distributed.distributed_c10d._get_default_store()  # noqa: SLF001
     except (ValueError, RuntimeError):
         return None
-
-
-def around_teardown(surround: Callable[[], AbstractContextManager[object]]) -> AbstractContextManager[object]:
-    """While the result is open, `destroy_process_group` lets go of the default group inside `surround()`."""
-    module = sys.modules.get("torch.distributed.distributed_c10d")
-    if (original := getattr(module, "_update_default_pg", None)) is None:
-        return nullcontext()
-
-    def set_default_group(group: object) -> None:
-        with surround() if group is None else nullcontext():
-            original(group)
-
-    return patch(module, "_update_default_pg", set_default_group)
 
 
 def fresh_run_id() -> str:

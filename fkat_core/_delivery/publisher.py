@@ -15,6 +15,7 @@ from typing import Any
 from fkat_core._events import Crash, Finding
 from fkat_core._plugins.guard import Plugin, Plugins
 from fkat_core._store import layout, process
+from fkat_core._store.events import from_event
 from fkat_core._store.writer import Writer
 from fkat_core._system.files import write_atomically
 from fkat_core._system.threads import start_thread
@@ -139,11 +140,11 @@ class Delivery:
             case "tags":
                 return None if event.get("from_tracker") else {"tags": event["tags"]}
             case "finding":
-                return {"finding": process.from_event(Finding, event)}
+                return {"finding": from_event(Finding, event)}
             case "recovered":
                 return None if event.get("cause") == "idle" else {}
             case "crash":
-                return {"crash": process.from_event(Crash, event)}
+                return {"crash": from_event(Crash, event)}
         if event.get("to_trackers") is False and self.sink.is_tracker:
             return None
         artifact = process.to_artifact(event, self._writer.folder.parents[2], self._rank)
@@ -177,7 +178,7 @@ class Publisher:
 
     def start(self, done: Collection[str] = (), on_tags: TagListener | None = None) -> None:
         """`done` are the sinks that have had everything, unless they left a cursor. `on_tags` gets trackers' tags."""
-        for sink in (sink for sink in self._plugins.sinks() if sink.has_destination):
+        for sink in self._plugins.sinks():
             delivery = Delivery(sink, self._writer, self._rank, sink.name in done, self._not_for_trackers)
             self._threads[delivery] = start_thread(sink.name, self._work, delivery, on_tags)
 

@@ -45,7 +45,8 @@ class Plugin:
         self._complaints = complaints
         self._offered = offered
         instance = loaded.instantiate()
-        self.exclusive: Iterable[str] | None = getattr(instance, "exclusive", None)
+        exclusive = getattr(instance, "exclusive", None)
+        self.exclusive: Iterable[str] | None = [exclusive] if isinstance(exclusive, str) else exclusive
         self.is_tracker = bool(getattr(instance, "is_tracker", False))
         self.has_destination = bool(getattr(instance, "has_destination", True))
         self._hooks = {
@@ -166,7 +167,7 @@ class Plugins:
         return [plugin for plugin in self._plugins if plugin.active]
 
     def sinks(self) -> list[Plugin]:
-        return [plugin for plugin in self.active() if plugin.is_sink]
+        return [plugin for plugin in self.active() if plugin.is_sink and plugin.has_destination]
 
     def by_kind(self) -> dict[str, list[str]]:
         """The names of those that are active, and of those among them that later processes will need."""

@@ -92,7 +92,7 @@ def load_settings(arguments: Mapping[str, object] | None = None, recorded: Mappi
         if name in given:
             given[name] = {key: Setting(value, f"the run's {name}.{key}") for key, value in options.items()}
     _add_tables(given, from_file)
-    warnings = _add_variables(given, environment)
+    warnings = _add_variables(given, environment, known)
     _add_tables(given, from_arguments)
     return Settings(core, core_given, given, known, selected, warnings)
 
@@ -198,10 +198,11 @@ def _add_tables(given: dict[str, Given], tables: Given) -> None:
             given[name][option_name] = Setting(value, f"{table.source}.{option_name}", table.base)
 
 
-def _add_variables(given: dict[str, Given], environment: Given) -> list[str]:
+def _add_variables(given: dict[str, Given], environment: Given, known: Mapping[str, discovery.Candidate]) -> list[str]:
     warnings = []
     for key, setting in environment.items():
-        if owners := [name for name in given if key.startswith(f"{name}_")]:
+        owners = [name for name in given if key.startswith(f"{name}_")]
+        if any(known[name].group == discovery.PLUGINS for name in owners):  # bridges and readers have no options
             owner = max(owners, key=len)
             given[owner][key[len(owner) + 1 :]] = setting
             continue
@@ -211,7 +212,8 @@ def _add_variables(given: dict[str, Given], environment: Given) -> list[str]:
         if match := nearest(key, [*_CORE_NAMES, "config"], cutoff=0.75):
             raise setting.error(f"unknown variable. Did you mean {_PREFIX}{match.upper()}?", key)
         alike = [name for name in given if name[:1] == head[:1]]  # "service" is no slip for "device"
-        if head in discovery.first_party() or nearest(head, alike, cutoff=0.7) or key.endswith("_schedule"):
+        is_meant_for_us = head in discovery.first_party() or nearest(head, alike, cutoff=0.7)
+        if not owners and (is_meant_for_us or key.endswith("_schedule")):
             raise setting.error(discovery.no_such_plugin(head, given), key)
         # Others use the prefix too: Kubernetes sets FKAT_SERVICE_HOST if it has a service of that name.
         warnings.append(f"{setting.source} is not a setting of fkat or of an installed plugin, and is ignored.")

@@ -90,7 +90,6 @@ def open_writer(settings: Settings, run_id: str, process: dict[str, object]) -> 
 
 def _staging_folder(options: CoreOptions) -> Path | None:
     if isinstance(options.staging, Path):
-        options.staging.mkdir(parents=True, exist_ok=True)
         return options.staging
     if options.staging == "off" or not staging.is_remote(options.dir):
         return None

@@ -21,7 +21,7 @@ from fkat_core._runtime.shutdown import Shutdown
 from fkat_core._runtime.step_loop import StepLoop
 from fkat_core._system import data_workers
 from fkat_core._system.data_workers import answer_for_stacks, in_dataloader_workers
-from fkat_core._system.patches import patch
+from fkat_core._system.patches import around_teardown, patch
 from fkat_core._system.processes import LAUNCH_ID, reserve_standard_descriptors
 from fkat_core._system.signals import call_at_exit
 from fkat_core._system.stacks import own_thread_imports
@@ -73,7 +73,7 @@ class Lifetime(Generic[RunType]):
         self._patches = patch(threading, "enumerate", jobs_threads)
         self._patches.enter_context(patch(threading, "active_count", lambda: len(jobs_threads())))
         if place.world_size > 1:
-            self._patches.enter_context(ranks.around_teardown(session.requests.agreement.leaving_group))
+            self._patches.enter_context(around_teardown(session.requests.agreement.leaving_group))
         self._patches.enter_context(in_dataloader_workers(answer_for_stacks, str(writer.folder / data_workers.FILE)))
         if self.is_implicit:
             self._exit_cause.listen(self._patches)

@@ -10,6 +10,7 @@ import threading
 from pathlib import Path
 
 from fkat_core._store.writer import Writer
+from fkat_core._system.accelerator import initialized_cuda
 from fkat_core._system.threads import start_thread
 
 _GIT_PATIENCE = 30.0
@@ -30,8 +31,7 @@ class Provenance:
 
     def look_for_device(self) -> None:
         """From any thread. It names only a GPU that the job has begun to use."""
-        cuda = sys.modules.get("torch.cuda")
-        if self._thread and not self._has_device and cuda and getattr(cuda, "is_initialized", bool)():
+        if self._thread and not self._has_device and (cuda := initialized_cuda()):
             self._has_device = True
             with contextlib.suppress(Exception):  # from properties that torch has read already
                 names = [cuda.get_device_properties(index).name for index in range(cuda.device_count())]

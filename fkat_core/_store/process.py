@@ -5,16 +5,13 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import attrs
-
-from fkat_core._events import Artifact, Crash, Finding, Metrics
+from fkat_core._events import STAGES, Artifact, Crash, Finding, Metrics
 from fkat_core._store import layout, steps
+from fkat_core._store.events import from_event, standing_crash
 from fkat_core._store.steps import StepTable
 from fkat_core._system import processes
-
-T = TypeVar("T")
 
 SILENCE_MEANS_DEATH = 120.0  # for processes on other machines, whose state file is rewritten every 10 s
 
@@ -47,10 +44,6 @@ def is_sound(event: dict[str, Any] | None) -> bool:
     if event is None or not isinstance(event.get("event"), str) or not isinstance(event.get("time"), float | int):
         return False
     return all(isinstance(event.get(name), kind) for name, kind in _REQUIRED.get(event["event"], {}).items())
-
-
-def from_event(cls: type[T], event: dict[str, Any]) -> T:
-    return cls(**{name: event[name] for name in attrs.fields_dict(cls) if name in event})  # type: ignore[arg-type]
 
 
 def to_metrics(line: dict[str, Any] | None, rank: int) -> Metrics | None:
@@ -169,7 +162,7 @@ class Process:
         """The time of its last sign of life."""
         own = (event["time"] for event in self._all_events if event["event"] not in _ADDED_LATER)
         times = [self.opened, self._state.get("time", 0.0), *own]
-        tails = [self._last_table(stage) for stage in ("train", "validation", "test", "predict")]
+        tails = [self._last_table(stage) for stage in STAGES]
         return float(max(times + [table[-1].time for table in tails if table]))
 
     @property
@@ -192,15 +185,8 @@ class Process:
     @property
     def crash(self) -> Crash | None:
         """Its first crash that it did not recover from. What follows a crash is only a consequence."""
-        crashes: list[dict[str, Any]] = []
-        for event in self.events("crash", "recovered"):
-            if event["event"] == "crash":
-                crashes = [event] if event.get("corrects") else [*crashes, event]
-            else:
-                crashes = [crash for crash in crashes if event.get("cause", crash["cause"]) != crash["cause"]]
-        if any(event.get("status") in ("finished", "stopped") for event in self.events("closing")):
-            crashes = [crash for crash in crashes if crash["cause"] != "hang"]
-        return from_event(Crash, crashes[0] | {"host": self.host, "pid": self.pid}) if crashes else None
+        event = standing_crash(self.events("crash", "recovered", "closing"))
+        return from_event(Crash, event | {"host": self.host, "pid": self.pid}) if event else None
 
     @property
     def left_at(self) -> dict[str, Any] | None:

@@ -95,9 +95,8 @@ class Record:
 
     def add_finding(self, finding: Finding, world_size: int) -> None:
         self.writer.event("finding", **{name: redact_value(value) for name, value in attrs.asdict(finding).items()})
-        identity = finding.kind, finding.rank, finding.key or finding.location, finding.trial or 1
-        if identity not in self._findings:
-            self._findings.add(identity)
+        if finding.identity not in self._findings:
+            self._findings.add(finding.identity)
             rank = f"Rank {self.rank if finding.rank is None else finding.rank}"
             who = f"{rank}: " if world_size > 1 and not finding.message.startswith(f"{rank} ") else ""
             trial = name_trial(finding.trial, finding.trial_step) if finding.trial else None

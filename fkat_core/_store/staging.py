@@ -39,6 +39,7 @@ def is_remote(path: Path) -> bool:
 
 def stage(folder: Path, parent: Path | str) -> tuple[Path, int]:
     """Copy a new process's folder to somewhere under `parent`. Returns the copy, and the id of its copier."""
+    os.makedirs(parent, exist_ok=True)
     top = Path(tempfile.mkdtemp(prefix="fkat-staged-", dir=parent))
     staged = Path(shutil.copytree(folder, top / "runs" / folder.relative_to(folder.parents[3])))
     (folder / layout.RESERVE).unlink()
@@ -117,7 +118,8 @@ class _Copier:
         )
         found = {journal: journal.stat()}
         for path in self._source.rglob("*"):
-            if path.suffix != ".part" and left_out.isdisjoint(path.parts):
+            is_scratch = path.suffix == ".part" and (path.name.startswith(".") or layout.CAPTURES in path.parts)
+            if not is_scratch and left_out.isdisjoint(path.parts):
                 with contextlib.suppress(FileNotFoundError):
                     found.setdefault(path, path.lstat())
         for path in sorted(found, key=lambda path: (layout.CAPTURES in path.parts, path == journal)):

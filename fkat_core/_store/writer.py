@@ -104,6 +104,7 @@ class Writer:
         self._retired: deque[tuple[Path, int]] = deque()
         self._retired_bytes = 0
         self._said: set[str] = set()
+        self._warnings = 0
         self._lock = threading.RLock()
         self._unwritten: deque[bytes] = deque(maxlen=1000)
         self.steps = {name: Series(self, name) for name in (*STAGES, layout.BETWEEN)}
@@ -209,9 +210,10 @@ class Writer:
         if self.debugging:
             say(f"[{time.time() % 1000:07.3f} rank {self.folder.parent.name}] {message[:limit]}")
 
-    def warn(self, message: str) -> None:
-        """Tell the user once, and keep it for the summary."""
-        if self._first_time(message) and len(self._said) <= _MAX_WARNINGS:
+    def warn(self, message: str, is_vital: bool = False) -> None:
+        """Tell the user once, and keep it for the summary. A flood of others leaves room for one that `is_vital`."""
+        if (is_vital or self._warnings < _MAX_WARNINGS) and self._first_time(message):
+            self._warnings += 1
             say(message)
             self.event("warning", message=redact(message))
 
@@ -232,13 +234,17 @@ class Writer:
         if self._first_time("cannot write"):
             self.warn(
                 f"cannot write to {self.folder.parents[2]} ({error.strerror or error}). "
-                "The job goes on, and its record will have gaps."
+                "The job goes on, and its record will have gaps.",
+                is_vital=True,
             )
 
     def admit_artifact(self, size: int) -> bool:
         """Artifacts leave part of the cap to the steps, and that part is also open to a crash's evidence."""
+        if size > (room := self._max_disk * (1 if self._has_crashed else _ARTIFACT_SHARE)):
+            self.warn(f"an artifact of over {format_bytes(room)} is left out, as FKAT_MAX_DISK has no room for it.")
+            return False
         with self._lock:
-            if self._artifact_bytes + size <= self._max_disk * (1 if self._has_crashed else _ARTIFACT_SHARE):
+            if self._artifact_bytes + size <= room:
                 self._artifact_bytes += size
                 return True
             self.full = True
@@ -289,7 +295,8 @@ class Writer:
             series.close()
 
     def _warn_of_cap(self, consequence: str) -> None:
-        self.warn(f"the run folder has reached FKAT_MAX_DISK={format_bytes(self._max_disk)}: {consequence}.")
+        cap = format_bytes(self._max_disk)
+        self.warn(f"the run folder has reached FKAT_MAX_DISK={cap}: {consequence}.", is_vital=True)
 
     def _first_time(self, key: str) -> bool:
         with self._lock:

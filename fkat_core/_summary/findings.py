@@ -10,21 +10,25 @@ from fkat_core._store.reader import RunFolder
 
 
 def latest_findings(run: RunFolder, has_trials: bool) -> list[dict[str, Any]]:
-    """The latest word on each, the costliest first. One with no cost in seconds, like a leak, is worse."""
+    """The latest word on each, the costliest first."""
     latest: dict[object, dict[str, Any]] = {}
     reporters: dict[object, set[int]] = defaultdict(set)
     for process in run.processes:
         for one in process.findings:
             if has_trials and (one.trial or 1) == 1:  # while it ran, nobody knew that others would follow
                 one = attrs.evolve(one, trial=1, trial_step=one.step)
-            identity = one.kind, one.rank, one.key or one.location, one.trial or 1
-            reporters[identity].add(process.rank)
-            latest[identity] = attrs.asdict(one)
+            reporters[one.identity].add(process.rank)
+            latest[one.identity] = attrs.asdict(one)
     for which, found in latest.items():
         # What names no rank and comes from one is about the whole job.
         several = sorted(reporters[which]) if len(reporters[which]) > 1 else []
         found["ranks"] = several if found["rank"] is None else [found["rank"]]
-    return sorted(latest.values(), key=lambda found: (found["cost"] is not None, -(found["cost"] or 0)))
+    return sorted(latest.values(), key=costliest_first)
+
+
+def costliest_first(finding: dict[str, Any]) -> tuple[bool, float]:
+    """One with no cost in seconds, like a leak, is worse."""
+    return finding.get("cost") is not None, -(finding.get("cost") or 0)
 
 
 def trials_of(process: Process) -> list[dict[str, int]]:

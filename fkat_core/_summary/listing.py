@@ -7,12 +7,15 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from fkat_core._events import Finding
 from fkat_core._store import layout, steps
+from fkat_core._store.events import from_event, standing_crash
 from fkat_core._store.reader import RunFolder, RunFolderError
+from fkat_core._summary.findings import costliest_first
 from fkat_core._summary.status import crashes_of, current_processes, run_status
 
 _RANKS_READ = 16
-_WANTED = re.compile(rb'^\{"event":"(?:finding|crash|recovered|end|dead)".*\n', re.MULTILINE)
+_WANTED = re.compile(rb'^\{"event":"(?:finding|crash|recovered|closing|end|dead)".*\n', re.MULTILINE)
 
 
 def list_runs(folder: str) -> Iterator[dict[str, Any]]:
@@ -37,7 +40,7 @@ def _row(path: str, records: list[list[str]]) -> dict[str, Any]:
     ends = [next((event for event in events if event["event"] == "end"), None) for events in journals]
     has_crash = any(event["event"] == "crash" for events in journals for event in events)
     if all(ends) and (len(journals) == 1 or not has_crash):
-        crash = _unrecovered(journals[0])
+        crash = standing_crash(journals[0])
         statuses = {end["status"] for end in ends if end} | ({"failed"} if crash else set())
         status = next((one for one in ("failed", "stopped") if one in statuses), "finished")
         ended = max(end["time"] for end in ends if end)
@@ -47,12 +50,12 @@ def _row(path: str, records: list[list[str]]) -> dict[str, Any]:
         status, ended = run_status(run, crashes), max(process.ended for process in processes)
         crash = {"cause": crashes[0].cause, "message": crashes[0].message} if crashes else None
     latest = {
-        (event["kind"], event.get("rank"), event.get("key") or event.get("location"), event.get("trial") or 1): event
+        from_event(Finding, event).identity: event
         for events in [*(_events(folder) for own in records for folder in own[:-1]), *journals]
         for event in events
         if event["event"] == "finding"
     }
-    top = min(latest.values(), key=lambda one: (one.get("cost") is not None, -(one.get("cost") or 0)), default=None)
+    top = min(latest.values(), key=costliest_first, default=None)
     return {
         "status": status,
         "steps": min(last_steps),
@@ -63,16 +66,6 @@ def _row(path: str, records: list[list[str]]) -> dict[str, Any]:
         "finding": top and {name: top.get(name) for name in ("kind", "message", "location")},
         "crash": crash and {"cause": crash["cause"], "message": crash["message"]},
     }
-
-
-def _unrecovered(events: list[dict[str, Any]]) -> dict[str, Any] | None:
-    crash = None
-    for event in events:
-        if event["event"] == "crash":
-            crash = crash or event
-        elif crash and event["event"] == "recovered" and event.get("cause", crash["cause"]) == crash["cause"]:
-            crash = None
-    return crash
 
 
 def _names(folder: str) -> list[str]:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from fkat_core._events import Crash, Status
 from fkat_core._plugins.guard import Plugins
-from fkat_core._store.process import Process, from_event
+from fkat_core._store.events import from_event
+from fkat_core._store.process import Process
 from fkat_core._store.reader import RunFolder
 from fkat_core._summary import blame
 

@@ -6,14 +6,19 @@ from typing import Any
 from fkat_core._system.signals import reraise_if_from_handler
 
 
+def initialized_cuda() -> Any:
+    """`torch.cuda`, if the job has begun to use it, or None."""
+    cuda = sys.modules.get("torch.cuda")
+    return cuda if getattr(cuda, "is_initialized", bool)() else None
+
+
 def device_of(model: Any = None) -> Any:
     """The `torch.device` that the model is on, else a GPU where the job has memory, the current one first, or None."""
     torch = sys.modules.get("torch")
     for parameter in model.parameters() if torch and isinstance(model, torch.nn.Module) else ():
         if parameter.device.type not in ("cpu", "meta"):
             return parameter.device
-    cuda = sys.modules.get("torch.cuda")
-    if torch and cuda and getattr(cuda, "is_initialized", bool)():
+    if torch and (cuda := initialized_cuda()):
         if not cuda.memory_reserved(index := cuda.current_device()):
             index = max(range(cuda.device_count()), key=cuda.memory_reserved, default=index)
         return torch.device("cuda", index) if cuda.memory_reserved(index) else None

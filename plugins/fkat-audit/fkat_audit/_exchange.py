@@ -37,11 +37,13 @@ class Exchange:
         self._passed_on: list[dict[str, Any]] = []
         self._replica: Replica | None = None
         self._is_shared = self._has_news = False
-        self._training = self._looks = self._ticks = 0
+        self._trial = self._training = self._looks = self._ticks = 0
         self._timer = run.every(_INTERVAL, self._tick, own_thread=False)
 
     def begin_training(self) -> None:
         with self._lock:
+            if self._trial != self._run.trials.number:  # another model has faults of its own
+                self._trial, self._heard, self._said, self._passed_on = self._run.trials.number, set(), set(), []
             self._training += 1
             self._replica, self._is_shared = None, has_peers(self._run)
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import sys
 from typing import TYPE_CHECKING, Any
 
 from fkat_core import Run, Stage, hookimpl
-from fkat_core.toolkit import patch, reraise_if_from_handler
+from fkat_core.toolkit import before_teardown
 
 if TYPE_CHECKING:
     from fkat_audit._auditor import Auditor
@@ -52,7 +51,9 @@ class Audit:
             self._auditor = self._counting = Auditor(run, self._exchange)
             self._origins.listener = self._auditor.hear
             if has_peers(run) and not self._teardown_patch:
-                self._conclude_before_teardown(run)
+                # A plain loop's training stage lasts until exit, when the ranks' store has long been closed.
+                self._teardown_patch = contextlib.ExitStack()
+                self._teardown_patch.enter_context(before_teardown(run, lambda: self._conclude(is_whole=True)))
 
     @hookimpl
     def on_batch(self, batch: Any, loss: Any) -> None:
@@ -89,19 +90,3 @@ class Audit:
             if is_whole:
                 auditor.conclude()
             self._exchange.conclude(waits=is_whole)
-
-    def _conclude_before_teardown(self, run: Run) -> None:
-        """A plain loop's training stage lasts until exit, when `destroy_process_group` has long closed the store."""
-        c10d, context = sys.modules["torch.distributed.distributed_c10d"], contextvars.copy_context()
-        original = c10d._update_default_pg
-
-        def set_default_group(group: Any) -> None:
-            try:
-                if group is None:
-                    context.run(self._conclude, is_whole=True)
-            except Exception as error:  # this is the job's own call, so no guard stands behind us
-                reraise_if_from_handler(error)
-                context.run(run.warn, f"the last audit failed: {error!r}")
-            original(group)
-
-        self._teardown_patch = patch(c10d, "_update_default_pg", set_default_group)

@@ -60,3 +60,20 @@ def test_ranks_are_compared(jobs, function):
 def test_it_works_under_every_bridge(jobs, function):
     jobs.run(JOBS / "trainers.py", function.name, FKAT_PLUGINS=f"{PLUGINS},transformers")
     check(jobs.summary(), "trainers.py", function)
+
+
+def test_each_trial_gets_its_own_finding(jobs):
+    script = """
+        import torch, fkat_core
+        with fkat_core.Run() as run:
+            for _ in range(2):
+                model = torch.nn.Linear(4, 1)
+                optimizer = torch.optim.SGD(model.parameters(), 0.001)
+                run.start_trial()
+                for batch in run.steps(torch.randn(30, 8, 4)):
+                    model(batch).square().mean().backward()
+                    optimizer.step()
+    """
+    jobs.run(script, FKAT_PLUGINS=PLUGINS)
+    found = [(one["kind"], one["trial"]) for one in jobs.summary()["findings"]]
+    assert found == [("gradients_not_cleared", 1), ("gradients_not_cleared", 2)]

@@ -17,11 +17,6 @@ _HOW_TO_RERUN = (
 )
 
 
-def initialized_cuda() -> Any:
-    cuda = sys.modules.get("torch.cuda")
-    return cuda if getattr(cuda, "is_initialized", bool)() else None
-
-
 @contextlib.contextmanager
 def allocation_lines(cuda: Any) -> Iterator[None]:
     """Keep the Python stack of each live block, and no history. A recording of the job's own is left as it is."""

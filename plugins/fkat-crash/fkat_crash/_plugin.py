@@ -12,6 +12,7 @@ from typing import Any, Literal
 import attrs
 
 from fkat_core import Cgroup, Crash, Finding, Process, Run, Seconds, hookimpl, option
+from fkat_core.toolkit import initialized_cuda
 from fkat_crash import _gpu_memory
 from fkat_crash._collectives import blame
 from fkat_crash._collectives.evidence import STUCK_FILE
@@ -73,7 +74,7 @@ class CrashWatch:
 
     @hookimpl
     def on_stage_start(self) -> None:
-        if self._options.allocation_lines and not self._recording and (cuda := _gpu_memory.initialized_cuda()):
+        if self._options.allocation_lines and not self._recording and (cuda := initialized_cuda()):
             self._recording = contextlib.ExitStack()
             self._recording.enter_context(_gpu_memory.allocation_lines(cuda))
 
@@ -88,7 +89,7 @@ class CrashWatch:
         if culprit := run.culprit():
             details = attrs.asdict(culprit) | {"stack": culprit.stack[-5000:], "message": culprit.message[:2000]}
             run.set_tags({self._options.error_tag: culprit.message[:2000], self._options.info_tag: json.dumps(details)})
-        if crash.cause == "oom" and (cuda := _gpu_memory.initialized_cuda()):
+        if crash.cause == "oom" and (cuda := initialized_cuda()):
             state, self._holders = _gpu_memory.report(run, crash, cuda)
             run.log_artifact(f"{stem}.cuda.json", json.dumps(state, default=str).encode())
 

@@ -55,7 +55,7 @@ def hotspots(folder: RunFolder, summary: Mapping[str, Any]) -> list[dict[str, An
 def sections(summary: Mapping[str, Any]) -> list[Section]:
     spots, title, measure = summary.get("hotspots", []), "The lines that took longest:", "seconds"
     if spots and _IDLE in spots[0]:  # the host's longest waits are for the device, and cost nothing
-        title, measure = "The lines that took longest on the host:", "seconds"
+        title = "The lines that took longest on the host:"
         if summary.get("device"):
             title, measure = "The lines at which the device idled longest:", _IDLE
     rows = [

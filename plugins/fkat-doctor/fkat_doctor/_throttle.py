@@ -22,7 +22,7 @@ class FindingThrottle:
         self._pending: dict[object, Finding] = {}
 
     def send(self, findings: Iterable[Finding], at_once: bool) -> None:
-        self._pending |= {(one.kind, one.rank, one.key or one.location, one.trial or 1): one for one in findings}
+        self._pending |= {one.identity: one for one in findings}
         now = time.monotonic()
         for identity, finding in list(self._pending.items()):
             sent = self._sent.get(identity)

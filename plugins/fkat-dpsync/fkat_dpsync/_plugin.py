@@ -1,6 +1,5 @@
 """Compares the ranks' own work in each step, and names the one that the others wait for."""
 
-import contextvars
 import re
 import sys
 import threading
@@ -12,7 +11,7 @@ from typing import Any
 import attrs
 
 from fkat_core import Phase, Run, Seconds, Stage, StandAside, hookimpl, hookspec, option
-from fkat_core.toolkit import device_of
+from fkat_core.toolkit import before_teardown, device_of
 from fkat_dpsync._groups import STRATEGIES, group_of
 
 _KEY = "dpsync"
@@ -100,10 +99,10 @@ class DpSync:
         trained = trained or ([list(model.parameters())] if model is not None else [])
         if not trained:
             run.warn("the wait for the all-reduce counts as backward, as the model is not known. Pass Run(model=...).")
-        self._waits, context = Waits(run.driver), contextvars.copy_context()
+        self._waits = Waits(run.driver)
         self._waits.mark_collectives()
         self._waits.mark_all_reduce(trained)
-        self._waits.before_teardown(lambda: context.run(self._conclude_before_teardown))
+        self._waits.undo.enter_context(before_teardown(run, self._conclude_before_teardown))
         self._search_for_device()
 
     @hookimpl(optionalhook=True)
@@ -160,12 +159,9 @@ class DpSync:
                     self._judge(self._collect(), is_last=False)
 
     def _conclude_before_teardown(self) -> None:
-        try:
-            if self._is_timed:  # no figures can be exchanged after this
-                self._steps.await_device(self._run.step)
-            self._conclude()
-        except Exception as error:  # this is the job's own call, so no guard stands behind us
-            self._run.warn(f"the ranks' last figures could not be compared: {error!r}")
+        if self._is_timed:  # no figures can be exchanged after this
+            self._steps.await_device(self._run.step)
+        self._conclude()
 
     def _conclude(self) -> None:
         with self._exchanging:

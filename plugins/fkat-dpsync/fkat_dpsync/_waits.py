@@ -1,7 +1,7 @@
 """Marks the time in which this rank waits for others, so that it is not taken for its own work."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 class Waits:
     def __init__(self, driver: Driver) -> None:
         self._marks = Marks(driver)
+        self.undo = self._marks.undo
         self._streams: Streams | None = None
         self._backward = -1
 
@@ -50,19 +51,6 @@ class Waits:
             chosen |= {id(p): p for p in (*trained[:1], *trained[len(trained) // 2 :][:1], *trained[-1:])}
         for parameter in chosen.values():
             self._marks.undo.callback(parameter.register_post_accumulate_grad_hook(self._gradient_ready).remove)
-
-    def before_teardown(self, function: Callable[[], None]) -> None:
-        """Call a function in `destroy_process_group`, while the ranks can still reach each other's store."""
-
-        def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-            def set_default_group(group: Any) -> Any:
-                if group is None:
-                    function()
-                return original(group)
-
-            return set_default_group
-
-        self._marks.replace(dist.distributed_c10d, "_update_default_pg", wrap)
 
     def _mark_functional_collectives(self, key: str) -> None:
         """DTensor and compiled code wait in an operator. A kernel for it lies below all that torch.compile traces."""

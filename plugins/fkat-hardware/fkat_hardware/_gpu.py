@@ -1,11 +1,10 @@
 """This rank's GPU, from torch's allocator and from NVML. It never initialises CUDA, which would break forking."""
 
 import contextlib
-import sys
 from typing import Any
 
 from fkat_core import Process, Run
-from fkat_core.toolkit import device_of, reraise_if_from_handler
+from fkat_core.toolkit import device_of, initialized_cuda, reraise_if_from_handler
 from fkat_hardware import _nvml
 from fkat_hardware._health import Health
 from fkat_hardware._peaks import Usage
@@ -32,7 +31,7 @@ class Gpu:
         return self._noted != before
 
     def usage(self) -> Usage | None:
-        if not (cuda := _initialized_cuda()):
+        if not (cuda := initialized_cuda()):
             return None
         try:
             stats = cuda.memory_stats(self._or_guess(cuda, self._in_use()))
@@ -44,7 +43,7 @@ class Gpu:
     def read(self) -> dict[str, float]:
         values: dict[str, float] = {}
         position, uuid, in_use = self._run.local_rank, None, None
-        if cuda := _initialized_cuda():
+        if cuda := initialized_cuda():
             with contextlib.suppress(*_TORCH_ERRORS):
                 position = self._or_guess(cuda, in_use := self._in_use())
                 properties, stats = cuda.get_device_properties(position), cuda.memory_stats(position)
@@ -111,8 +110,3 @@ class Gpu:
 def _index_of(model: Any) -> int | None:
     device = device_of(model)
     return device.index if device is not None and device.type == "cuda" else None
-
-
-def _initialized_cuda() -> Any:
-    cuda = sys.modules.get("torch.cuda")
-    return cuda if getattr(cuda, "is_initialized", bool)() else None

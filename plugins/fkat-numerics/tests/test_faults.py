@@ -206,13 +206,25 @@ LATE = """
     [
         ("OTHER[8 * 599] = X[8 * 599]; fit(distance, X, OTHER)", GRADIENT, "finite loss, in modules 0 and 2."),
         ("X[8 * 599, 3] = math.nan; fit(lambda x, y: F.mse_loss(net(x), y))", GRADIENT, "batch[0]"),
-        ("Y[8 * 599] = math.nan; fit(lambda x, y: net(x).mean() + y.mean())", LOSS, "with finite gradients"),
+        ("Y[8 * 599] = math.nan; fit(lambda x, y: net(x).mean() + y.mean())", LOSS, "is NaN at step 600"),
     ],
 )
 def test_short_batches_are_read_more_cheaply_after_a_while_and_a_fault_keeps_its_step(findings, fault, kind, phrase):
     found = findings(LATE, fault, plugins="numerics,doctor", FKAT_NUMERICS_BUDGET="1e-6")
     assert found[kind]["step"] == 600
     says(found[kind], phrase)
+
+
+def test_the_sentinels_do_not_vouch_for_another_tower(findings):
+    script = """
+        tower = nn.Linear(8, 1)
+        optimizer = torch.optim.Adam([*net.parameters(), *tower.parameters()])
+        OTHER[8 * 599] = math.nan
+        fit(lambda a, b: net(a).square().mean() + tower(b).square().mean(), X, OTHER, optimizer=optimizer)
+    """
+    found = findings(LATE, script, plugins="numerics,doctor", FKAT_NUMERICS_BUDGET="1e-6")
+    assert (found[LOSS]["step"], "finite gradients" in found[LOSS]["message"]) == (600, False)
+    says(found[LOSS], "batch[1]", "did not survive")
 
 
 def test_a_fault_that_passes_by_the_sentinels_is_found_in_the_weights_and_no_more_is_claimed(findings):

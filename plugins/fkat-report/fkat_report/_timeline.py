@@ -144,7 +144,8 @@ def _add_windows(tracks: _Tracks, process: Process) -> None:
 
 def _add_verdicts(tracks: _Tracks, process: Process, ends: Mapping[int, float]) -> None:
     latest = {
-        (one["kind"], one.get("rank"), one.get("key") or one.get("location")): one for one in process.events("finding")
+        (one["kind"], one.get("rank"), one.get("key") or one.get("location"), one.get("trial") or 1): one
+        for one in process.events("finding")
     }
     for event in latest.values():
         details = {

@@ -75,3 +75,12 @@ def test_a_long_run_is_merged_but_for_its_pause_and_a_part_of_it_is_whole(monkey
     assert [event["name"] for event in events if event["name"].startswith("step")] == ["step 7", "step 8", "step 9"]
     with pytest.raises(SystemExit):
         main(["timeline", "--steps", "9-7"])
+
+
+def test_each_trial_keeps_its_finding(tmp_path):
+    with FakeRun(tmp_path) as run:
+        for _ in range(3):
+            run.start_trial()
+            run.simulate(5)
+            run.add_finding(Finding("odd", "It is odd.", step=run.step, location="train.py:1"))
+    assert len(named(timeline(run.folder), "odd")) == 3

@@ -9,7 +9,7 @@ import time
 
 import attrs
 
-from fkat_core import Process, Run, Seconds, Stop, format_seconds, hookimpl, option
+from fkat_core import Process, Run, Seconds, StandAside, Stop, Window, format_seconds, hookimpl, option
 from fkat_shutdown import _torchrun
 from fkat_shutdown._checkpoint import Checkpoint
 
@@ -79,7 +79,9 @@ class Shutdown:
         run.every(min(max(self._grace / 4, 0.1), 1.0), lambda: self._look(run), own_thread=False)
 
     @hookimpl
-    def on_schedule_fire(self, run: Run) -> None:
+    def on_schedule_fire(self, run: Run, window: Window) -> None:
+        if window.reason == "request":
+            raise StandAside("`fkat profile` has nothing to record here. `fkat stop` stops the run.")
         self._request(run, "its schedule")
 
     @hookimpl

@@ -125,3 +125,11 @@ def test_a_checkpoint_that_does_not_exist_is_not_announced(tmp_path):
         stop(run, bridge)
     assert "checkpoint" not in run.tags
     assert "left no checkpoint" in str(run.summary()["warnings"])
+
+
+def test_a_request_to_profile_it_stops_nothing(tmp_path):
+    with FakeRun(tmp_path, {"shutdown": None}) as run:
+        assert run.request_window("shutdown", 3)
+        run.simulate(10)
+    assert (run.summary()["status"], run.summary()["steps"]) == ("finished", 10)
+    assert "`fkat stop` stops the run" in str(run.summary()["warnings"])

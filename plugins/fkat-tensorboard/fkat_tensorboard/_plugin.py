@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import attrs
 
 from fkat_core import Artifact, Crash, Finding, Metrics, Run, StandAside, hookimpl, option, redact
-from fkat_core.toolkit import crash_tags, finding_tags
+from fkat_core.toolkit import crash_text, finding_tags
 from fkat_tensorboard import _records
 from fkat_tensorboard._folders import Folder, LocalFolder, RemoteFolder
 
@@ -108,7 +108,7 @@ class TensorBoardSink:
 
     @hookimpl
     def on_crash(self, run: Run, crash: Crash) -> None:
-        self._write_texts(run, crash_tags(run, crash, "crash", "/"), crash.step)
+        self._write_texts(run, {f"crash/rank{crash.rank}": crash_text(crash)}, crash.step)
 
     @hookimpl
     def publish_artifact(self, run: Run, artifact: Artifact) -> None:

@@ -31,8 +31,6 @@ class ValidationMetrics:
     @hookimpl
     def on_start(self, run: Run) -> None:
         url = self._options.url
-        if run.reopened and not url:
-            raise StandAside  # or `fkat sync` would count it as a sink that is up to date
         # Resolved now, as the script may change its working directory.
         self._url = str(Path(url).expanduser().absolute()) if url and "://" not in url else url
         if run.rank == 0:
@@ -72,7 +70,7 @@ class ValidationMetrics:
                 self._destination.close()
 
     def _add_missing(self, run: Run, url: str) -> None:
-        """A run that had no url counts as delivered, and yet `fkat sync` may be given one."""
+        """A run of version 0.1 that had no url counts as delivered, and yet `fkat sync` may be given one."""
         paths = {name: str(one.path) for one in run.artifacts if (name := _name(one)) and one.path.is_file()}
         latest = paths.pop(_names.LATEST, None)
         added = [self._connect(url).add(name, path) for name, path in paths.items()]

@@ -19,7 +19,6 @@ class EvalPart:
     """A module with trainable weights, all of whose submodules are in eval mode, and which lies in no larger one."""
 
     name: str
-    key: int
     owners: set[int]
     """The ids of the modules in it that have trainable parameters, other than batch norm."""
     dropouts: list[str]
@@ -66,7 +65,7 @@ def read_eval_parts(
 
 def _describe(group: list[Entry], owners: set[int]) -> EvalPart:
     name, top, _ = group[0]
-    part = EvalPart(name or type(top).__name__, id(top), set(), [], [], set(), None)
+    part = EvalPart(name or type(top).__name__, set(), [], [], set(), None)
     is_trained = False
     for name, module, _ in group:
         if any(tensor is not None for tensor in module._parameters.values()):

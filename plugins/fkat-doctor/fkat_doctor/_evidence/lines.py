@@ -34,9 +34,8 @@ def hottest(lines: Mapping[Frame, float]) -> tuple[Frame | None, float]:
     return line, with_neighbours(centre)
 
 
-def are_neighbours(one: Frame, other: Frame | None) -> bool:
-    same_function = other is not None and (one.file, one.function) == (other.file, other.function)
-    return same_function and other is not None and abs(one.line - other.line) <= 2
+def are_neighbours(one: Frame, other: Frame) -> bool:
+    return (one.file, one.function) == (other.file, other.function) and abs(one.line - other.line) <= 2
 
 
 def typical_of(samples: Iterable[Sample], line: Frame | None) -> Sample | None:

@@ -95,7 +95,8 @@ def consequence(incident: Incident) -> str:
 
 
 def lost_weights(reading: Reading) -> str:
-    return f"the weights of {_modules(reading.weights)} were non-finite {_since(reading)}."
+    doubt = "" if reading.is_complete else ", if not earlier"
+    return f"the weights of {_modules(reading.weights)} were non-finite {_since(reading)}{doubt}."
 
 
 def _reportable(origin: Origin | None) -> Origin | None:

@@ -113,7 +113,8 @@ class Watch:
             self._passes += 1
             is_routine = self._is_on_host and not (self.is_alert or self.is_thorough)
             with below_dispatch_modes(), below_function_modes():
-                if is_routine and self._sentinels and are_gradients_finite(self._sentinels):
+                is_reviewed = self._batches + 1 >= self._review_at
+                if is_routine and self._sentinels and not is_reviewed and are_gradients_finite(self._sentinels):
                     return
                 chosen = self._plan.take_turn() if self._plan.in_turn else self._plan.always
                 if is_routine:
@@ -160,6 +161,8 @@ class Watch:
             self._scan()
         pending = Pending(self._run.step + 1, self._scans, self._passes, is_late)
         pending.add_loss(loss)
+        if self._sentinels and not self._scans:
+            pending.passes = 0  # or the reading would vouch for all gradients
         if self.origin_of:
             pending.origin_of_loss = self.origin_of([loss])
             pending.origin_of_weights = self.origin_of([*self._parameters.trained.values()])
