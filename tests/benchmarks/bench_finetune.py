@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader
 
 import fkat_core
 from fkat_core.toolkit import own_threads
+from fkat_numerics._watch.watch import Watch
 
 SKIPPED, STEPS, ROUNDS = 14, 20, 3
 example = runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/finetune.py"))
@@ -40,6 +41,13 @@ class Timed(example["LanguageModel"]):
             self.marks.append((time.perf_counter(), background_seconds()))
 
 
+def timed_scan(watch, scan=Watch._scan):
+    """Numerics reads inside the backward pass, which the phase `fkat` does not cover."""
+    began = time.perf_counter()
+    scan(watch)
+    scans.append(time.perf_counter() - began)
+
+
 def fit():
     model.marks = []
     data = DataLoader(torch.randint(50_000, (2 * (SKIPPED + STEPS + 1), 64)), batch_size=2)
@@ -50,14 +58,17 @@ def fit():
     return statistics.median(steps), (background[-1] - background[0]) / STEPS
 
 
-model, ratios, shares = Timed(), [], []
+model, ratios, shares, scans = Timed(), [], [], []
+Watch._scan = timed_scan
 for _ in range(ROUNDS):
     plain, _ = fit()
     with contextlib.redirect_stderr(io.StringIO()), fkat_core.Run() as run:
         observed, background = fit()
     own = [step.phases["fkat"] for table in fkat_core.RunFolder(run.folder).ranks[0].steps() for step in table]
     ratios.append(observed / plain)
-    shares.append((statistics.mean(own[SKIPPED:]) / plain, background / plain))
+    seconds = statistics.mean(own[SKIPPED:]), statistics.median(own[SKIPPED:]), statistics.mean(scans[-STEPS:])
+    shares.append([100 * one / plain for one in (*seconds, background)])
 print(f"a step takes {plain:.2f} s; observed / plain: {mean_of(ratios, 2)}")
-on_thread, beside = (mean_of([100 * share for share in column], 3) for column in zip(*shares, strict=True))
-print(f"fkat's own work: {on_thread} % of a step on the training thread, {beside} % of a core beside it")
+labels = "the phase fkat", "the same in the median step", "numerics, in the backward pass", "beside the step, of a core"
+for label, column in zip(labels, zip(*shares, strict=True), strict=True):
+    print(f"  {label:32}{mean_of(column, 3)} %")

@@ -21,15 +21,21 @@ def products_a_step():
     return int(2000 * STEP_SECONDS / (time.perf_counter() - began))
 
 
+def so_far(job, observer):
+    return job.beside(), job.order("threads", 0) if observer == "fkat" else {}
+
+
 def run(observer, cores, order):
     os.sched_setaffinity(0, cores)  # of this thread, and so of what it starts
     began = time.perf_counter()
     with Job("lightning", observer) as job:
         job.order(*order, STEPS * 2 // 3)
-        before, steady_at = job.beside(), time.perf_counter()
+        (before, earlier), steady_at = so_far(job, observer), time.perf_counter()
         job.order(*order, STEPS // 3)
-        after, seconds = job.beside(), time.perf_counter() - steady_at
-    return time.perf_counter() - began, *((after[key] - before[key]) / seconds for key in ("seconds", "wakeups"))
+        (after, later), seconds = so_far(job, observer), time.perf_counter() - steady_at
+    threads = {name: (spent - earlier.get(name, 0)) / seconds for name, spent in later.items()}
+    rates = ((after[key] - before[key]) / seconds for key in ("seconds", "wakeups"))
+    return time.perf_counter() - began, *rates, threads
 
 
 first, second = sorted(os.sched_getaffinity(0))[:2]
@@ -48,3 +54,6 @@ for label, (order, cores) in JOBS.items():
         f"beside it {mean_of([100 * one[1] for one in ours], 2)} % of a core,",
         f"and {mean_of([one[2] for one in ours])} wake-ups a second",
     )
+    for name in sorted(ours[0][3]):
+        print(f"  {name:20}{mean_of([100 * one[3].get(name, 0) for one in ours], 2)} %")
+    print(f"  {'other processes':20}{mean_of([100 * (one[1] - sum(one[3].values())) for one in ours], 2)} %")

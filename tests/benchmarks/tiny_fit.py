@@ -44,6 +44,10 @@ def orders(referee):
             (counter := tiny_jobs.CallCounter()).start()
             yield from [True] * number
             answer = counter.stop().total() / number
+        elif word == "threads":  # the seconds of CPU that each of ours has had
+            from fkat_core.toolkit import own_threads
+
+            answer = {one.name: time.clock_gettime(time.pthread_getcpuclockid(one.ident)) for one in own_threads()}
         else:  # steps that also "sleep" so many seconds, or "multiply" so often
             answer, square = None, torch.ones(300, 300)
             for _ in range(number):
