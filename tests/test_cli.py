@@ -66,6 +66,15 @@ def test_a_signal_reaches_the_script_exactly_once(jobs, group):
     assert job.wait().stdout == "ready\ngot it\n"
 
 
+def test_run_ends_as_the_script_did_under_a_parent_that_ignores_its_children(jobs):
+    ignoring = (
+        "import os, signal, sys; signal.signal(signal.SIGCHLD, signal.SIG_IGN); os.execv(sys.argv[1], sys.argv[1:])"
+    )
+    script = jobs.write("import signal, sys; print(signal.getsignal(signal.SIGCHLD).name); sys.exit(3)")
+    job = jobs.start_command(sys.executable, "-c", ignoring, sys.executable, "-m", "fkat_core", "run", script)
+    assert job.wait(3).stdout == "SIG_IGN\n"
+
+
 def test_the_script_does_not_outlive_a_killed_launcher(jobs):
     job = jobs.start_fkat("run", jobs.write("import time\nprint('ready')\ntime.sleep(1000)"))
     wait_until(lambda: job.stdout)

@@ -20,10 +20,12 @@ def run_and_relay(command: list[str], environment: dict[str, str]) -> int:
     """
     relayed = {number for number in _RELAYED if signal.getsignal(number) is not signal.SIG_IGN}
     earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, relayed | {signal.SIGCHLD})
+    on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, we would never hear of the end
     witness = _Witness()
 
     def prepare_child() -> None:
         _die_with_parent()
+        signal.signal(signal.SIGCHLD, on_child)
         signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
 
     try:

@@ -319,4 +319,5 @@ if __name__ == "__main__":
     # Schedulers signal every process of a job, and we have to outlast the trainer.
     for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the job ignores it, we could not wait for the explainer
     Watcher(json.loads(sys.argv[1]), json.loads(sys.argv[2])).watch()

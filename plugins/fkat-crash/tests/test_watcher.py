@@ -161,6 +161,25 @@ def test_a_job_that_recovers_is_not_left_marked_as_failed(jobs):
     assert (summary["status"], summary["crash"], summary["steps"], summary["tags"]) == ("finished", None, 9, {})
 
 
+def test_a_death_after_a_hang_is_reported_for_a_job_that_ignores_its_children(jobs):
+    script = f"""
+        import os, pathlib, signal, time, fkat_core
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        with fkat_core.Run() as run:
+            for step in run.steps(range(1, 10)):
+                if step == 5:
+                    {WAIT_FOR_FILE}
+                if step == 8:
+                    {KILL}
+    """
+    job = jobs.start(script, fresh=True, FKAT_PLUGINS="crash", FKAT_CRASH_HANG_TIMEOUT="0.5")
+    jobs.wait_for(lambda summary: summary["crash"] and summary["crash"]["step"] == 5)
+    (jobs.folder / "go").touch()
+    job.wait(-signal.SIGKILL)
+    crash = ended(jobs)["crash"]
+    assert (crash["cause"], crash["signal"], crash["step"]) == ("signal", "SIGKILL", 8)
+
+
 def test_a_hang_is_ended_on_request(jobs):
     start(jobs, "time.sleep(1000)", FKAT_CRASH_HANG_TIMEOUT="1s", FKAT_CRASH_ABORT_ON_HANG="on").wait(-signal.SIGKILL)
     summary = ended(jobs)

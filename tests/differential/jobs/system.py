@@ -68,7 +68,7 @@ def blocked_signals(t):
     print(signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1]))
 
 
-@job()
+@job(quick="loop")
 def ignores_its_children(t):
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     yield
