@@ -92,7 +92,7 @@ class Budget:
     def is_overdrawn(self) -> bool:
         """As when one call, of `nn.RNN` or a scripted loop, runs very many operators with no check in between."""
         self._check(may_pause=False)
-        return self.spent > 1.5 * self.limit
+        return self.spent > 1.25 * self.limit
 
     def _check(self, delay: float = 0.0, may_pause: bool = True) -> None:
         """`delay` is how long the check had to wait for an operator to end."""

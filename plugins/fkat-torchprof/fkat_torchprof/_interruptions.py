@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from fkat_core.toolkit import never_compiled
 
-_INTERVAL = 0.005
+_INTERVAL = 0.002  # a fast core records a tenth of the allowance in each millisecond
 
 
 def call_on_main_thread(function: Callable[[float], None], until: threading.Event) -> None:
