@@ -110,7 +110,7 @@ class Watcher:
                 self._oom_kills.append(self._count_oom_kills())
                 if now - quiet_since > 1 and self._is_waited_for():
                     return
-            if hung_at and (state["steps_done"] > hung_at["steps_done"] or _has_begun(hung_at, state)):
+            if hung_at and _has_moved_on(hung_at, state):
                 self._hang_limit.observe(hung_at, hung_at["silence"], self._phase(hung_at))
                 hung_at, is_mere_idling = None, False
                 self._report("recovery")
@@ -144,6 +144,8 @@ class Watcher:
         counts = self._oom_kills[0], self._count_oom_kills()
         is_oom = counts[0] is not None and counts[1] is not None and counts[1] > counts[0]
         is_over = bool(self._state()["idle"] or self._hang_limit.is_over(self._state()))
+        if hung_at and _has_moved_on(hung_at, self._state()):  # since our last look. The hang would hide the death
+            self._report("recovery")
         self._report("death", time=died_at, status=status, oom=is_oom and self._options["oom"], is_over=is_over)
         self._wait_for_explainer()
 
@@ -300,8 +302,9 @@ def _zombies_status(fields: list[bytes]) -> int | None:
     return os.waitstatus_to_exitcode(status) if status else None
 
 
-def _has_begun(before: dict[str, float], now: dict[str, float]) -> bool:
-    return now["stage"] >= 0 > before["stage"] or before["idle"] > now["idle"]
+def _has_moved_on(before: dict[str, float], now: dict[str, float]) -> bool:
+    has_begun = now["stage"] >= 0 > before["stage"] or before["idle"] > now["idle"]
+    return has_begun or now["steps_done"] > before["steps_done"]
 
 
 def _read(pid: int, name: str) -> bytes:

@@ -180,6 +180,18 @@ def test_a_death_after_a_hang_is_reported_for_a_job_that_ignores_its_children(jo
     assert (crash["cause"], crash["signal"], crash["step"]) == ("signal", "SIGKILL", 8)
 
 
+def test_a_recovery_that_the_watcher_had_no_time_to_see_does_not_hide_a_death(jobs):
+    job = start(jobs, f"{WAIT_FOR_FILE}\n            if step == 8: {KILL}", FKAT_CRASH_HANG_TIMEOUT="0.5")
+    jobs.wait_for(lambda summary: summary["crash"] and summary["crash"]["step"] == 5)
+    watcher = psutil.Process(RunFolder(jobs.run_folder).processes[0].last_event("watcher")["pid"])
+    watcher.suspend()
+    (jobs.folder / "go").touch()
+    job.wait(-signal.SIGKILL)
+    watcher.resume()
+    crash = ended(jobs)["crash"]
+    assert (crash["cause"], crash["signal"], crash["step"]) == ("signal", "SIGKILL", 8)
+
+
 def test_a_hang_is_ended_on_request(jobs):
     start(jobs, "time.sleep(1000)", FKAT_CRASH_HANG_TIMEOUT="1s", FKAT_CRASH_ABORT_ON_HANG="on").wait(-signal.SIGKILL)
     summary = ended(jobs)
