@@ -143,8 +143,9 @@ class Watcher:
         died_at, status = self._time_of_death(), self._exit_status()
         counts = self._oom_kills[0], self._count_oom_kills()
         is_oom = counts[0] is not None and counts[1] is not None and counts[1] > counts[0]
-        is_over = bool(self._state()["idle"] or self._hang_limit.is_over(self._state()))
-        if hung_at and _has_moved_on(hung_at, self._state()):  # since our last look. The hang would hide the death
+        state = self._state()
+        is_over = bool(state["idle"] or self._hang_limit.is_over(state))
+        if hung_at and _has_moved_on(hung_at, state):  # since our last look. The hang would hide the death
             self._report("recovery")
         self._report("death", time=died_at, status=status, oom=is_oom and self._options["oom"], is_over=is_over)
         self._wait_for_explainer()

@@ -161,10 +161,11 @@ def test_a_job_that_recovers_is_not_left_marked_as_failed(jobs):
     assert (summary["status"], summary["crash"], summary["steps"], summary["tags"]) == ("finished", None, 9, {})
 
 
-def test_a_death_after_a_hang_is_reported_for_a_job_that_ignores_its_children(jobs):
+@pytest.mark.parametrize("sigchld", ["SIG_DFL", "SIG_IGN"])
+def test_a_recovery_that_the_watcher_had_no_time_to_see_does_not_hide_a_death(jobs, sigchld):
     script = f"""
         import os, pathlib, signal, time, fkat_core
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        signal.signal(signal.SIGCHLD, signal.{sigchld})
         with fkat_core.Run() as run:
             for step in run.steps(range(1, 10)):
                 if step == 5:
@@ -173,15 +174,6 @@ def test_a_death_after_a_hang_is_reported_for_a_job_that_ignores_its_children(jo
                     {KILL}
     """
     job = jobs.start(script, fresh=True, FKAT_PLUGINS="crash", FKAT_CRASH_HANG_TIMEOUT="0.5")
-    jobs.wait_for(lambda summary: summary["crash"] and summary["crash"]["step"] == 5)
-    (jobs.folder / "go").touch()
-    job.wait(-signal.SIGKILL)
-    crash = ended(jobs)["crash"]
-    assert (crash["cause"], crash["signal"], crash["step"]) == ("signal", "SIGKILL", 8)
-
-
-def test_a_recovery_that_the_watcher_had_no_time_to_see_does_not_hide_a_death(jobs):
-    job = start(jobs, f"{WAIT_FOR_FILE}\n            if step == 8: {KILL}", FKAT_CRASH_HANG_TIMEOUT="0.5")
     jobs.wait_for(lambda summary: summary["crash"] and summary["crash"]["step"] == 5)
     watcher = psutil.Process(RunFolder(jobs.run_folder).processes[0].last_event("watcher")["pid"])
     watcher.suspend()
