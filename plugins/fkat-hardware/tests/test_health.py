@@ -138,14 +138,14 @@ KILLED = """
     sys.modules.pop("pynvml", None)
     import pynvml
 
-    def logged(name):
-        return name in fkat_core.Process(run.process_folder).latest_metrics()
+    def followed():  # a sample from before the launch is of GPU 0
+        return fkat_core.Process(run.process_folder).latest_metrics().get("hardware/gpu_index")
 
     with SimulatedDevice(devices=4) as device, fkat_core.Run() as run:
         with torch.cuda.device(3):
             device.launch(0.001)
         for step in run.steps(range(3)):
-            wait_until(lambda: logged("hardware/gpu_index"))
+            wait_until(lambda: followed() == 3)
         pynvml.raise_xid(3, 48)
         wait_until(lambda: fkat_core.Process(run.process_folder).findings)
         pynvml.change(3, **eval(sys.argv[1]))
