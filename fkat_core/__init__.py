@@ -5,6 +5,7 @@ The public API is the names below, and the modules `schedule`, `hookspecs`, `too
 
 from fkat_core._bridge import Bridge
 from fkat_core._cluster.ranks import Place
+from fkat_core._engine.budget import Account, Budget
 from fkat_core._engine.driver import Driver
 from fkat_core._engine.progress import Activity
 from fkat_core._engine.step_feed import StepFeed
@@ -33,9 +34,11 @@ from fkat_core.hookspecs import hookimpl, hookspec
 
 __all__ = [
     "PHASES",
+    "Account",
     "Activity",
     "Artifact",
     "Bridge",
+    "Budget",
     "Bytes",
     "Cgroup",
     "Crash",

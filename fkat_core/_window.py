@@ -37,6 +37,8 @@ class Window:
     """This is a continuous recording's final cut, at the end of the run or at a crash."""
     allowance: int | None = attrs.field(init=False, default=None)
     """The bytes of memory that a default window may add, stopping included. None if somebody asked for it."""
+    is_asked_for: bool = attrs.field(init=False, default=True)
+    """A person has asked for it. Neither a default window is, nor one that another plugin requests."""
     batches: int = attrs.field(init=False, default=0)
     """How many have been completed in it. A default window may close in the middle of a step."""
     is_full: bool = attrs.field(init=False, default=False)

@@ -10,12 +10,14 @@ from fkat_core._events import Crash, Finding
 from fkat_core._system.accelerator import device_of, initialized_cuda, is_capturing
 from fkat_core._system.data_workers import WorkerStack, busy_workers, in_dataloader_workers
 from fkat_core._system.files import copy_atomically, write_atomically
-from fkat_core._system.patches import around_teardown, patch
+from fkat_core._system.patches import patch
 from fkat_core._system.processes import exit_with_parent
 from fkat_core._system.remote import connect, upload
 from fkat_core._system.signals import reraise_if_from_handler
 from fkat_core._system.threads import own_threads, start_thread, switch_interval
+from fkat_core._system.unseen_like_importlib_bootstrap import WRAPPER_FUNCTIONS, Result
 from fkat_core._system.worker import serve
+from fkat_core._system.wrapping import around_teardown, wrap
 from fkat_core._text.messages import describe, name_ranks, name_trial
 from fkat_core._text.secrets import redact_command, redact_json
 
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
     from fkat_core._runtime.run import Run
 
 __all__ = [
+    "WRAPPER_FUNCTIONS",
+    "Result",
     "WorkerStack",
     "before_teardown",
     "busy_workers",
@@ -47,6 +51,7 @@ __all__ = [
     "start_thread",
     "switch_interval",
     "upload",
+    "wrap",
     "write_atomically",
 ]
 

@@ -30,9 +30,15 @@ def test_a_plugin_uses_only_the_public_api_and_no_other_plugin(package):
     used = {name for path in package.rglob("*.py") for name in imports(ast.walk(ast.parse(path.read_text())))}
     ours = {name for name in used if name.startswith("fkat_") and name.partition(".")[0] != package.name}
     public = {"fkat_core", *(f"fkat_core.{name}" for name in fkat_core.__all__)}
-    assert {
-        name for name in ours - public if not name.startswith(("fkat_core.schedule.", "fkat_core.toolkit."))
-    } == set()
+    libraries = ("fkat_core.schedule.", "fkat_core.toolkit.", "fkat_torch.")
+    assert {name for name in ours - public if not name.startswith(libraries) or "._" in name} == set()
+
+
+@pytest.mark.parametrize("package", PACKAGES, ids=lambda path: path.name)
+def test_a_plugin_that_uses_the_torch_library_requires_it(package):
+    required = tomllib.loads((package.parent / "pyproject.toml").read_text())["project"]["dependencies"]
+    is_used = any("from fkat_torch." in path.read_text() for path in package.rglob("*.py"))
+    assert not is_used or package.name == "fkat_torch" or any(name.startswith("fkat-torch>") for name in required)
 
 
 def test_no_module_imports_a_private_name_of_another():
@@ -49,7 +55,8 @@ def test_the_core_has_few_modules_at_its_top():
 
 def test_every_plugin_is_in_the_extra_all_and_under_import_linter():
     manifest, names = tomllib.loads((ROOT / "pyproject.toml").read_text()), {package.name for package in PACKAGES}
-    assert {name.replace("-", "_") for name in manifest["project"]["optional-dependencies"]["all"]} == names
+    plugins = names - {"fkat_torch"}  # a library, which they require
+    assert {name.replace("-", "_") for name in manifest["project"]["optional-dependencies"]["all"]} == plugins
     linter = manifest["tool"]["importlinter"]
     assert set(linter["root_packages"]) == set(linter["contracts"][-1]["ancestors"]) == {"fkat_core", *names}
 

@@ -1,10 +1,11 @@
 """The loss, the learning rate and what the framework logs, as metrics that no script has to ask for."""
 
+import operator
 import threading
 import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fkat_core._engine.progress import Progress
@@ -12,8 +13,9 @@ from fkat_core._engine.thinning import WHOLE, Point, Thinner
 from fkat_core._events import Stage
 from fkat_core._plugins.guard import Plugins
 from fkat_core._store.record import Record
-from fkat_core._system.scalars import Scalars
+from fkat_core._system.numbers import Numbers
 from fkat_core._system.signals import reraise_if_from_handler
+from fkat_core._system.torch_library import torch_library
 
 _BACKLOG = 100_000  # values, should the background thread get no turn
 _STEADY_RATE = 0.02  # seconds between readings of a learning rate that has long been the same
@@ -27,9 +29,10 @@ class Curves:
         self._progress = progress
         self._record = record
         self._plugins = plugins
-        self._scalars = Scalars(self._arrived)
+        self._scalars = Numbers(self._arrived)
         self._values: deque[tuple[str, Point]] = deque(maxlen=_BACKLOG * is_on)
         self._optimizer: weakref.ref[Any] | None = None
+        self._groups_of: Callable[[Any], Any] = operator.attrgetter("param_groups")
         self._rate: object = None
         self._last_rate: object = None
         self._same_rates = 0
@@ -51,7 +54,8 @@ class Curves:
             if (optimizer := self._optimizer() if self._optimizer else None) is None:
                 optimizer = self._progress.bridge.optimizers[0]  # type: ignore[union-attr]
                 self._optimizer = weakref.ref(optimizer)
-            self._rate = rate = optimizer.param_groups[0]["lr"]
+                self._groups_of = getattr(torch_library("models"), "param_groups", self._groups_of)
+            self._rate = rate = self._groups_of(optimizer)[0]["lr"]
             self._same_rates = self._same_rates + 1 if rate is self._last_rate else 0
             self._last_rate, self.rate_due = rate, now + _STEADY_RATE * (self._same_rates > WHOLE)
         except Exception as error:  # there is no optimizer, or it is not torch's

@@ -1,9 +1,10 @@
 """The step path: what a bridge calls as training goes on. Every line here is paid for on every step."""
 
+import contextlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fkat_core._bridge import Bridge
@@ -20,6 +21,7 @@ from fkat_core._store import layout, steps
 from fkat_core._store.writer import Writer
 from fkat_core._system import shared_state
 from fkat_core._system.shared_state import SharedState
+from fkat_core._system.torch_library import torch_library
 
 _PHASE_INDEX = {phase: index for index, phase in enumerate(PHASES)}
 _pack = steps.RECORD.pack
@@ -120,6 +122,7 @@ class Driver:
         if not progress.has_begun:
             progress.has_begun = True
             self._writer.event("first_step")
+            self._check_torch()
             self._since = progress.step_began = progress.clock()
             self._spent = [0.0] * len(PHASES)
         if progress.open_stages:
@@ -195,16 +198,21 @@ class Driver:
 
     def mark(self, phase: Phase) -> None:
         """From now on, time is counted as this phase."""
-        progress, shared = self._progress, self._shared.values
-        now = progress.clock()
-        self._spent[_PHASE_INDEX[progress.phase]] += now - self._since
-        shared[shared_state.PHASE] = _PHASE_INDEX[phase]
-        shared[shared_state.SINCE] = self._since = now
-        progress.phase = phase
+        now = self._switch_phase(phase)
         if phase == "optimizer" and now >= self._curves.rate_due:
             self._curves.note_rate(now)
         if self._plugins.on_phase.all:
             self._plugins.on_phase.call(now, phase)
+
+    @contextlib.contextmanager
+    def own_work(self) -> Iterator[None]:
+        """Count the block as `fkat`, though it lies inside one of the job's phases. Those who watch are not told."""
+        interrupted = self._progress.phase
+        self._switch_phase("fkat")
+        try:
+            yield
+        finally:
+            self._switch_phase(interrupted)
 
     def backdate(self, phase: Phase, seconds: float) -> None:
         """Like `mark`, for a phase that began so many seconds ago, though no earlier than the last mark."""
@@ -272,6 +280,22 @@ class Driver:
             progress.count.batches_in_step = 0
             self._switch()
             self.mark("other")
+
+    def _check_torch(self) -> None:
+        versions = torch_library("versions")
+        if versions is not None and (complaint := versions.complaint()):
+            self._writer.warn(complaint)
+
+    def _switch_phase(self, phase: Phase) -> float:
+        """Returns the time."""
+        progress = self._progress
+        now = progress.clock()
+        self._spent[_PHASE_INDEX[progress.phase]] += now - self._since
+        self._since = now
+        progress.phase = phase
+        self._shared.values[shared_state.PHASE] = _PHASE_INDEX[phase]
+        self._shared.values[shared_state.SINCE] = now
+        return now
 
     def _interrupt_stage(self) -> None:
         progress, spent = self._progress, None

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from fkat_core._cluster.ranks import Place
 from fkat_core._delivery.reporter import Reporter
-from fkat_core._engine import admission
+from fkat_core._engine.budget import Budget
 from fkat_core._engine.progress import Progress
 from fkat_core._engine.selection import Verdict, terms_of
 from fkat_core._engine.slot import Batch, Request, Slot
@@ -36,11 +36,12 @@ class Scheduler:
         progress: Progress,
         writer: Writer,
         reporter: Reporter,
+        budget: Budget,
         awaits_all: bool,
     ) -> None:
         self._slots = [Slot(p, p.loaded.window, place, progress) for p in plugins.active() if p.loaded.window]
         self._plugins = plugins
-        self._place = place
+        self._budget = budget
         self._writer = writer
         self._reporter = reporter
         self._awaits_all = awaits_all
@@ -177,7 +178,8 @@ class Scheduler:
         if not slot.plugin.active:
             return True
         growth = max(resident_bytes() - slot.rss_at_open, 0)
-        if window.is_full or (window.allowance and admission.is_spent(window, following.now - slot.opened_at, growth)):
+        is_spent = window.allowance and self._budget.is_spent(window, following.now - slot.opened_at, growth)
+        if window.is_full or is_spent:
             slot.capped = True
             return True
         if following.starts_step and self._reached_cap(slot, window, following, growth):
@@ -241,9 +243,10 @@ class Scheduler:
         """What a person has asked for is done, whatever the risk."""
         name, is_request = window.plugin, window.reason == "request"
         is_asked_for = bool(slot.request and slot.request.urgent) if is_request else not slot.is_default
+        window.is_asked_for = is_asked_for
         if not is_asked_for and not is_request:
-            window.allowance = admission.allowance()
-        shortage = admission.shortage(self._place, getattr(self._progress.bridge, "model", None))
+            window.allowance = self._budget.memory
+        shortage = self._budget.shortage()
         if shortage and not is_asked_for:
             asking = f"`fkat profile {name}` or FKAT_{name.upper()}_SCHEDULE asks for one"
             self._writer.warn(f"{name}: a window is skipped, as {shortage}. {asking}.")

@@ -8,7 +8,7 @@ import attrs
 from fkat_core._engine.progress import Progress
 from fkat_core._events import Finding
 from fkat_core._store.writer import Writer
-from fkat_core._system.signals import reraise_if_from_handler
+from fkat_core._system.torch_library import torch_library
 
 _MAX_TRIALS = 10_000  # each is an event, and events are never dropped
 
@@ -67,11 +67,11 @@ class RunTrials(Trials):
 
     def _follow_model(self) -> bool:
         """Whether all that the bridge's model trains is new."""
-        try:
-            modules = list(self._progress.bridge.model.modules())  # type: ignore[union-attr]
-            trained = [one for one in modules if any(p.requires_grad for p in one.parameters(recurse=False))]
-            known, self._modules = self._modules, weakref.WeakValueDictionary({id(one): one for one in modules})
-        except Exception as error:  # there is no model, or it is not torch's
-            reraise_if_from_handler(error)
+        models = torch_library("models")
+        modules = models.modules_of(getattr(self._progress.bridge, "model", None)) if models else []
+        if not modules:
             return False
-        return known is not None and not any(id(one) in known for one in [*modules[:1], *trained])
+        known = self._modules
+        self._modules = weakref.WeakValueDictionary({id(entry.module): entry.module for entry in modules})
+        trained = [entry for entry in modules if models.has_trained_weights(entry.module)]
+        return known is not None and not any(id(entry.module) in known for entry in [modules[0], *trained])

@@ -6,7 +6,6 @@ thread's exception or that of a multiprocessing child, so those are overheard as
 
 import builtins
 import contextlib
-import functools
 import opcode
 import sys
 import threading
@@ -20,7 +19,7 @@ from fkat_core._engine.outcome import Outcome
 from fkat_core._engine.progress import Progress
 from fkat_core._events import Crash
 from fkat_core._summary import blame
-from fkat_core._system.patches import patch
+from fkat_core._system.wrapping import wrap
 
 
 class _Overheard(NamedTuple):
@@ -62,16 +61,13 @@ class ExitCause:
             driver.fail(SystemExit(code))
 
     def _overhear(self, owner: object, name: str, listener: Callable[..., None]) -> None:
-        if (original := getattr(owner, name, None)) is None:
-            return
-
-        @functools.wraps(original, updated=())
-        def overheard(*args: Any, **kwargs: Any) -> Any:
+        def before(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             with contextlib.suppress(Exception):
-                listener(sys._getframe(1), *args, **kwargs)
-            return original(*args, **kwargs)
+                caller = sys._getframe(2)  # beyond the wrapper's own frame
+                listener(caller, *args, **kwargs)
 
-        self._undo.enter_context(patch(owner, name, overheard))
+        if hasattr(owner, name):
+            self._undo.enter_context(wrap(owner, name, before))
 
     def _exiting(self, caller: FrameType, code: object = None) -> None:
         if threading.current_thread() is not threading.main_thread():

@@ -21,11 +21,11 @@ from fkat_core._runtime.shutdown import Shutdown
 from fkat_core._runtime.step_loop import StepLoop
 from fkat_core._system import data_workers
 from fkat_core._system.data_workers import answer_for_stacks, in_dataloader_workers
-from fkat_core._system.patches import around_teardown, patch
 from fkat_core._system.processes import LAUNCH_ID, reserve_standard_descriptors
 from fkat_core._system.signals import call_at_exit
 from fkat_core._system.stacks import own_thread_imports
-from fkat_core._system.threads import jobs_threads
+from fkat_core._system.threads import hide_own_threads
+from fkat_core._system.wrapping import around_teardown
 from fkat_core._text.messages import say
 
 RunType = TypeVar("RunType")
@@ -70,8 +70,7 @@ class Lifetime(Generic[RunType]):
         self.loop = StepLoop(session.driver, session.progress, session.outcome, session.shared)
         self.shutdown = Shutdown(session)
         self._exit_cause = ExitCause(session.driver, session.progress, session.outcome)
-        self._patches = patch(threading, "enumerate", jobs_threads)
-        self._patches.enter_context(patch(threading, "active_count", lambda: len(jobs_threads())))
+        self._patches = hide_own_threads()
         if place.world_size > 1:
             self._patches.enter_context(around_teardown(session.requests.agreement.leaving_group))
         self._patches.enter_context(in_dataloader_workers(answer_for_stacks, str(writer.folder / data_workers.FILE)))

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import attrs
 
 from fkat_core._bridge import Bridge
+from fkat_core._engine.budget import Budget
 from fkat_core._engine.driver import Driver
 from fkat_core._engine.progress import Activity
 from fkat_core._engine.step_feed import StepFeed
@@ -122,6 +123,11 @@ class RunServices:
     def driver(self) -> Driver:
         """What a bridge reports steps and phases to."""
         return self._session.driver
+
+    @property
+    def budget(self) -> Budget:
+        """What a plugin may spend on work that nobody has asked for."""
+        return self._session.budget
 
     @property
     def plugins(self) -> list[str]:

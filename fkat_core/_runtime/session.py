@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from fkat_core._cluster.ranks import LARGE_JOB, Place, is_sampled
 from fkat_core._delivery.publisher import Publisher
 from fkat_core._delivery.reporter import Reporter
+from fkat_core._engine.budget import Budget
 from fkat_core._engine.curves import Curves
 from fkat_core._engine.driver import Driver
 from fkat_core._engine.outcome import Outcome
@@ -59,7 +60,8 @@ class Session:
         not_for_trackers = {hook for hook in withheld if withheld[hook] and self.thins_trackers}
         self.publisher = Publisher(writer, place.rank, plugins, settings.core.exit_deadline, not_for_trackers)
         awaits_all = "report_deadline" in settings.core_given
-        self.scheduler = Scheduler(plugins, place, progress, writer, self.reporter, awaits_all)
+        self.budget = Budget(place, progress, writer)
+        self.scheduler = Scheduler(plugins, place, progress, writer, self.reporter, self.budget, awaits_all)
         self.requests = Requests(place, run_number, progress, record, shared, plugins, self.scheduler)
         self.trials = RunTrials(progress, writer)
         self.outcome = Outcome(progress, record, plugins, self.requests, self.trials)

@@ -1,5 +1,6 @@
 """Drives a run from `for batch in run.steps(loader)`."""
 
+import math
 import operator
 import sys
 import traceback
@@ -14,6 +15,7 @@ from fkat_core._engine.progress import Progress
 from fkat_core._events import Stage
 from fkat_core._system.shared_state import IDLE, SharedState
 from fkat_core._system.signals import reraise_if_from_handler
+from fkat_core._system.torch_library import torch_library
 
 T = TypeVar("T")
 
@@ -25,6 +27,7 @@ class StepLoop:
         self._outcome = outcome
         self._shared = shared
         self._left_at: tuple[FrameType, int] | None = None
+        self._lengths: dict[Stage, float] = {}
 
     def steps(self, iterable: Iterable[T], stage: Stage, accumulate: int) -> Iterator[T]:
         outcome, driver = self._outcome, self._driver
@@ -38,14 +41,13 @@ class StepLoop:
         driver.start_epoch()
         driver.begin_batch(certain=False)
         batches = iter(iterable)
-        try:
-            expected = operator.length_hint(batches)
-        except Exception as error:
-            reraise_if_from_handler(error)
-            expected = 0
+        expected = _number_of(batches, may_ask=accumulate > 1)
+        # Where the number is not known, a sized loader is taken to be as long as it was last time.
+        likely = expected or (self._lengths.get(stage, math.inf) if hasattr(type(batches), "__len__") else 0)
+        done = 0
         # Everything in this loop is paid for on every step.
         begin_batch, batch_arrived, end_batch = driver.begin_batch, driver.batch_arrived, driver.end_batch
-        begin_batch(expected > 0)
+        begin_batch(likely > 0)
         for done, batch in enumerate(batches, start=1):
             batch_arrived(bridge.opening_phase)
             is_last = outcome.stop is not None  # the loop's body gets one step in which to see should_stop
@@ -62,7 +64,8 @@ class StepLoop:
             bridge.loss = None
             if is_last:
                 break
-            begin_batch(done < expected)
+            begin_batch(done < likely)
+        self._lengths[stage] = done
         driver.cancel_batch()
         if stage != "train":
             driver.end_stage()
@@ -85,3 +88,18 @@ class StepLoop:
         self._driver.end_batch()
         if self._driver.stage != "train":
             self._driver.end_stage()
+
+
+def _number_of(batches: Iterator[object], may_ask: bool) -> int:
+    """0 if it is not known. Asking runs the job's `__len__`, and only an epoch's last, partial step needs that."""
+    loaders = torch_library("loaders")
+    known: int | None = loaders.number_of_batches(batches) if loaders else None
+    if known is not None:
+        return known
+    if not (may_ask or type(batches).__module__ == "builtins"):
+        return 0
+    try:
+        return operator.length_hint(batches)
+    except Exception as error:
+        reraise_if_from_handler(error)
+        return 0

@@ -1,12 +1,11 @@
 """The process that follows this one from outside. A plugin brings its program, and we start and end it."""
 
 import contextlib
-import functools
 import json
 import os
 import signal
 import subprocess
-from typing import NoReturn
+from typing import Any
 
 from fkat_core._engine.progress import Progress
 from fkat_core._events import PHASES, STAGES
@@ -14,8 +13,8 @@ from fkat_core._runtime.heartbeat import Heartbeat
 from fkat_core._store import layout
 from fkat_core._store.record import Record
 from fkat_core._system import processes
-from fkat_core._system.patches import patch
 from fkat_core._system.shared_state import EXIT_CODE, FIELDS, STACK_BYTES, SharedState
+from fkat_core._system.wrapping import wrap
 
 
 class Watcher:
@@ -61,16 +60,14 @@ class Watcher:
 
     def _note_abrupt_exits(self) -> None:
         """Before Linux 6.15, only a process's parent can be sure of its status."""
-        pid, exit_now = os.getpid(), os._exit
+        pid = os.getpid()
 
-        @functools.wraps(exit_now)
-        def noted(status: int) -> NoReturn:
+        def note(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            status = args[0] if args else kwargs.get("status")
             if os.getpid() == pid and isinstance(status, int):
                 self._shared.values[EXIT_CODE] = status & 0xFF
-            exit_now(status)
 
-        noted.__module__ = "os"  # where pickle will look for it
-        self._patches.enter_context(patch(os, "_exit", noted))
+        self._patches.enter_context(wrap(os, "_exit", note))
 
     def end(self) -> None:
         self._patches.close()

@@ -28,6 +28,7 @@ _REQUIRED: dict[str, dict[str, type]] = {
     "idle": {"cause": str, "rank": int, "step": int, "message": str},
     "plugin_error": {"plugin": str, "message": str},
     "warning": {"message": str},
+    "left_out": {"plugin": str, "message": str},
     "shared": {"key": str},
     "artifact_removed": {"key": str},
     "watcher": {"pid": int},

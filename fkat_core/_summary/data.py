@@ -35,6 +35,7 @@ def summarize(run: RunFolder | str | os.PathLike[str], **settings: Any) -> dict[
     summary: dict[str, Any] = {
         "plugin_errors": _by_message(run.processes, "plugin_error", "plugin"),
         "warnings": _by_message(run.processes, "warning"),
+        "left_out": _by_message(run.processes, "left_out", "plugin"),
     }
     readers = load_readers(run, summary, settings)
     newest = current_processes(run)

@@ -234,6 +234,7 @@ def _notes(summary: dict[str, Any], findings: int) -> Iterator[str]:
         notes.append(f"This folder has nothing from {name_ranks(missing)}. Copy the other nodes' folders over it.")
     notes += _earlier_failures(summary)[-2:]
     notes += [warning["message"] for warning in summary["warnings"]]
+    notes += ["{plugin} left out {message}".format(**part) for part in summary.get("left_out", ())]
     for note in notes[:_MAX_LISTED]:
         yield from _wrapped(note, "note", limit=4)
     if hidden := max(len(notes) - _MAX_LISTED, 0) + max(findings - _MAX_LISTED, 0):

@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from fkat_core._system.signals import reraise_if_from_handler
+from fkat_core._system.torch_library import torch_library
 
 
 def initialized_cuda() -> Any:
@@ -15,9 +16,9 @@ def initialized_cuda() -> Any:
 def device_of(model: Any = None) -> Any:
     """The `torch.device` that the model is on, else a GPU where the job has memory, the current one first, or None."""
     torch = sys.modules.get("torch")
-    for parameter in model.parameters() if torch and isinstance(model, torch.nn.Module) else ():
-        if parameter.device.type not in ("cpu", "meta"):
-            return parameter.device
+    models = torch_library("models")
+    if models is not None and (device := models.accelerator_of(model)) is not None:
+        return device
     if torch and (cuda := initialized_cuda()):
         if not cuda.memory_reserved(index := cuda.current_device()):
             index = max(range(cuda.device_count()), key=cuda.memory_reserved, default=index)

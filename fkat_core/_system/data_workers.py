@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from fkat_core._system.processes import descendants, is_suspended
 from fkat_core._system.stacks import Frame, current_frames, format_stack, frames_of, parse_dump, parse_stack
 from fkat_core._system.threads import DUMP_SIGNAL
+from fkat_core._system.wrapping import wrap
 
 FILE = ".worker-stacks"
 _ASK_SIGNAL = DUMP_SIGNAL and DUMP_SIGNAL + 1
@@ -92,8 +93,7 @@ def answer_for_stacks(path: str) -> None:
             with contextlib.suppress(OSError):
                 os.write(descriptor, f"Worker {os.getpid()}:\n{stack}\n".encode(errors="replace"))
 
-    def after_torchs_handlers() -> None:  # which would replace ours, and which ours hands on to
-        set_handlers()
+    def after_torchs_handlers(*_: object) -> None:  # which would replace ours, and which ours hands on to
         if not faulthandler.is_enabled():
             faulthandler.enable(descriptor, all_threads=False)
 
@@ -105,8 +105,7 @@ def answer_for_stacks(path: str) -> None:
         signal.signal(_ASK_SIGNAL, lambda *_: None)
         _thread.start_new_thread(serve, (_thread.get_ident(),))
         signal_handling = importlib.import_module("torch.utils.data._utils.signal_handling")
-        set_handlers = vars(signal_handling)["_set_worker_signal_handlers"]
-        vars(signal_handling)["_set_worker_signal_handlers"] = after_torchs_handlers
+        wrap(signal_handling, "_set_worker_signal_handlers", after=after_torchs_handlers)
 
 
 class WorkerStack(NamedTuple):

@@ -1,42 +1,51 @@
 """Replacing an attribute for a while."""
 
 import contextlib
-import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import weakref
+
+import attrs
 
 _ABSENT = object()
+
+
+@attrs.define(eq=False)
+class _Patch:
+    owner: object
+    name: str
+    value: object
+    hidden: object
+    """What comes back when this patch is undone."""
+
+    def undo(self) -> None:
+        later_patches = [patch for patch in _in_force_on(self.owner, self.name) if patch.hidden is self.value]
+        for later in later_patches:
+            later.hidden = self.hidden
+        if later_patches or vars(self.owner).get(self.name, _ABSENT) is not self.value:
+            return
+        if self.hidden is _ABSENT:
+            delattr(self.owner, self.name)
+        else:
+            setattr(self.owner, self.name, self.hidden)
+
+
+# Weakly, so that a patch which nobody means to undo does not keep its owner alive.
+_in_force: weakref.WeakSet[_Patch] = weakref.WeakSet()
+
+
+def _in_force_on(owner: object, name: str) -> list[_Patch]:
+    return [patch for patch in list(_in_force) if patch.owner is owner and patch.name == name]
 
 
 def patch(owner: object, name: str, value: object) -> contextlib.ExitStack:
     """Set an attribute of a module, class or object, until the result is closed or left as a `with` block.
 
-    If the job has replaced the attribute meanwhile, its value stays. It may still call a wrapper of ours.
+    Patches may be undone in any order. If the job has replaced the attribute meanwhile, its value stays.
+    To hear of a function's calls, use `wrap`.
     """
-    before = vars(owner).get(name, _ABSENT)
+    made = _Patch(owner, name, value, vars(owner).get(name, _ABSENT))
     setattr(owner, name, value)
-
-    def restore() -> None:
-        if vars(owner).get(name, _ABSENT) is not value:
-            return
-        if before is _ABSENT:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
-
+    _in_force.add(made)
     undo = contextlib.ExitStack()
-    undo.callback(restore)
+    undo.callback(made.undo)
+    undo.callback(_in_force.discard, made)
     return undo
-
-
-def around_teardown(surround: Callable[[], AbstractContextManager[object]]) -> AbstractContextManager[object]:
-    """While the result is open, `destroy_process_group` lets go of the default group inside `surround()`."""
-    module = sys.modules.get("torch.distributed.distributed_c10d")
-    if (original := getattr(module, "_update_default_pg", None)) is None:
-        return contextlib.nullcontext()
-
-    def set_default_group(group: object) -> None:
-        with surround() if group is None else contextlib.nullcontext():
-            original(group)
-
-    return patch(module, "_update_default_pg", set_default_group)

@@ -16,10 +16,11 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from fkat_core._system.patches import patch
 from fkat_core._system.shared_state import GRACE, STAGE, SharedState
 from fkat_core._system.stacks import frames_of
 from fkat_core._system.threads import DUMP_SIGNAL, start_thread
+from fkat_core._system.unseen_like_importlib_bootstrap import Result
+from fkat_core._system.wrapping import wrap
 
 _LONGEST_DELAY = 2.0
 _SLOWEST_TRAINER = 3.0  # to catch a signal that its DataLoader worker has already received
@@ -112,16 +113,10 @@ class StackDumps:
         """Python has one file for that, and the job's choice of it goes first, whenever it is made."""
         if faulthandler.is_enabled():
             return
-        enable = faulthandler.enable
-
-        def give_way(*arguments: Any, **keywords: Any) -> None:
-            self._patches.close()
-            enable(*arguments, **keywords)
-
-        enable(self._descriptor)
+        faulthandler.enable(self._descriptor)
         self._patches.callback(faulthandler.disable)
-        self._patches.enter_context(patch(faulthandler, "enable", give_way))
-        self._patches.enter_context(patch(faulthandler, "is_enabled", bool))
+        self._patches.enter_context(wrap(faulthandler, "enable", lambda *_: self._patches.close()))
+        self._patches.enter_context(wrap(faulthandler, "is_enabled", after=lambda *_: Result(False)))
 
     def release(self) -> None:
         if self.signal:

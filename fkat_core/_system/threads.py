@@ -6,6 +6,10 @@ import sys
 import threading
 from collections.abc import Callable
 
+from fkat_core._system.room import spare_address_space
+from fkat_core._system.unseen_like_importlib_bootstrap import Result
+from fkat_core._system.wrapping import wrap
+
 DUMP_SIGNAL: int | None = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else None
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 _all_threads = threading.enumerate
@@ -17,6 +21,7 @@ class _OwnThread(threading.Thread):
 
 def start_thread(name: str, function: Callable[..., object], *arguments: object) -> threading.Thread:
     """Start a daemon thread named `fkat-NAME`. A signal that the job has blocked stays pending, as without it."""
+    spare_address_space()
     thread = _OwnThread(target=function, args=arguments, name=f"fkat-{name}", daemon=True)
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     try:
@@ -32,7 +37,15 @@ def own_threads() -> list[threading.Thread]:
     return [thread for thread in _all_threads() if isinstance(thread, _OwnThread)]
 
 
-def jobs_threads() -> list[threading.Thread]:
+def hide_own_threads() -> contextlib.ExitStack:
+    """From `threading.enumerate` and `threading.active_count`, until the result is closed."""
+    undo = contextlib.ExitStack()
+    undo.enter_context(wrap(threading, "enumerate", after=lambda *_: Result(_jobs_threads())))
+    undo.enter_context(wrap(threading, "active_count", after=lambda *_: Result(len(_jobs_threads()))))
+    return undo
+
+
+def _jobs_threads() -> list[threading.Thread]:
     return [thread for thread in _all_threads() if not isinstance(thread, _OwnThread)]
 
 

@@ -21,10 +21,12 @@ from fkat_audit._evidence.modes import has_dropout, read_eval_parts
 from fkat_audit._evidence.origins import origins
 from fkat_audit._evidence.replica import BATCHES, TRAIL_STEPS, ReplicaRecord
 from fkat_audit._evidence.samples import Copies
-from fkat_audit._exchange import Exchange, has_peers
+from fkat_audit._exchange import Exchange
 from fkat_audit._timetable import FIRST_AUDIT, LATER_AUDITS, Timetable
-from fkat_core import Frame, Phase, Run
+from fkat_core import Budget, Frame, Phase, Run
 from fkat_core.toolkit import is_capturing, never_compiled
+from fkat_torch.models import is_training
+from fkat_torch.ranks import has_peers
 
 _MAX_BATCHES_IN_A_STEP = 64
 _HOOKED_BATCHES = 12
@@ -50,6 +52,7 @@ class Auditor:
         """Until `batches` has reached this, `after_batch` has nothing to do."""
         self._run = run
         self._exchange = exchange
+        self._account = run.budget.account("audit")
         self._first_step = run.step + 1
         self._copies, self._forward, self._timetable = Copies(), ForwardWatch(), Timetable()
         self._record = ReplicaRecord(self._first_step) if has_peers(run) else None
@@ -76,7 +79,7 @@ class Auditor:
         """Another stage begins inside training."""
         self._is_paused = True
         self._forward.stop()
-        if self._model_has_trained and (model := self._run.bridge.model) is not None and not model.training:
+        if self._model_has_trained and (model := self._run.bridge.model) is not None and not is_training(model):
             origins.guess_eval_call(model)
 
     def resume(self) -> None:
@@ -99,8 +102,11 @@ class Auditor:
     # Audited steps
 
     def after_batch(self, batch: Any, loss: Any) -> None:
-        if is_capturing():
-            return
+        if not is_capturing():
+            with self._account.paying():
+                self._see_batch(batch, loss)
+
+    def _see_batch(self, batch: Any, loss: Any) -> None:
         run = self._run
         if self._data.wanted > 0:
             self._data.see(batch, loss, run.step + 1, self.batches)
@@ -113,8 +119,15 @@ class Auditor:
                 self._close(window)
         self._copies.hand_over()
         if not self._window and self._timetable.is_due(self.batches, self._parameters.has_doubts):
-            self._open(LATER_AUDITS)
+            self._open_if_there_is_time()
         self._prepare()
+
+    def _open_if_there_is_time(self) -> None:
+        if self._account.has_time:
+            self._open(LATER_AUDITS)
+        else:
+            self._timetable.audited(self.batches)
+            self._run.budget.leave_out("some of its later looks at the model, to keep to its share of the time.")
 
     @never_compiled
     def _phase_began(self, phase: Phase) -> None:
@@ -122,11 +135,13 @@ class Auditor:
             return
         if is_capturing():
             self._copies.then(self._gradients.interrupt)
-        elif phase == "backward":
-            self._before_backward()
-        elif self._window:
-            self._is_synchronized &= self._last_backward_synchronized
-            self._census()
+            return
+        with self._run.driver.own_work(), self._account.paying():
+            if phase == "backward":
+                self._before_backward()
+            elif self._window:
+                self._is_synchronized &= self._last_backward_synchronized
+                self._census()
 
     def _before_backward(self) -> None:
         step = self._run.step + 1
@@ -195,11 +210,13 @@ class Auditor:
         self._wrappers = list(map(weakref.ref, inventory.wrappers))
         self._is_sharded = bool(inventory.fsdp_modules)
         self._sentinels = Sentinels(inventory)
+        if not inventory.is_whole:
+            self._run.budget.leave_out(f"all but the first and the last {Budget.tensors // 2} parameters.")
         return inventory
 
     def _note_modes(self, window: _Window) -> None:
         modules = [held() for held in self._modules]
-        window.in_training.update([id(module) for module in modules if module is not None and module.training])
+        window.in_training.update([id(module) for module in modules if module is not None and is_training(module)])
         self._model_has_trained |= id(self._run.bridge.model) in window.in_training
 
     def _census(self) -> None:
@@ -214,7 +231,7 @@ class Auditor:
         layout = read_layout(inventory) if record and has_peers(self._run) else None
         if record and step == self._first_step:
             modules = (entry.module for entry in inventory.entries)
-            if any(module.training and has_dropout(module) for module in modules):
+            if any(is_training(module) and has_dropout(module) for module in modules):
                 record.see_dropout()
 
         def see(census: Census) -> None:

@@ -12,6 +12,8 @@ from fkat_audit._evidence.origins import Pass, origins
 from fkat_audit._evidence.replica import BATCHES, ReplicaRecord
 from fkat_audit._evidence.samples import Copies, Samples, digest
 from fkat_audit._report import Report
+from fkat_torch.objects import is_a
+from fkat_torch.tensors import unobserved
 
 _OF_EACH_EPOCH = 4
 _EPOCHS = 3
@@ -54,7 +56,7 @@ class DataAudit:
     def see(self, batch: Any, loss: Any, step: int, number: int) -> None:
         self.wanted, self._budget = self.wanted - 1, self._budget - 1
         epochs = self._advanced(step, number)
-        if self._record and isinstance(loss, torch.Tensor) and loss.numel() > 1:
+        if self._record and is_a(loss, torch.Tensor) and _has_several_elements(loss):
             self._record.replica["is_stage"] = True
         losses: Samples = []
         self._copies.read([loss] if self._record else [], losses.extend)
@@ -94,3 +96,8 @@ class DataAudit:
         if followed.batches == 1 and loader.is_iterable and not self._trained_passes:
             self.wanted = max(self.wanted, 2 * loader.workers - 1)
         self._trained_passes += followed.batches == _OF_EACH_EPOCH and epoch.advances > 1
+
+
+def _has_several_elements(tensor: Any) -> bool:
+    with unobserved():
+        return torch.Tensor.numel(tensor) > 1

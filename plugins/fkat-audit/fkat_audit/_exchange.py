@@ -1,8 +1,6 @@
 """Gets findings into the record, off the training thread. Rank 0 compares the ranks, and says each thing once."""
 
-import sys
 import threading
-import time
 from collections import defaultdict, deque
 from typing import Any
 
@@ -13,23 +11,18 @@ from fkat_audit._checks.shared_batches import judge_batches
 from fkat_audit._evidence.replica import Replica
 from fkat_audit._report import located
 from fkat_core import Finding, Frame, Run
+from fkat_torch.ranks import Posts, has_peers
 
-_KEY = "audit"
 _INTERVAL = 2.0
 _LOOKS = 3  # rank 0's, at the others' posts, after each audit of its own
 _IDLE_LOOKS_EVERY = 30
 _PATIENCE = 3.0  # rank 0's, for the others' last posts
 
 
-def has_peers(run: Run) -> bool:
-    distributed = sys.modules.get("torch.distributed")
-    is_joined = distributed is not None and distributed.is_available() and distributed.is_initialized()
-    return is_joined and run.world_size > 1 and not run.bridge.single_process
-
-
 class Exchange:
     def __init__(self, run: Run) -> None:
         self._run = run
+        self._posts = Posts(run, "audit")
         self._lock = threading.Lock()
         self._heard: set[str | None] = set()
         self._said: set[str | None] = set()
@@ -37,14 +30,14 @@ class Exchange:
         self._passed_on: list[dict[str, Any]] = []
         self._replica: Replica | None = None
         self._is_shared = self._has_news = False
-        self._trial = self._training = self._looks = self._ticks = 0
+        self._trial = self._looks = self._ticks = 0
         self._timer = run.every(_INTERVAL, self._tick, own_thread=False)
 
     def begin_training(self) -> None:
         with self._lock:
             if self._trial != self._run.trials.number:  # another model has faults of its own
                 self._trial, self._heard, self._said, self._passed_on = self._run.trials.number, set(), set(), []
-            self._training += 1
+            self._posts.begin_round()
             self._replica, self._is_shared = None, has_peers(self._run)
 
     def report(self, finding: Finding, frame: Frame | None) -> None:
@@ -66,16 +59,9 @@ class Exchange:
                 return
             self._is_shared = False
             self._post(is_last=True)
-            deadline = time.monotonic() + _PATIENCE * waits
-            while self._run.rank == 0:
-                posts = self._collect()
-                if (
-                    sum(post["is_last"] for post in posts.values()) == self._run.world_size
-                    or time.monotonic() > deadline
-                ):
-                    self._judge(posts, is_last=waits)
-                    break
-                time.sleep(0.01)
+            if self._run.rank == 0:
+                posts = self._posts.collect_when(lambda post: post["is_last"], _PATIENCE * waits)
+                self._judge(posts, is_last=waits)
 
     def _tick(self) -> None:
         with self._lock:
@@ -88,7 +74,7 @@ class Exchange:
                 self._looks = _LOOKS
             if self._run.rank == 0 and (self._looks or self._ticks % _IDLE_LOOKS_EVERY == 0):
                 self._looks = max(self._looks - 1, 0)
-                self._judge(self._collect(), is_last=False)
+                self._judge(self._posts.collect(), is_last=False)
 
     def _flush(self) -> None:
         while self._waiting:
@@ -107,11 +93,8 @@ class Exchange:
 
     def _post(self, is_last: bool) -> None:
         self._has_news = False
-        post = {"training": self._training, "is_last": is_last, "step": self._run.step}
-        self._run.post(_KEY, post | {"replica": self._replica, "findings": self._passed_on})
-
-    def _collect(self) -> dict[int, Any]:
-        return {rank: post for rank, post in self._run.collect(_KEY).items() if post["training"] == self._training}
+        post = {"is_last": is_last, "step": self._run.step}
+        self._posts.post(post | {"replica": self._replica, "findings": self._passed_on})
 
     def _judge(self, posts: dict[int, Any], is_last: bool) -> None:
         groups: dict[tuple[str, int, int], dict[int, Replica]] = defaultdict(dict)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fkat_core import Run, Stage, hookimpl
 from fkat_core.toolkit import before_teardown
+from fkat_torch.ranks import has_peers
 
 if TYPE_CHECKING:
     from fkat_audit._auditor import Auditor
@@ -43,7 +44,7 @@ class Audit:
         self.on_start()
         if self._origins:
             from fkat_audit._auditor import Auditor
-            from fkat_audit._exchange import Exchange, has_peers
+            from fkat_audit._exchange import Exchange
 
             self._conclude(is_whole=False)
             self._exchange = self._exchange or Exchange(run)
@@ -71,7 +72,7 @@ class Audit:
             self._counting = self._auditor
             self._auditor.resume()
 
-    @hookimpl(trylast=True)  # others may have wrapped what we have wrapped, and must undo that first
+    @hookimpl(trylast=True)  # after the plugins whose own last exchange the other ranks may still be in
     def on_finish(self) -> None:
         try:
             self._conclude(is_whole=False)

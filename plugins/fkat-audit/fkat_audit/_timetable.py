@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
+from fkat_torch.models import is_training
+
 FIRST_AUDIT = 8
 LATER_AUDITS = 3
 """Both are numbers of steps."""
@@ -38,7 +40,7 @@ class Timetable:
         """If so, the caller begins an audit."""
         evals, self._evals = self._evals, {}
         for line, held in list(evals.items()):
-            if (module := held()) is not None and not module.training:
+            if (module := held()) is not None and not is_training(module):
                 self.note(("eval", line))
         is_due, self._is_asked = self._is_asked or batch >= self.next_batch(has_doubts), False
         while self._regular <= batch:

@@ -1,30 +1,22 @@
 """Which of the job's variables keep a GPU's memory alive. It runs none of the job's code, and keeps no reference."""
 
 import contextlib
-import dis
-import gc
-import inspect
-import sys
 import time
 import types
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from fkat_core import Frame, user_frame
+from fkat_torch.objects import Member, Path, attributes, container_of, is_a, members, reachable
+from fkat_torch.tensors import shard
+from fkat_torch.variables import lines_that_fill, variables_of
 
 _SECONDS = 2.0
 _MAX_MEMBERS = 100_000  # of one container, which may be a data set
-_CONTAINERS = (list, tuple, dict, set, frozenset, deque)
-# These lead to the whole interpreter.
-_DEAD_ENDS = (type, types.ModuleType, types.FunctionType, types.MethodType, types.FrameType, types.TracebackType)
-_PLAIN_VALUES = (str, bytes, int, float)
-_STORES = ("STORE_FAST", "STORE_NAME", "STORE_DEREF", "STORE_GLOBAL")
-_LOADS = ("LOAD_FAST", "LOAD_NAME", "LOAD_DEREF", "LOAD_GLOBAL")
-_LOOKUPS = ("LOAD_ATTR", "LOAD_METHOD")
-_ADDING = ("append", "appendleft", "extend", "add", "update", "setdefault")
+_MOST_VALUES = 1_000_000
 
 
 class Holder(NamedTuple):
@@ -52,21 +44,16 @@ class _Search:
         self._graphs: list[tuple[Holder, Any]] = []
 
     def follow_references(self, variables: list[tuple[Holder, object]]) -> None:
-        queue = deque((holder, value, True) for holder, value in variables)
-        seen, deadline = set(), time.monotonic() + _SECONDS
-        while queue and time.monotonic() < deadline:
-            holder, value, is_variable = queue.popleft()
-            kind = type(value)  # not isinstance, which would wake lazy proxies
-            if id(value) in seen or issubclass(kind, (*_DEAD_ENDS, *_PLAIN_VALUES, BaseException)):
-                continue
-            seen.add(id(value))
-            if issubclass(kind, torch.Tensor):
+        roots = [((str(index),), value) for index, (_, value) in enumerate(variables)]
+        deadline = time.monotonic() + _SECONDS
+        for path, value in reachable(roots, _members, _MOST_VALUES):
+            if time.monotonic() > deadline:
+                return
+            if is_a(value, torch.Tensor):
+                holder, variable = variables[int(path[0])]
+                if len(path) > 1 and container_of(variable) is None and path[1].isidentifier():
+                    holder = holder._replace(what=f"{holder.what}.{path[1]}")
                 self._see_tensor(holder, value)
-            elif is_variable and (attributes := _attributes(value)):
-                for name, member in attributes.items():
-                    queue.append((holder._replace(what=f"{holder.what}.{name}"), member, False))
-            else:
-                queue.extend((holder, member, False) for member in gc.get_referents(value)[:_MAX_MEMBERS])
 
     def follow_graphs(self) -> None:
         """What autograd has saved. The raw form, as unpacking would run the job's hooks and recompute checkpoints."""
@@ -102,7 +89,7 @@ class _Search:
     def _count(self, holder: Holder, tensor: Any) -> None:
         if not issubclass(type(tensor), torch.Tensor):
             return
-        tensor = vars(tensor).get("_local_tensor", tensor)  # of a DTensor
+        tensor = shard(tensor)
         with contextlib.suppress(RuntimeError):  # sparse tensors and wrappers have no storage of their own
             if tensor.is_cuda and tensor.get_device() == self._device:
                 storage = tensor.untyped_storage()
@@ -111,13 +98,8 @@ class _Search:
                     self.held[holder] += storage.nbytes()
 
 
-def _attributes(value: object) -> dict[str, object]:
-    if issubclass(type(value), _CONTAINERS):
-        return {}
-    try:
-        return dict(object.__getattribute__(value, "__dict__"))
-    except (AttributeError, TypeError):
-        return {}
+def _members(path: Path, value: Any) -> list[Member]:
+    return [] if is_a(value, (torch.Tensor, types.FunctionType, types.MethodType)) else members(value, _MAX_MEMBERS)
 
 
 def _variables(error: BaseException | None) -> Iterator[tuple[Holder, object]]:
@@ -134,54 +116,17 @@ def _variables(error: BaseException | None) -> Iterator[tuple[Holder, object]]:
     in_libraries: list[tuple[Holder, object]] = []
     own = None
     for (frame, _), place in zip(frames, places, strict=True):
-        values = _locals(frame)
+        values = variables_of(frame)
         if user_frame([place]):
-            own, lines = place, _lines(frame.f_code, place.line)
+            own, lines = place, lines_that_fill(frame.f_code, place.line)
             for name, value in values.items():
                 line = lines.get(name, frame.f_code.co_firstlineno)
                 yield Holder(name, place._replace(line=line)), value
             for path, line in lines.items():
                 name, _, attribute = path.partition(".")
-                if attribute and (member := _attributes(values.get(name)).get(attribute)) is not None:
+                if attribute and (member := attributes(values.get(name)).get(attribute)) is not None:
                     yield Holder(path, place._replace(line=line)), member
         elif own:
             holder = Holder("the call under way", own)
             in_libraries += [(holder, value) for value in values.values() if issubclass(type(value), torch.Tensor)]
     yield from in_libraries
-
-
-def _locals(frame: types.FrameType) -> dict[str, object]:
-    """Before Python 3.13, asking leaves a copy on the frame, which would keep alive what a job frees to try again."""
-    left, code = frame.f_locals, frame.f_code
-    values = dict(left)
-    is_also_the_jobs = sys.getrefcount(left) > 3  # the frame's, ours and the call's
-    if sys.version_info < (3, 13) and code.co_flags & inspect.CO_OPTIMIZED and not is_also_the_jobs:
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            left.pop(name, None)
-    return values
-
-
-def _lines(code: types.CodeType, reached: int) -> dict[str, int]:
-    """Where each `name` and `name.attribute` was last assigned or added to, above the line that was reached.
-
-    Failing that, the first such line below it, as in a loop.
-    """
-    lines: dict[str, int] = {}
-    loaded = ""
-    for instruction in dis.get_instructions(code):
-        operation, argument, changed = instruction.opname, instruction.argval, ""
-        names = argument if isinstance(argument, tuple) and "FAST" in operation else (argument,)  # 3.13 joins two
-        if operation.startswith(_STORES):
-            changed = names[0]
-        elif loaded and operation == "STORE_ATTR":
-            changed = f"{loaded}.{argument}"
-        elif operation in _LOOKUPS and argument in _ADDING:
-            changed = loaded
-        line = instruction.positions.lineno if instruction.positions else None
-        if changed and line and (line < reached or changed not in lines):
-            lines[changed] = line
-        if operation in _LOOKUPS:
-            loaded = loaded and f"{loaded}.{argument}"
-        elif operation != "EXTENDED_ARG":
-            loaded = names[-1] if operation.startswith(_LOADS) else ""
-    return lines

@@ -17,6 +17,7 @@ from fkat_crash import _gpu_memory
 from fkat_crash._collectives import blame
 from fkat_crash._collectives.evidence import STUCK_FILE
 from fkat_crash._collectives.roll_call import RollCalls
+from fkat_torch import versions
 
 _STEPS_KEPT = 20
 
@@ -57,6 +58,8 @@ class CrashWatch:
         run.start_watcher(
             [sys.executable, "-I", "-S", str(Path(__file__).with_name("_watcher.py")), json.dumps(limits)]
         )
+        if hasattr(sys.modules.get("torch"), "compile") and not run.reopened:
+            _check_record_of_collectives(run)
         if run.world_size > 1:
             fixed = options.hang_timeout if isinstance(options.hang_timeout, float) else 0
             self._roll_calls = RollCalls(run, fixed or math.inf)
@@ -111,6 +114,13 @@ class CrashWatch:
 
     def _clear_tags(self, run: Run) -> None:
         run.set_tags(dict.fromkeys([self._options.error_tag, self._options.info_tag], ""))
+
+
+def _check_record_of_collectives(run: Run) -> None:
+    """Under `fkat run` it was turned on as torch was imported."""
+    versions.record_collectives()
+    if run.world_size > 1 and run.rank == 0 and (reason := versions.why_collectives_are_unrecorded()):
+        run.warn(f"{reason}, so a hang is judged by the ranks' stacks alone.")
 
 
 def _last_steps(process: Process) -> list[dict[str, Any]]:

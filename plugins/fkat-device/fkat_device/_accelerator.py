@@ -1,4 +1,4 @@
-"""The job's device, through torch's public API. No call here waits for it."""
+"""The job's device. No call here waits for it, or keeps the GIL while it asks."""
 
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
@@ -7,6 +7,7 @@ import torch
 
 from fkat_core.toolkit import is_capturing, reraise_if_from_handler
 from fkat_device._captures import Captures
+from fkat_torch.device import has_passed, is_idle, selected
 
 State = Literal["idle", "behind", "level", "busy"]
 Answer = TypeVar("Answer")
@@ -26,7 +27,6 @@ class Accelerator:
         self.name = str(self._module.get_device_name(device))
         self.stream = self.current_stream()
         """The one that the job trains on."""
-        self._select = self._module.device
         self._captures = Captures(self._module)
         self.phase_began: Any = None
         """The event at the start of the host's phase, in a training step that is timed."""
@@ -62,7 +62,7 @@ class Accelerator:
             if not (is_allowed and self._is_usable):
                 return None
             try:
-                with self._select(self.device):  # a new thread starts on device 0, and would make a context there
+                with selected(self.stream):
                     return question()
             except RuntimeError as error:
                 reraise_if_from_handler(error)
@@ -74,9 +74,9 @@ class Accelerator:
         return self.ask(self._state) if self._module.is_initialized() else None
 
     def _state(self) -> State:
-        if self.stream.query():
+        if is_idle(self.stream):
             return "idle"
         if (phase_began := self.phase_began) is not None:
-            return "level" if phase_began.query() else "behind"
+            return "level" if has_passed(phase_began) else "behind"
         stage_began = self._stage_began
-        return "behind" if stage_began is not None and not stage_began.query() else "busy"
+        return "behind" if stage_began is not None and not has_passed(stage_began) else "busy"

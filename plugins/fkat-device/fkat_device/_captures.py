@@ -2,12 +2,11 @@
 
 import contextlib
 import ctypes
-import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from fkat_core.toolkit import never_compiled, patch
+from fkat_torch.patching import Args, Kwargs, has_raised, wrap
 
 _GRAPH_CLASSES = ("CUDAGraph", "XPUGraph")
 _PATIENCE = 1.0
@@ -23,8 +22,8 @@ class Captures:
         self._thread.is_prepared = True  # the job's own thread keeps its capture mode
         self._undo = contextlib.ExitStack()
         for graph in filter(None, (getattr(module, name, None) for name in _GRAPH_CLASSES)):
-            self._undo.enter_context(patch(graph, "capture_begin", self._beginning(graph.capture_begin)))
-            self._undo.enter_context(patch(graph, "capture_end", self._ending(graph.capture_end)))
+            self._undo.enter_context(wrap(graph, "capture_begin", self._beginning, self._begun))
+            self._undo.enter_context(wrap(graph, "capture_end", after=self._ended))
 
     def close(self) -> None:
         self._undo.close()
@@ -38,31 +37,19 @@ class Captures:
         with self._querying:
             yield not self.open
 
-    def _beginning(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        @never_compiled
-        def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> Any:
-            self.open.add(id(graph))
-            if self._querying.acquire(timeout=_PATIENCE):  # one that is under way ends first
-                self._querying.release()
-            try:
-                return original(graph, *args, **kwargs)
-            except BaseException:
-                self.open.discard(id(graph))
-                raise
+    def _beginning(self, args: Args, kwargs: Kwargs) -> int:
+        graph = id(args[0])
+        self.open.add(graph)
+        if self._querying.acquire(timeout=_PATIENCE):  # one that is under way ends first
+            self._querying.release()
+        return graph
 
-        return capture_begin
+    def _begun(self, graph: int, outcome: object) -> None:
+        if has_raised(outcome):
+            self.open.discard(graph)
 
-    def _ending(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        @never_compiled
-        def capture_end(graph: Any, *args: Any, **kwargs: Any) -> Any:
-            try:
-                return original(graph, *args, **kwargs)
-            finally:
-                self.open.discard(id(graph))
-
-        return capture_end
+    def _ended(self, args: Args, outcome: object) -> None:
+        self.open.discard(id(args[0]))
 
 
 def _spare_native_captures() -> None:

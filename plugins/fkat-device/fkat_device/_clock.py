@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from fkat_core import Phase, Run
 from fkat_device._accelerator import Accelerator
+from fkat_torch.device import has_passed, seconds_between
 
 WARM_UP = 3
 _EAGER_SAMPLES = 100
@@ -94,7 +95,7 @@ class Clock:
         timed = []
         while self._unread:
             (number, marks), now = self._unread[0], monotonic()
-            if not marks[-1].event.query():
+            if not has_passed(marks[-1].event):
                 self._unfinished_at = now
                 break
             timed.append(_timed(number, marks, self._unfinished_at))
@@ -107,7 +108,7 @@ def _timed(number: int, marks: list[_Mark], unfinished_at: float) -> TimedStep:
     on_host: dict[Phase, float] = defaultdict(float)
     began, elapsed = marks[0].time, 0.0
     for start, end in pairwise(marks):
-        seconds = start.event.elapsed_time(end.event) / 1000
+        seconds = seconds_between(start.event, end.event)
         elapsed += seconds
         began = max(began, end.time - elapsed)  # no event passes before it is recorded
         if start.phase:

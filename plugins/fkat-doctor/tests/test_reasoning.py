@@ -8,7 +8,6 @@ import pytest
 from fkat_core import Frame
 from fkat_core.testing import FakeRun
 from fkat_doctor._analysis.onset import find_onset, stands_above
-from fkat_doctor._evidence.budget import Budget
 from fkat_doctor._evidence.cuda_memory import live_bytes_by_line
 from fkat_doctor._evidence.growth import Reading, Series
 from fkat_doctor._evidence.lines import seconds_of
@@ -113,18 +112,6 @@ def test_steps_take_bounded_room_and_leave_out_warm_up_epoch_starts_and_validati
     assert steps.count == sum(bucket.steps for bucket in steps.buckets) == 5000 - 3 - 4
     assert len(steps.buckets) <= 256
     assert {bucket.seconds for bucket in steps.buckets} == {0.5}
-
-
-def test_the_budget_pays_for_a_first_capture_and_then_for_its_share(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr("time.monotonic", lambda: now[0])
-    budget = Budget(0.01)
-    assert budget.allows
-    budget.spend(1.5)
-    now[0] = 99
-    assert not budget.allows
-    now[0] = 101
-    assert budget.allows
 
 
 def test_live_cuda_blocks_are_totalled_by_the_users_line():

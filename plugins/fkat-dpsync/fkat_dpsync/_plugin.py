@@ -3,7 +3,6 @@
 import re
 import sys
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -13,8 +12,8 @@ import attrs
 from fkat_core import Phase, Run, Seconds, Stage, StandAside, hookimpl, hookspec, option
 from fkat_core.toolkit import before_teardown, device_of
 from fkat_dpsync._groups import STRATEGIES, group_of
+from fkat_torch.ranks import Posts
 
-_KEY = "dpsync"
 _FIRST_EXCHANGE = 2.0
 _PATIENCE = 3.0  # rank 0's, for the others' last figures
 _STEPS_SEARCHED = 2  # a script may move its model only once its loop has begun
@@ -67,7 +66,6 @@ class DpSync:
         self._exchanging = threading.Lock()
         self._costs: dict[int, float] = defaultdict(float)
         self._reported: dict[int, tuple[Phase, float]] = {}
-        self._trainings = 0
 
     @hookimpl
     def add_hookspecs(self) -> object:
@@ -78,6 +76,7 @@ class DpSync:
         if run.world_size == 1:
             raise StandAside
         self._run = run
+        self._posts = Posts(run, "dpsync")
         self._timer = run.every(min(self._options.interval, _FIRST_EXCHANGE), self._tick, own_thread=False)
 
     @hookimpl
@@ -87,6 +86,7 @@ class DpSync:
             return
         from fkat_dpsync._steps import Steps
         from fkat_dpsync._waits import Waits
+        from fkat_torch.models import optimized_by, parameters_of
 
         self._remove_marks()
         options, model = self._options, run.bridge.model
@@ -94,9 +94,9 @@ class DpSync:
         self._group = group_of(strategy, options.size, run.rank)
         self._steps = Steps(run, options.warmup)
         self._judged_step = run.step
-        self._trainings += 1
-        trained = [[p for group in one.param_groups for p in group["params"]] for one in run.bridge.optimizers]
-        trained = trained or ([list(model.parameters())] if model is not None else [])
+        self._posts.begin_round()
+        trained = [optimized_by(optimizer) for optimizer in run.bridge.optimizers]
+        trained = trained or ([parameters_of(model)] if model is not None else [])
         if not trained:
             run.warn("the wait for the all-reduce counts as backward, as the model is not known. Pass Run(model=...).")
         self._waits = Waits(run.driver)
@@ -156,7 +156,7 @@ class DpSync:
             if self._waits and self._post(_TRAINING):
                 self._timer.interval = self._options.interval
                 if self._run.rank == 0:
-                    self._judge(self._collect(), is_last=False)
+                    self._judge(self._posts.collect(), is_last=False)
 
     def _conclude_before_teardown(self) -> None:
         if self._is_timed:  # no figures can be exchanged after this
@@ -172,13 +172,8 @@ class DpSync:
     def _compare_at(self, point: int) -> None:
         if self._post(point) and self._run.rank == 0:
             # A rank that is on its way out with an exception waits for no one.
-            deadline = time.monotonic() + (0 if sys.exception() else _PATIENCE)
-            while True:
-                posts = self._collect()
-                is_whole = sum(post["point"] >= point for post in posts.values()) == self._run.world_size
-                if is_whole or time.monotonic() > deadline or not sys.modules["torch"].distributed.is_initialized():
-                    break
-                time.sleep(0.01)
+            patience = 0 if sys.exception() else _PATIENCE
+            posts = self._posts.collect_when(lambda post: post["point"] >= point, patience)
             self._judge(posts, is_last=True)
 
     def _post(self, point: int) -> bool:
@@ -188,11 +183,8 @@ class DpSync:
             run.warn(_UNMEASURED.format(device=steps.device.type))
         figures = steps.figures()
         if figures or point != _TRAINING:
-            run.post(_KEY, {"training": self._trainings, "group": self._group, "figures": figures, "point": point})
+            self._posts.post({"group": self._group, "figures": figures, "point": point})
         return figures is not None
-
-    def _collect(self) -> dict[int, Any]:
-        return {rank: post for rank, post in self._run.collect(_KEY).items() if post["training"] == self._trainings}
 
     def _judge(self, posts: dict[int, Any], is_last: bool) -> None:
         from fkat_dpsync._verdict import straggler_in

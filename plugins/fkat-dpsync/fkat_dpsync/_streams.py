@@ -5,16 +5,15 @@ FSDP, DeepSpeed and Megatron all come down to these, so none needs to be known b
 """
 
 import sys
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from fkat_core.toolkit import never_compiled
 from fkat_dpsync._marks import Marks
+from fkat_torch.patching import Args, Kwargs, wrap
 
+_MOST_EVENTS = 10_000
 _COLLECTIVES = ("all", "_allgather", "reduce", "_reduce", "broadcast", "gather", "scatter", "send", "recv", "barrier")
 
 
@@ -23,16 +22,18 @@ class Streams:
         self._device = device
         self._module = torch.get_device_module(device)
         self._carriers: set[Any] = set()  # the streams that have run a collective, or waited for NCCL's own
-        self._sources: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # of events on those
+        # Which of those each event was recorded on, by the event's id. Recording sets it right if an id is used again.
+        # A weak reference will not do: from torch 2.10 to 2.12, one to an event that is freed points at freed memory.
+        self._sources: dict[int, Any] = {}
 
     def mark(self, marks: Marks) -> None:
         # With NCCL, a blocking collective runs on the current stream and has no `Work` to wait for.
         for name in [name for name in vars(dist.ProcessGroup) if name.startswith((*_COLLECTIVES, "_end_coalescing"))]:
             marks.count_as_wait(dist.ProcessGroup, name, self.note_collective, in_subclasses=False)
-        marks.replace(self._module.Event, "record", self._recording)
+        marks.undo.enter_context(wrap(self._module.Event, "record", self._note_source))
         marks.count_as_wait(self._module.Event, "wait", self._holds_up_current)  # also `wait_event` and `wait_stream`
         # While the host waits for a collective's stream, the current one runs dry.
-        marks.count_as_wait(self._module.Event, "synchronize", lambda event: self._is_beside(self._sources.get(event)))
+        marks.count_as_wait(self._module.Event, "synchronize", self._comes_from_beside)
         marks.count_as_wait(self._module.Stream, "synchronize", self._is_beside)
         # So it does in a wait for all streams, but Dynamo knows `torch.cuda.synchronize` by its identity.
         if deepspeed := sys.modules.get("deepspeed.accelerator"):
@@ -54,15 +55,17 @@ class Streams:
         return bool(self._carriers - {self._current()})
 
     def _holds_up_current(self, event: Any, stream: Any = None) -> bool:
-        return self._is_beside(self._sources.get(event)) and (stream is None or stream == self._current())
+        return self._comes_from_beside(event) and (stream is None or stream == self._current())
 
-    def _recording(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        @never_compiled
-        def record(event: Any, stream: Any = None) -> None:
-            original(event, stream)
-            if (source := self._current() if stream is None else stream) in self._carriers:
-                self._sources[event] = source
-            else:
-                self._sources.pop(event, None)
+    def _comes_from_beside(self, event: Any) -> bool:
+        return self._is_beside(self._sources.get(id(event)))
 
-        return record
+    def _note_source(self, args: Args, kwargs: Kwargs) -> None:
+        event = args[0]
+        stream = args[1] if len(args) > 1 else kwargs.get("stream")
+        source = self._current() if stream is None else stream
+        self._sources.pop(id(event), None)
+        if source in self._carriers:
+            self._sources[id(event)] = source
+        if len(self._sources) > _MOST_EVENTS:
+            self._sources.pop(next(iter(self._sources)), None)

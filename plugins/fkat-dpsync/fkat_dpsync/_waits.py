@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C import _current_graph_task_id
-from torch.compiler import is_compiling
 
 from fkat_core import Driver
 from fkat_core.toolkit import never_compiled
 from fkat_dpsync._marks import Marks
 from fkat_dpsync._streams import Streams
+from fkat_torch.backward import BackwardEnd, after_the_others, is_trained
+from fkat_torch.models import first_and_last
+from fkat_torch.tensors import unobserved
 
 _WAIT_TENSOR = "_c10d_functional::wait_tensor"
-_queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
 
 class Waits:
@@ -23,7 +23,6 @@ class Waits:
         self._marks = Marks(driver)
         self.undo = self._marks.undo
         self._streams: Streams | None = None
-        self._backward = -1
 
     def remove(self) -> None:
         self._marks.undo.close()
@@ -40,17 +39,20 @@ class Waits:
             self._streams.mark(self._marks)
             self._mark_functional_collectives(torch._C._dispatch_key_for_device(device.type))
 
-    def mark_all_reduce(self, parameter_lists: Iterable[Iterable[Any]]) -> None:
+    def mark_all_reduce(self, parameter_lists: Iterable[list[Any]]) -> None:
         """DDP waits in a callback that it queues with the last gradient, to run at the end of backward.
 
         One queued with any earlier gradient runs just before it. We hook a few, in case some go unused.
         """
-        chosen: dict[int, Any] = {}
+        chosen = []
         for parameters in parameter_lists:
-            trained = [p for p in parameters if p.requires_grad and p.is_leaf and not torch.nn.parameter.is_lazy(p)]
-            chosen |= {id(p): p for p in (*trained[:1], *trained[len(trained) // 2 :][:1], *trained[-1:])}
-        for parameter in chosen.values():
-            self._marks.undo.callback(parameter.register_post_accumulate_grad_hook(self._gradient_ready).remove)
+            with unobserved():
+                trained = list(filter(is_trained, first_and_last(parameters)))
+            if trained:
+                chosen += [trained[0], trained[len(trained) // 2], trained[-1]]
+        backward_end = BackwardEnd(self._last_gradient_ready)
+        backward_end.follow(chosen)
+        self._marks.undo.callback(backward_end.remove)
 
     def _mark_functional_collectives(self, key: str) -> None:
         """DTensor and compiled code wait in an operator. A kernel for it lies below all that torch.compile traces."""
@@ -68,12 +70,6 @@ class Waits:
         return self._streams is None or self._streams.note_collective()
 
     @never_compiled
-    def _gradient_ready(self, parameter: Any) -> None:
-        if not is_compiling() and (backward := _current_graph_task_id()) not in (self._backward, -1):
-            self._backward = backward
-            _queue_callback(self._last_gradient_ready)
-
-    @never_compiled
     def _last_gradient_ready(self) -> None:
-        if before := self._marks.begin(in_backward=True):
-            _queue_callback(functools.partial(self._marks.end, before))
+        if before := self._marks.begin(is_in_backward=True):
+            after_the_others(functools.partial(self._marks.end, before))

@@ -1,12 +1,11 @@
 """Totals over ranks, through the run's store. No collective is used, so no rank can be held up."""
 
-import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fkat_core import Run
+from fkat_torch.ranks import Posts
 
-_KEY = "flops"
 _AVERAGED = ("mfu", "formula_mfu")
 
 
@@ -15,7 +14,8 @@ class AllRanks:
         self._run = run
         self._model_parallel = model_parallel
         self._posted: object = None
-        self._posts: dict[int, Any] = {}  # kept, as the job may destroy the store before the run ends
+        self._board = Posts(run, "flops")
+        self._posts: dict[int, Any] = {}
         self._logged: dict[str, float] = {}
 
     def exchange(self, metrics: Mapping[str, float], ends: Mapping[str, int], last_wait: float | None = None) -> None:
@@ -26,15 +26,11 @@ class AllRanks:
         """
         run = self._run
         if (post := {"metrics": dict(metrics), "ends": dict(ends), "step": run.step}) != self._posted:
-            run.post(_KEY, post)
+            self._board.post(post)
             self._posted = post
         if run.rank:
             return
-        deadline = time.monotonic() + (last_wait or 0)
-        self._posts |= run.collect(_KEY)
-        while time.monotonic() < deadline and not self._all_have_reached(ends):
-            time.sleep(0.05)
-            self._posts |= run.collect(_KEY)
+        self._posts = self._board.collect_when(lambda post: _has_reached(post, ends), last_wait or 0)
         if len(self._posts) == run.world_size:
             stages = ends.keys() | {"train"}  # a job that only evaluates also reports flops/step
             totals = {name: value for stage in stages for name, value in self._totals(stage, last_wait is not None)}
@@ -42,10 +38,6 @@ class AllRanks:
             steps = [post["step"] for post in self._posts.values()]
             run.log_metrics(changed, step=max(min(steps), run.step if last_wait is not None else 0))
             self._logged |= totals
-
-    def _all_have_reached(self, ends: Mapping[str, int]) -> bool:
-        reached = [post for post in self._posts.values() if all(post["ends"].get(s, 0) >= n for s, n in ends.items())]
-        return len(reached) == self._run.world_size
 
     def _totals(self, stage: str, is_last: bool) -> Iterator[tuple[str, float]]:
         """A rank without a figure, as most are in a large job, is taken to have the mean of the others."""
@@ -68,3 +60,7 @@ class AllRanks:
                 total /= self._model_parallel  # the ranks that share a model see the same batches
             yield "/".join([group, *infix, "all_ranks", metric]), total
         yield "/".join(["flops", *infix, "all_ranks", "estimated_ranks"]), estimated
+
+
+def _has_reached(post: Any, ends: Mapping[str, int]) -> bool:
+    return all(post["ends"].get(stage, 0) >= count for stage, count in ends.items())

@@ -1,128 +1,104 @@
 """The samples and tokens in a batch, from shapes alone. It runs on every batch, and never waits for a device."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any
 
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
 from fkat_core.toolkit import reraise_if_from_handler
+from fkat_torch.batches import is_array, plain_array
+from fkat_torch.objects import attributes, container_of, is_a, members, unwrapped
+from fkat_torch.tensors import field
 
 Size = tuple[int, int]
 """Samples, and tokens with padding. Either is 0 if it is not known."""
 
 _UNKNOWN = (0, 0)
 _TOKEN_KEYS = ("input_ids", "tokens", "input_tokens", "token_ids")
+_TOKEN_FIELDS = [spelling for key in _TOKEN_KEYS for spelling in (f'["{key}"]', key)]
 _MAX_DEPTH = 4
 _MAX_FIELDS = 16
+_MAX_KEYS = 64
 
 
-def size_of(batch: Any, depth: int = 0) -> Size:
+def size_of(batch: Any) -> Size:
     try:
-        reader = _READERS.get(type(batch)) or _choose_reader(batch)
-        if reader is _sequence and _READERS.get(type(batch[0])) is _array and (size := _array(batch[0], depth))[0]:
-            return size  # inputs and targets, as most batches are
-        return reader(batch, depth)
+        with torch._C.DisableTorchFunction():
+            return _size(batch, 0)
     except Exception as error:  # a batch can be anything at all
         reraise_if_from_handler(error)
         return _UNKNOWN
 
 
-def _array(array: Any, depth: int) -> Size:
-    try:
-        shape = array.shape
-    except RuntimeError as error:  # a nested tensor
-        reraise_if_from_handler(error)
-        return array.size(0), array.numel() if array.dim() == 2 and _holds_ids(array.dtype) else 0
-    if len(shape) == 2 and _holds_ids(array.dtype):
-        return shape[0], array.numel() if getattr(array, "is_nested", False) else shape[0] * shape[1]
-    return shape[0] if shape else 0, 0
+def _size(value: Any, depth: int) -> Size:
+    if is_a(value, torch.Tensor) or is_array(value):
+        return _array(value)
+    if type(value) is PackedSequence:
+        return int(value.batch_sizes[0]), len(value.data)  # batch_sizes is always on the host
+    value = unwrapped(value)
+    container = container_of(value)
+    if container in (list, tuple) and not hasattr(type(value), "_fields"):
+        return _sequence(list(islice(container.__iter__(value), _MAX_FIELDS)), container.__len__(value), depth)
+    graphs = attributes(attributes(value).get("_store")).get("_num_graphs")  # a batch of PyTorch Geometric's
+    if type(graphs) is int:
+        return graphs, 0
+    return _record(dict(members(value, _MAX_KEYS)), is_ordered=container is tuple, depth=depth)
 
 
-def _mapping(mapping: Any, depth: int) -> Size:
-    for key in _TOKEN_KEYS:
-        if key in mapping:
-            ids = mapping[key]
-            if isinstance(ids, list) and ids and isinstance(ids[0], list):
-                return len(ids), sum(map(len, ids))
-            if shape := getattr(ids, "shape", None):
-                if len(shape) == 2 and type(shape[1]) is int:
-                    return shape[0], shape[0] * shape[1]
-                return shape[0] if len(shape) > 1 else 1, ids.numel() if hasattr(ids, "numel") else ids.size
+def _array(array: Any) -> Size:
+    shape, count, dtype = _layout(array)
+    return shape[0] if shape else 0, count if len(shape) == 2 and _holds_ids(dtype) else 0
+
+
+def _layout(array: Any) -> tuple[tuple[int, ...], int, object]:
+    """Its shape, its number of elements and their type. A nested tensor's ragged dimensions read as 0."""
+    if not is_a(array, torch.Tensor):
+        array = plain_array(array)
+        return array.shape, array.size, array.dtype
+    is_nested = field(array, "is_nested")
+    shape = (array.size(0), *[0] * (array.dim() - 1)) if is_nested else field(array, "shape")
+    return shape, torch.Tensor.numel(array), field(array, "dtype")
+
+
+def _record(fields: dict[str, Any], is_ordered: bool, depth: int) -> Size:
+    """`fields` are by subscript or by attribute."""
+    ids = next((fields[name] for name in _TOKEN_FIELDS if name in fields), None)
+    if type(ids) is list and ids and all(type(row) is list for row in ids):
+        return len(ids), sum(map(len, ids))
+    if is_a(ids, torch.Tensor) or is_array(ids):
+        shape, count, _ = _layout(ids)
+        if shape:
+            return shape[0] if len(shape) > 1 else 1, count
+    samples, tokens = _first_known(fields.values(), depth)
     # Under any other name, a table of integers is more likely labels or categories than text.
-    return _first_known(mapping.values(), depth)[0], 0
+    return samples, tokens if is_ordered else 0
 
 
-def _sequence(items: Any, depth: int) -> Size:
-    first = items[0]
-    if isinstance(first, str | bytes):
-        return len(items), 0
-    if _is_detection_batch(items):
-        return len(first), 0
-    return _first_known(items, depth)
+def _sequence(first_items: list[Any], length: int, depth: int) -> Size:
+    if first_items and type(first_items[0]) in (str, bytes):
+        return length, 0
+    if length == 2 and _is_detection_batch(*first_items):
+        return len(first_items[0]), 0
+    return _first_known(first_items, depth)
 
 
-def _is_detection_batch(items: Any) -> bool:
+def _is_detection_batch(images: Any, targets: Any) -> bool:
     """Images of different sizes cannot be stacked, so they come as a list, beside a list of targets."""
-    if len(items) != 2 or not all(isinstance(part, list | tuple) and part for part in items):
-        return False
-    return len(items[0]) == len(items[1]) and isinstance(items[1][0], Mapping)
+    are_lists = type(images) in (list, tuple) and type(targets) in (list, tuple)
+    return are_lists and len(images) == len(targets) > 0 and is_a(targets[0], Mapping)
 
 
 def _first_known(fields: Iterable[Any], depth: int) -> Size:
-    if depth < _MAX_DEPTH:
-        for field in itertools.islice(fields, _MAX_FIELDS):
-            if (size := size_of(field, depth + 1))[0]:
-                return size
+    for value in islice(fields, _MAX_FIELDS) if depth < _MAX_DEPTH else ():
+        size = _size(value, depth + 1)
+        if size[0]:
+            return size
     return _UNKNOWN
 
 
 @functools.cache
 def _holds_ids(dtype: Any) -> bool:
     return str(dtype).endswith(("int64", "int32", "uint16"))
-
-
-def _choose_reader(batch: Any) -> Callable[[Any, int], Size]:
-    kind = type(batch)
-    reader: Callable[[Any, int], Size]
-    if kind.__name__ == "PackedSequence":
-        reader = _packed
-    elif hasattr(kind, "num_graphs"):
-        reader = _graphs
-    elif isinstance(getattr(batch, "data", None), dict) and isinstance(batch, Mapping):
-        reader = _wrapped_mapping
-    elif isinstance(batch, Mapping):
-        reader = _mapping
-    elif hasattr(kind, "shape"):
-        reader = _array
-    elif isinstance(batch, list | tuple):
-        reader = _sequence
-    else:
-        reader = _record if hasattr(batch, "__dict__") or hasattr(kind, "__slots__") else _nothing
-    if len(_READERS) < 256:  # a job may make a class for each batch
-        _READERS[kind] = reader
-    return reader
-
-
-def _packed(sequences: Any, depth: int) -> Size:
-    return int(sequences.batch_sizes[0]), len(sequences.data)  # batch_sizes is always on the host
-
-
-def _graphs(graphs: Any, depth: int) -> Size:
-    return int(graphs.num_graphs), 0
-
-
-def _wrapped_mapping(wrapper: Any, depth: int) -> Size:
-    """Hugging Face's BatchEncoding is a UserDict, whose own look-ups are slow."""
-    return _mapping(wrapper.data, depth)
-
-
-def _record(record: Any, depth: int) -> Size:
-    fields = getattr(record, "__dict__", None) or {name: getattr(record, name, None) for name in record.__slots__}
-    return _mapping(fields, depth)
-
-
-def _nothing(batch: Any, depth: int) -> Size:
-    return _UNKNOWN
-
-
-_READERS: dict[type, Callable[[Any, int], Size]] = {}

@@ -14,7 +14,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.utils import CleanupManager
 from torch.utils._pytree import tree_leaves
 
-from fkat_core.toolkit import is_capturing, never_compiled, patch, reraise_if_from_handler
+from fkat_core.toolkit import is_capturing, never_compiled, reraise_if_from_handler, wrap
 from fkat_flops import _fake_run
 from fkat_flops._count import Count
 
@@ -43,15 +43,13 @@ class CompiledCalls:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        install = OutputGraph.install_global_unsafe
-
-        def install_and_follow(graph: Any, name: str, value: Any) -> None:
-            install(graph, name, value)
+        def follow(args: tuple[Any, ...], outcome: object) -> None:
+            graph, name = args[:2]
             self._follow_global(graph.global_scope, name)
 
         self._is_following = True
         try:
-            with patch(OutputGraph, "install_global_unsafe", install_and_follow):
+            with wrap(OutputGraph, "install_global_unsafe", after=follow):
                 for installed in list(CleanupManager.instance.values.values()):
                     for one in installed:
                         self._follow_global(getattr(one, "scope", {}), getattr(one, "name", ""))

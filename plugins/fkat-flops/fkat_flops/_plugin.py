@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 from fkat_core import Run, RunFolder, Section, Stage, StepFeed, Timer, Window, hookimpl
 from fkat_flops import _gpt, _options, _summary
 from fkat_flops._all_ranks import AllRanks
-from fkat_flops._batches import size_of
 from fkat_flops._count import Count
 from fkat_flops._meter import Meter, Traced, Work
 from fkat_flops._peaks import blended_peak
@@ -79,6 +78,9 @@ class Flops:
         if "torch" not in sys.modules:
             return
         if self._timer is None:
+            from fkat_flops._batches import size_of
+
+            self._size_of = size_of
             self._feed, self._all_ranks = run.step_feed(), AllRanks(run, self._options.model_parallel)
             self._timer = run.every(self._options.interval, lambda: self._tick(run), own_thread=False)
         with self._lock:
@@ -101,7 +103,7 @@ class Flops:
             return
         if self._partly_counted:
             self._report_if_ended(run, self._partly_counted)
-        samples, tokens = size_of(batch)
+        samples, tokens = self._size_of(batch)
         samples = self._batch_size or samples
         pairs = tokens and tokens * tokens // (samples or 1)
         batches, all_samples, all_tokens, all_pairs = meter.totals
@@ -201,11 +203,12 @@ class Flops:
     def _start_tracer(self, run: Run, undo: contextlib.ExitStack) -> None:
         from fkat_flops import _eager
         from fkat_flops._tracer import Tracer
+        from fkat_torch.dynamo import running_eagerly
 
         if self._options.compiled == "eager" and _eager.has_compiled_flex_attention():
             run.warn("the model uses flex attention, so it stays compiled, and the count misses its fused products.")
         elif self._options.compiled == "eager":
-            undo.enter_context(_eager.compiled_code_runs_eagerly())
+            undo.enter_context(running_eagerly())
         elif self._options.compiled == "graph" and "torch._dynamo" in sys.modules:
             from fkat_flops._compiled import CompiledCalls
 

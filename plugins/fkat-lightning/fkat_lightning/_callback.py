@@ -10,7 +10,7 @@ import fkat_core
 from fkat_core import Driver, Phase, Place, Run, SettingsError, Stage
 from fkat_core.toolkit import patch
 from fkat_lightning._bridge import LightningBridge
-from fkat_lightning._joins import BatchReady, Join
+from fkat_lightning._joins import join
 from fkat_lightning._logged import Logged
 from fkat_lightning._packages import PACKAGES, Callback, callback_classes
 
@@ -64,7 +64,7 @@ class FkatCallback(Callback):
         self._undo = contextlib.ExitStack()
         self._logged = Logged(None)
         self._is_manual = False
-        self._update = Join(None)
+        self._has_updated = False
         self._global_step: int | None = None  # followed only under a strategy that accumulates gradients itself
 
     def __getstate__(self) -> dict[str, Any]:
@@ -152,18 +152,17 @@ class FkatCallback(Callback):
     def _spare_hooks(self, trainer: Any, driver: Driver) -> None:
         """Lightning passes over a hook that is None, so where a cheaper join can stand in for one, it does."""
         precision, spared = trainer.precision_plugin, ["on_before_zero_grad"]
-        joins: dict[str, tuple[Join, Any, str]] = {}
+        joins: dict[str, tuple[Any, str, Callable[[], None]]] = {}
         if not self._is_manual:
             spared.append("on_after_backward")
             progress = getattr(trainer.fit_loop.epoch_loop, "batch_progress", None)
-            joins["on_train_batch_start"] = BatchReady(driver, self._logged), progress, "increment_ready"
+            joins["on_train_batch_start"] = progress, "increment_ready", self._batch_is_ready
         if not self._is_manual and type(precision).__module__.startswith(PACKAGES):  # others may call hooks elsewhere
-            joins["on_before_backward"] = Join(functools.partial(driver.mark, "backward")), precision, "pre_backward"
-            self._update.ours = functools.partial(driver.mark, "optimizer")
-            joins["on_before_optimizer_step"] = self._update, precision, "_after_closure"
-        for hook, (join, owner, name) in joins.items():
+            joins["on_before_backward"] = precision, "pre_backward", functools.partial(driver.mark, "backward")
+            joins["on_before_optimizer_step"] = precision, "_after_closure", self._update_begins
+        for hook, (owner, name, ours) in joins.items():
             if hasattr(owner, name):
-                self._undo.enter_context(join.onto(owner, name))
+                self._undo.enter_context(join(owner, name, ours))
                 spared.append(hook)
         for hook in spared:
             self._undo.enter_context(patch(self, hook, None))
@@ -174,10 +173,13 @@ class FkatCallback(Callback):
             self._driver.start_epoch()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._batch_is_ready()
+
+    def _batch_is_ready(self) -> None:
         if self._driver:
-            self._driver.batch_arrived()
             if self._logged.latest:
-                self._logged.pass_on(self._driver, is_routine=batch_idx > 0)
+                self._logged.pass_on(self._driver, is_routine=not self._driver.between_epochs)
+            self._driver.batch_arrived()
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
         self._mark("backward")
@@ -187,13 +189,16 @@ class FkatCallback(Callback):
             self._mark("forward")
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        self._update.has_happened = True
+        self._update_begins()
+
+    def _update_begins(self) -> None:
+        self._has_updated = True
         self._mark("optimizer")
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._driver:
-            updated = self._update.has_happened or (self._is_manual and not trainer.optimizers)
-            self._update.has_happened = False
+            updated = self._has_updated or (self._is_manual and not trainer.optimizers)
+            self._has_updated = False
             if self._global_step is not None:  # such a strategy is asked to update after every batch
                 updated, self._global_step = trainer.global_step > self._global_step, trainer.global_step
             try:  # the decorator would cost every step a call
@@ -219,7 +224,7 @@ class FkatCallback(Callback):
             self._mark = sys.modules["torch"].compiler.disable(driver.mark)
 
         def after_update(*_: object) -> None:
-            self._update.has_happened = True
+            self._has_updated = True
             self._mark("forward")
 
         for optimizer in trainer.optimizers:
@@ -295,11 +300,11 @@ class FkatCallback(Callback):
         driver = self._driver
         if driver is None or not (hasattr(owner, before) and hasattr(owner, after)):
             return
-        joins = {before: Join(driver.begin_batch)}
+        joins: dict[str, Callable[[], None]] = {before: driver.begin_batch}
         if "DataLoaderIter" in type(getattr(loop, "_data_fetcher", None)).__name__:  # the step itself fetches
-            joins[after] = Join(driver.batch_arrived)
-        for name, join in joins.items():
-            restore = join.onto(owner, name)
+            joins[after] = driver.batch_arrived
+        for name, ours in joins.items():
+            restore = join(owner, name, ours)
             if undo:
                 self._undo.enter_context(restore)
 

@@ -9,12 +9,12 @@ class Logged:
     """It reads what Lightning has computed anyway. `trainer.callback_metrics` would compute more, and may wait."""
 
     def __init__(self, trainer: Any) -> None:
-        self.connector = getattr(trainer, "_logger_connector", None)
+        self._connector = getattr(trainer, "_logger_connector", None)
         self._seen = dict(self.latest)  # those of an earlier stage, or of the sanity check
 
     @property
     def latest(self) -> dict[str, Any]:
-        return getattr(self.connector, "_callback_metrics", {})
+        return getattr(self._connector, "_callback_metrics", {})
 
     def pass_on(self, driver: Driver, is_routine: bool = False) -> None:
         seen, self._seen = self._seen, dict(self.latest)

@@ -20,7 +20,7 @@ class LoopBridge(Bridge):
 
     @property
     def model(self) -> Any:
-        return self._model and self._model()
+        return None if self._model is None else self._model()
 
     @model.setter
     def model(self, model: Any) -> None:

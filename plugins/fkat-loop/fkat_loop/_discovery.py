@@ -1,18 +1,26 @@
-"""Finds the model and the optimizers among live objects, which needs no hook on either."""
+"""Finds the model and the optimizers through the job's variables, which needs no hook on either."""
 
 from __future__ import annotations
 
-import gc
-import itertools
-import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.nn import DataParallel, Module
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from fkat_torch import models
+from fkat_torch.objects import Member, Path, attributes, container_of, is_a, members, reachable
+from fkat_torch.tensors import field, unobserved
+from fkat_torch.variables import variables_in_scope
 
 if TYPE_CHECKING:
     from fkat_loop._bridge import LoopBridge
     from fkat_loop._optimizers import Optimizers
+
+_MOST_ITEMS = 32  # of a container, as a longer one holds data
+_MOST_ATTRIBUTES = 512
 
 
 class ModelFinder:
@@ -27,64 +35,70 @@ class ModelFinder:
 
     def refresh(self, bridge: LoopBridge, steps_done: int) -> None:
         self.is_stale = False
-        model, optimizers = bridge.model, self._optimizers.live()
-        if model is None or parameters_of(optimizers).isdisjoint(map(id, model.parameters())):
+        optimizers = self._optimizers.live()
+        if ids_of_parameters(optimizers).isdisjoint(map(id, models.parameters_of(bridge.model))):
             self.next_search = 2 * steps_done
-            bridge.model = model_and_optimizers(optimizers)[0]
+            bridge.model, _ = model_and_optimizers(optimizers)
 
 
-def model_and_optimizers(known_optimizers: list[Any] | None = None) -> tuple[Any, list[Any]]:
-    """The script's globals often have both, which spares us a tenth of a second."""
-    kinds = (torch.nn.Module, torch.optim.Optimizer)
-    named = [value for value in list(vars(sys.modules["__main__"]).values()) if issubclass(type(value), kinds)]
-    model, optimizers = _choose(named, known_optimizers)
-    if model is not None and optimizers and parameters_of(optimizers) <= set(map(id, model.parameters())):
-        return model, optimizers
-    return _choose(_instances(*kinds), known_optimizers)
-
-
-def _choose(objects: list[Any], optimizers: list[Any] | None) -> tuple[Any, list[Any]]:
+def model_and_optimizers(optimizers: list[Any] | None = None) -> tuple[Any, list[Any]]:
+    """The search is bounded, and takes what is nearest to a variable first, so it does not grow with the heap."""
+    roots = (((name,), value) for name, value in variables_in_scope())
+    found = [value for _, value in reachable(roots, _leads) if is_a(value, (Module, Optimizer))]
     if optimizers is None:  # a wrapper has no groups of its own
-        optimizers = [one for one in objects if isinstance(one, torch.optim.Optimizer) and "param_groups" in vars(one)]
-    return _trained_model(objects, optimizers), optimizers
+        optimizers = [value for value in found if is_a(value, Optimizer) and "param_groups" in attributes(value)]
+    return _trained_model([value for value in found if is_a(value, Module)], optimizers), optimizers
 
 
-def _instances(*bases: type) -> list[Any]:
-    classes: set[type] = set()
-    unvisited = list(bases)
-    while unvisited:
-        if (cls := unvisited.pop()) not in classes:
-            classes.add(cls)
-            unvisited += type.__subclasses__(cls)
-    # All in one call into C: a thread that ran meanwhile would fail to resize a tuple that we refer to.
-    objects, again = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
-    return list(itertools.compress(objects, map(classes.__contains__, map(type, again))))
+def ids_of_parameters(optimizers: Iterable[Any]) -> set[int]:
+    ids: set[int] = set()
+    for optimizer in optimizers:
+        ids.update(map(id, models.optimized_by(optimizer)))
+    return ids
 
 
-def parameters_of(optimizers: Iterable[Any]) -> set[int]:
-    groups = (group for optimizer in optimizers for group in vars(optimizer).get("param_groups", ()))
-    return {id(parameter) for group in groups for parameter in group["params"]}
+def _leads(path: Path, value: Any) -> list[Member]:
+    if is_a(value, torch.Tensor):
+        return []
+    if is_a(value, (Module, Optimizer)):  # which may keep another, but whose tables need no search
+        return [(name, member) for name, member in members(value, _MOST_ATTRIBUTES) if not _is_torchs_table(name)]
+    return members(value, _MOST_ITEMS if container_of(value) else _MOST_ATTRIBUTES)
 
 
-def _trained_model(objects: Iterable[Any], optimizers: Iterable[Any]) -> Any:
+def _is_torchs_table(name: str) -> bool:
+    return name in ("_modules", "_parameters", "_buffers", "state", "param_groups") or "_hooks" in name
+
+
+def _trained_model(candidates: list[Any], optimizers: list[Any]) -> Any:
     """The outermost module with the most weights in training, without its parallel and compiled wrappers."""
-    modules = [found for found in objects if isinstance(found, torch.nn.Module) and "_modules" in vars(found)]
-    children = {id(child) for module in modules for child in module._modules.values()}
-    trained = parameters_of(optimizers)
+    optimized = ids_of_parameters(optimizers)
+    inner: set[int] = set()
+    weights: dict[int, int] = {}
+    for candidate in candidates:
+        if id(candidate) not in inner:
+            modules = models.modules_of(candidate)
+            inner.update(id(submodule.module) for submodule in modules[1:])
+            weights[id(candidate)] = _trained_weights(modules, optimized)
+    outermost = [candidate for candidate in candidates if id(candidate) not in inner and weights[id(candidate)]]
+    model = max(outermost, key=lambda candidate: weights[id(candidate)], default=None)
+    return None if model is None else _unwrapped(model)
 
-    def weights(module: Any) -> int:
-        held = (p for part in torch.nn.Module.modules(module) for p in part._parameters.values() if p is not None)
-        ours = (p for p in held if (id(p) in trained if trained else p.requires_grad))
-        return sum(1 if torch.nn.parameter.is_lazy(p) else p.numel() for p in ours)
 
-    roots = [(weights(module), module) for module in modules if id(module) not in children]
-    count, model = max(roots, key=lambda root: root[0], default=(0, None))
-    return _unwrapped(model) if count else None
+def _trained_weights(modules: list[models.Submodule], optimized: set[int]) -> int:
+    """A lazy parameter, which has no elements yet, counts as one."""
+    tensors = [weight.tensor for weight in models.weights_of(modules)]
+    with unobserved():
+        if optimized:
+            trained = [tensor for tensor in tensors if id(tensor) in optimized]
+        else:
+            trained = [tensor for tensor in tensors if field(tensor, "requires_grad")]
+        return sum(max(torch.Tensor.numel(tensor), 1) for tensor in trained)
 
 
 def _unwrapped(model: Any) -> Any:
-    is_parallel = isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel)
+    children = attributes(model)["_modules"]
+    is_parallel = is_a(model, (DistributedDataParallel, DataParallel))
     for name in ("module",) if is_parallel else ("_orig_mod", "_forward_module"):
-        if name in model._modules:
-            return _unwrapped(model._modules[name])
+        if name in children:
+            return _unwrapped(children[name])
     return model

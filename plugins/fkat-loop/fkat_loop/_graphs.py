@@ -8,6 +8,7 @@ import torch
 
 from fkat_loop._listener import UNKNOWN_LOSS, Args, Kwargs, Listener, loss_of
 from fkat_loop._optimizers import key_of
+from fkat_torch.patching import has_raised
 
 TRAINING_EVENTS = frozenset({"backward_began", "scaled_update_began", "update_began", "update_ended"})
 """In a capture, these go to its `Contents`."""
@@ -59,7 +60,7 @@ class Graphs:
     def capture_ended(self, listener: Listener, graph: Any, outcome: Any) -> None:
         contents, self.capturing = self.capturing, None
         self._contents.pop(graph, None)
-        if contents and not isinstance(outcome, BaseException):
+        if contents and not has_raised(outcome):
             self._contents[graph] = contents
 
     def replay_began(self, listener: Listener, args: Args, kwargs: Kwargs) -> Any:
@@ -80,7 +81,7 @@ class Graphs:
         contents, backward, optimizers = token
         if backward is not None and not optimizers:
             listener.backward_ended(backward, outcome)
-        if isinstance(outcome, BaseException):
+        if has_raised(outcome):
             return
         for optimizer in optimizers:
             if optimizer is not optimizers[0]:

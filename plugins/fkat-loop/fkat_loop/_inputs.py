@@ -7,6 +7,7 @@ from fkat_loop._loaders import Loaders, Pass, Purpose
 from fkat_loop._machine import LoopMachine
 from fkat_loop._run_control import RunControl
 from fkat_loop._states import IN_VALIDATION, TRAINED_ON, Stage, Step
+from fkat_torch import models
 
 
 class Inputs:
@@ -77,7 +78,7 @@ class Inputs:
             machine.enter_training()
         elif not machine.has_trained:
             return self._guess_first_stage(source)
-        elif not torch.is_grad_enabled() or (self.trains_in_train_mode and model is not None and not model.training):
+        elif not torch.is_grad_enabled() or (self.trains_in_train_mode and _is_in_eval_mode(model)):
             machine.enter_validation()
         elif self._loaders.looks_like_validation(source):
             self._recount_as_validation(source)
@@ -90,7 +91,7 @@ class Inputs:
         self._loaders.doubtful = None
         if not torch.is_grad_enabled():
             machine.prepare_stage()  # which finds the model
-            if (model := self._run.bridge.model) is None or model.training:
+            if not _is_in_eval_mode(self._run.bridge.model):
                 return False
             machine.enter_validation()
         elif self._loaders.is_overdue(source):
@@ -109,3 +110,7 @@ class Inputs:
         for _ in range(missed):
             self._run.driver.batch_arrived()
             self._run.driver.end_batch()
+
+
+def _is_in_eval_mode(model: object) -> bool:
+    return model is not None and not models.is_training(model)

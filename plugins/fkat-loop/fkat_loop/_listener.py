@@ -2,6 +2,13 @@
 
 from typing import Any
 
+import torch
+
+from fkat_core.toolkit import is_capturing
+from fkat_torch.objects import attributes
+from fkat_torch.scalars import MOST_ELEMENTS
+from fkat_torch.tensors import local, spread, unobserved
+
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
@@ -51,7 +58,21 @@ class Listener:
 
 def loss_of(args: Args, kwargs: Kwargs) -> Any:
     """The tensor of a `backward` call, unscaled, or None for `autograd.grad`, which is part of a forward pass."""
-    return getattr(args[0][0], "fkat_unscaled", args[0][0]) if kwargs.get("accumulate_grad") and args[0] else None
+    if not (kwargs.get("accumulate_grad") and args[0]):
+        return None
+    loss = attributes(args[0][0]).get("fkat_unscaled", args[0][0])
+    with torch._C.DisableTorchFunction():
+        is_one_number = type(loss) is torch.Tensor and loss.numel() == 1
+    return loss if is_one_number else _sample_if_large(loss)
+
+
+def _sample_if_large(output: Any) -> Any:
+    """`backward(gradient)` may begin at a large output, which we must not keep until the batch ends."""
+    with unobserved():
+        dense = local(output)
+        if dense is None or dense.numel() <= MOST_ELEMENTS:
+            return output
+        return UNKNOWN_LOSS if is_capturing() else spread(dense, MOST_ELEMENTS).clone()
 
 
 def has_closure(args: Args, kwargs: Kwargs) -> bool:

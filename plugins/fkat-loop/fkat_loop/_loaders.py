@@ -1,8 +1,9 @@
 """What is known of each DataLoader: whether it is for training, and how far ahead it is read."""
 
-import weakref
 from enum import Enum, auto
 from typing import Any
+
+from fkat_torch.objects import ByIdentity
 
 _MAX_LOOKAHEAD = 64
 
@@ -42,21 +43,21 @@ class Pass:
 
 class Loaders:
     def __init__(self) -> None:
-        self.passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
+        self.passes: ByIdentity[Pass] = ByIdentity()
         """By their iterators."""
         self.prefetched = Pass(Loader())
         """Stands for all batches that come from another thread."""
         self.doubtful: Pass | None = None
         """Not taken for training, only because no backward pass came. One that comes after all corrects that."""
-        self._loaders: weakref.WeakKeyDictionary[Any, Loader] = weakref.WeakKeyDictionary()
+        self._loaders: ByIdentity[Loader] = ByIdentity()
         self._lookahead = 2  # the most batches that training is known to fetch before it uses one
 
     def new_pass(self, dataloader: Any) -> Pass:
-        return Pass(self._loaders.setdefault(dataloader, Loader()))
+        return Pass(self._loaders.get(dataloader) or self._loaders.set(dataloader, Loader()))
 
     def add_iterator(self, iterator: Any) -> Pass:
         """For one whose making was not seen."""
-        return self.passes.setdefault(iterator, Pass(Loader()))
+        return self.passes.set(iterator, Pass(Loader()))
 
     def is_overdue(self, source: Pass) -> bool:
         """Training would have run a backward pass by now."""

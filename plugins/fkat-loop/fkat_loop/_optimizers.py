@@ -2,7 +2,11 @@
 
 import contextlib
 import weakref
+from itertools import islice
 from typing import Any
+
+from fkat_torch.models import param_groups
+from fkat_torch.objects import attributes
 
 _COUNTS_READ = 16  # as each may be on a device
 _MAX_NEW = 1000  # nobody takes them while another bridge drives
@@ -39,7 +43,7 @@ class Optimizers:
 
     def steps_in_state(self) -> int:
         """The most updates that any has counted. Adam and its kin count for each weight, and SGD does not at all."""
-        holders = [held for one in self.live() for held in (*getattr(one, "state", {}).values(), *one.param_groups)]
+        holders = [held for optimizer in self.live() for held in (*first_states(optimizer), *param_groups(optimizer))]
         counts = [held["step"] for held in holders if isinstance(held, dict) and "step" in held]
         with contextlib.suppress(TypeError, ValueError, RuntimeError):  # some optimizer's `step` is something else
             return int(max(counts[:_COUNTS_READ], default=0))
@@ -65,8 +69,14 @@ class Optimizers:
         self._expected = set(self.stepped)
 
 
+def first_states(optimizer: Any) -> list[Any]:
+    """What it keeps for each of its first parameters."""
+    state = attributes(optimizer).get("state")
+    return list(islice(dict.values(state), _COUNTS_READ)) if isinstance(state, dict) else []
+
+
 def key_of(optimizer: Any) -> int:
-    for group in optimizer.param_groups:
+    for group in param_groups(optimizer):
         for parameter in group["params"]:
             return id(parameter)
     return 0

@@ -8,6 +8,7 @@ from fkat_core import Phase, Run
 from fkat_loop import _discovery
 from fkat_loop._backwards import Backwards
 from fkat_loop._listener import UNKNOWN_LOSS, Args, Kwargs, Listener, has_closure, loss_of
+from fkat_torch.patching import has_raised
 
 
 class PhaseMarker(Listener):
@@ -55,7 +56,7 @@ class PhaseMarker(Listener):
 
     def backward_ended(self, token: Any, outcome: Any) -> None:
         self._in_backward = False
-        if not isinstance(outcome, BaseException):
+        if not has_raised(outcome):
             self._mark("forward" if self._backwards.end() else "optimizer" if self._in_closure else "other")
 
     def update_began(self, args: Args, kwargs: Kwargs) -> None:
@@ -75,5 +76,5 @@ class PhaseMarker(Listener):
         return before
 
     def save_ended(self, before: Phase, outcome: Any) -> None:
-        if not isinstance(outcome, BaseException):
+        if not has_raised(outcome):
             self._driver.mark(before)

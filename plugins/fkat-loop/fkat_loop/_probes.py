@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,16 +11,16 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import dataloader
 
-from fkat_core.toolkit import is_capturing, never_compiled, patch
+from fkat_core.toolkit import is_capturing, never_compiled
 from fkat_loop._graphs import GRAPH_EVENTS, TRAINING_EVENTS, Graphs
 from fkat_loop._listener import Listener
 from fkat_loop._tripwire import Tripwire
+from fkat_torch.patching import wrap
 
 _set_eval_frame = eval_frame.set_eval_frame
 
 _CHECKPOINT_WRITERS = (
     ("torch", "save"),
-    ("torch.serialization", "save"),
     ("torch.distributed.checkpoint", "save"),
     ("torch.distributed.checkpoint", "async_save"),
     ("safetensors.torch", "save_file"),
@@ -42,9 +41,8 @@ class Probes:
         """Set by compiled code, which can store a constant but cannot call us."""
         self.tripwire = Tripwire()
         self.graphs = Graphs(self._cover_graphs)
-        self._graph_classes: set[type] = set()
         self._undo = contextlib.ExitStack()
-        self._wrappers: dict[object, Callable[..., Any]] = {}
+        self._covered: set[tuple[object, str]] = set()
         self._on_step_path: contextlib.ExitStack | None = None
 
     def install(self, lasting: bool = False) -> None:
@@ -69,7 +67,7 @@ class Probes:
         if self.lasting:
             self._surround(dataloader._BaseDataLoaderIter, "__next__", "fetch_began", "fetch_ended", undo)
             # The Hugging Face Trainer calls it on every module in every step.
-            self._surround(torch.nn.Module, "train", "mode_changing", "mode_changed", undo)
+            self._surround(torch.nn.Module, "train", "mode_changing", "mode_changed", undo, is_traced=True)
 
     def uncover_steps(self) -> None:
         undo, self._on_step_path = self._on_step_path, None
@@ -97,46 +95,30 @@ class Probes:
     def remove(self) -> None:
         self.uncover_steps()
         self._undo.close()
-        self._wrappers.clear()
-        self._graph_classes.clear()
         self.listener = Listener()
 
     def _cover_graphs(self, graph_class: type) -> None:
-        if graph_class not in self._graph_classes:  # another plugin's wrappers may hide ours
-            self._graph_classes.add(graph_class)
-            self._surround(graph_class, "capture_end", "capture_ending", "capture_ended")
-            self._surround(graph_class, "replay", "replay_began", "replay_ended")
+        self._surround(graph_class, "capture_end", "capture_ending", "capture_ended")
+        self._surround(graph_class, "replay", "replay_began", "replay_ended")
 
     def _surround(
-        self, owner: Any, name: str, before: str, after: str, undo: contextlib.ExitStack | None = None
+        self,
+        owner: object,
+        name: str,
+        before: str,
+        after: str,
+        undo: contextlib.ExitStack | None = None,
+        is_traced: bool = False,
     ) -> None:
-        original = getattr(owner, name)
-        if original in self._wrappers.values():
+        """Have the listener hear these two events around each call, unless it does already."""
+        if (owner, name) in self._covered:
             return
-        # One wrapper for all of a function's names, or it could no longer be pickled.
-        wrapper = self._wrappers.setdefault(original, _wrap(original, before, after))
-        (undo or self._undo).enter_context(patch(owner, name, wrapper))
-
-
-def _wrap(original: Callable[..., Any], before: str, after: str) -> Callable[..., Any]:
-    @functools.wraps(original)
-    @_never_compiled
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
-            return original(*args, **kwargs)
-        token = _tell(before, args, kwargs)
-        try:
-            result = original(*args, **kwargs)
-        except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # leave this frame out
-            if token is not None:
-                _tell(after, token, error)
-            raise
-        if token is not None:
-            _tell(after, token, result)
-        return result
-
-    return wrapper
+        undo = undo or self._undo
+        began = functools.partial(_tell, before)
+        ended = functools.partial(_tell, after)
+        undo.enter_context(wrap(owner, name, began, ended, is_traced=is_traced))
+        self._covered.add((owner, name))
+        undo.callback(self._covered.remove, (owner, name))
 
 
 @_never_compiled

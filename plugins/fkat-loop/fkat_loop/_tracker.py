@@ -29,6 +29,9 @@ from fkat_loop._run_control import RunControl
 from fkat_loop._states import IN_VALIDATION, TRAINING_IS_OPEN, Control, Stage, Step
 from fkat_loop._threads import TrainingThread
 from fkat_loop._updates import Updates
+from fkat_torch.models import is_training
+from fkat_torch.objects import is_a
+from fkat_torch.patching import has_raised
 
 if TYPE_CHECKING:
     from fkat_core import Phase
@@ -97,8 +100,8 @@ class Tracker(Listener):
 
     def pass_ready(self, token: tuple[Pass, Phase | None], outcome: Any) -> None:
         source, before = token
-        if not isinstance(outcome, BaseException):
-            self._loaders.passes[outcome] = source
+        if not has_raised(outcome):
+            self._loaders.passes.set(outcome, source)
         if before:
             self._thread.muted = False
             self._run.driver.mark(before)
@@ -115,9 +118,9 @@ class Tracker(Listener):
 
     def fetch_ended(self, source: Pass, outcome: Any) -> None:
         self._thread.muted = False
-        if isinstance(outcome, StopIteration):
+        if is_a(outcome, StopIteration):
             self._inputs.end_pass(source)
-        elif not isinstance(outcome, BaseException):  # which leaves the batch open, for the crash report
+        elif not has_raised(outcome):  # which leaves the batch open, for the crash report
             source.fetched += 1
             source.unused += 1
             batch = source.held if source.is_ahead else outcome
@@ -134,7 +137,7 @@ class Tracker(Listener):
         return None
 
     def handover_ended(self, source: Pass, outcome: Any) -> None:
-        is_sentinel = outcome is None or type(outcome) is object or isinstance(outcome, BaseException | type)
+        is_sentinel = outcome is None or type(outcome) is object or is_a(outcome, (BaseException, type))
         self.fetch_ended(source, StopIteration() if is_sentinel else outcome)
         if is_sentinel and self._machine.stage not in IN_VALIDATION:
             self._run.driver.start_epoch()
@@ -152,7 +155,7 @@ class Tracker(Listener):
 
     def mode_changed(self, model: Any, outcome: Any) -> None:
         if self._is_listening() and not self._updates.depth:
-            self._inputs.follow_mode(model.training)
+            self._inputs.follow_mode(is_training(model))
 
     # Backward passes
 
@@ -171,7 +174,7 @@ class Tracker(Listener):
             machine.close_batch()
         machine.confirm_training(loss)
         model = self._run.bridge.model
-        self._inputs.trains_in_train_mode = model is not None and model.training
+        self._inputs.trains_in_train_mode = model is not None and is_training(model)
         thread.muted = True
         self._backwards.begin()
         self._run.driver.mark("backward")
@@ -182,7 +185,7 @@ class Tracker(Listener):
             self.phase_marker.backward_ended(token, outcome)
             return
         self._thread.muted = False
-        if isinstance(outcome, BaseException):
+        if has_raised(outcome):
             return
         if self._backwards.end():
             self._run.driver.mark("forward")
@@ -241,7 +244,7 @@ class Tracker(Listener):
     def scaled_update_ended(self, token: tuple[int, Any], outcome: Any) -> None:
         """An update that the scaler skips is a step all the same, as it is for Lightning and Hugging Face."""
         updates, optimizer = token
-        if updates == self._updates.count and not isinstance(outcome, BaseException):
+        if updates == self._updates.count and not has_raised(outcome):
             self.update_began((optimizer,), {})
             self.update_ended(optimizer, None)
 
@@ -261,7 +264,7 @@ class Tracker(Listener):
             self.phase_marker.save_ended(before, outcome)
             return
         self._thread.muted = False
-        if not isinstance(outcome, BaseException):
+        if not has_raised(outcome):
             self._run.driver.mark(before)
 
     def _interrupt(self, phase: Phase) -> Phase:

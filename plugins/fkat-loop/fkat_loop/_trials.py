@@ -2,11 +2,13 @@
 
 import time
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
-from fkat_loop._optimizers import Optimizers
+from fkat_loop._discovery import ids_of_parameters
+from fkat_loop._optimizers import Optimizers, first_states
 from fkat_loop._run_control import RunControl
+from fkat_torch import models
+from fkat_torch.tensors import field, unobserved
 
 _FREE_RESTARTS, _SECONDS_BETWEEN_RESTARTS = 8, 10.0
 
@@ -19,8 +21,10 @@ class _Trial:
         self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def has_any(self, weights: set[int]) -> bool:
-        owners = [*map(_weights, self.optimizers.values()), *(model.parameters() for model in self.models.values())]
-        return any(id(weight) in weights for owned in owners for weight in owned)
+        known = ids_of_parameters(self.optimizers.values())
+        for model in self.models.values():
+            known.update(map(id, models.parameters_of(model)))
+        return not known.isdisjoint(weights)
 
 
 class TrialFinder:
@@ -41,7 +45,7 @@ class TrialFinder:
         new, current = self._optimizers.take_new(), self._current
         if steps_done > self._began_after and (model := self._run.bridge.model) is not None:
             current.models[id(model)] = model
-        weights = {id(weight) for one in new for weight in _weights(one) if weight.requires_grad}
+        weights = {weight for optimizer in new for weight in _ids_of_trained(optimizer)}
         is_trial = False
         if weights and not current.has_any(weights):
             if self._previous.has_any(weights):
@@ -68,13 +72,15 @@ class TrialFinder:
         self._run.run.trials.take_back()
 
 
-def _weights(optimizer: Any) -> Iterator[Any]:
-    return (weight for group in vars(optimizer).get("param_groups", ()) for weight in group["params"])
+def _ids_of_trained(optimizer: Any) -> list[int]:
+    tensors = models.first_and_last(models.optimized_by(optimizer))
+    with unobserved():
+        return [id(tensor) for tensor in tensors if field(tensor, "requires_grad")]
 
 
 def _is_resumed(optimizer: Any) -> bool:
     """It has loaded a state. Some, like Adagrad, begin with one whose `step` is 0."""
-    state = next(iter(vars(optimizer).get("state", {}).values()), None)
+    state = next(iter(first_states(optimizer)), None)
     if not isinstance(state, dict) or not state:
         return False
     step = state.get("step", 1)

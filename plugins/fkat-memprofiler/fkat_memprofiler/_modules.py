@@ -20,6 +20,9 @@ from fkat_core.toolkit import never_compiled, reraise_if_from_handler
 from fkat_memprofiler import _compiled, _saved
 from fkat_memprofiler._options import MEASURES, Options
 from fkat_memprofiler._snapshots import resident_bytes
+from fkat_torch import models
+from fkat_torch.backward import in_backward
+from fkat_torch.objects import is_a
 
 _MAX_CALLS = 100_000
 
@@ -47,10 +50,12 @@ class _Call:
 
 
 class ModuleWatch:
-    def __init__(self, model: Any, options: Options, after_forward: Callable[[], None]) -> None:
+    def __init__(self, model: Any, options: Options, after_forward: Callable[[], None], is_asked_for: bool) -> None:
+        self.has_named_all = True
+        self._most_modules = None if is_asked_for else models.MOST_MODULES
         self.problem: str | None = None
         self.met_compiler = False
-        self._model = weakref.ref(model) if isinstance(model, torch.nn.Module) else None
+        self._model = weakref.ref(model) if is_a(model, torch.nn.Module) else None
         self._options = options
         self._after_forward = after_forward
         self._pre_hooks = options.hooks("pre_forward_hooks")
@@ -111,7 +116,7 @@ class ModuleWatch:
     def _guarded(self, function: Callable[..., None], *arguments: Any) -> None:
         if torch.compiler.is_compiling() or self.problem or threading.get_ident() != self._thread:
             return
-        is_recomputation = torch._C._current_graph_task_id() != -1
+        is_recomputation = in_backward()
         if is_recomputation or _compiled.is_tracing():
             return
         try:
@@ -187,7 +192,10 @@ class ModuleWatch:
 
     def _name_modules(self, root: torch.nn.Module, prefix: str) -> None:
         self._roots[prefix] = weakref.ref(root)
-        for name, module in root.named_modules(prefix=prefix):
+        modules = models.modules_of(root, self._most_modules)
+        self.has_named_all &= len(modules) != self._most_modules
+        for path, module, _ in modules:
+            name = ".".join(filter(None, [prefix, path]))
             if not self._is_known(module):
                 lacked = frozenset(name for name in self._their_attributes if not hasattr(module, name))
                 self._known[id(module)] = _Known(weakref.ref(module), name or "(root)", type(module).__name__, lacked)

@@ -34,6 +34,7 @@ class MemProfiler:
         self._tracks_fsdp = options.fsdp or bool(options.fsdp_functions)
         self.exclusive = ("dispatch mode",) if self._tracks_fsdp or options.compiled == "eager" else ()
         self._in_window: Recording | None = None
+        self._is_asked_for = False
         self._batch = contextlib.ExitStack()
         self._batch_has_ended = self._may_have_ended_late = False
 
@@ -71,11 +72,13 @@ class MemProfiler:
     @contextlib.contextmanager
     def _record(self, window: Window) -> Iterator[None]:
         from fkat_memprofiler import _compiled
+        from fkat_torch.dynamo import running_eagerly
 
+        self._is_asked_for = window.is_asked_for
         options, recording = self._options, Recording(self._run, self._options, self._warn)
         with contextlib.ExitStack() as undo:
             if options.compiled == "eager":
-                undo.enter_context(_compiled.running_eagerly())
+                undo.enter_context(running_eagerly())
             elif _compiled.is_in_use():
                 recording.runs_compiled_code = True
                 recording.note(_COMPILED)
@@ -110,7 +113,8 @@ class MemProfiler:
         modules: dict[str, Any] = {}
         with recording.span(function, "") as span:
             if self._options.module_hooks and not (recording.runs_compiled_code and _compiled.notices_hooks()):
-                watch = ModuleWatch(run.bridge.model, self._options, functools.partial(span.snapshot, "after_forward"))
+                after_forward = functools.partial(span.snapshot, "after_forward")
+                watch = ModuleWatch(run.bridge.model, self._options, after_forward, self._is_asked_for)
             try:
                 if watch:
                     watch.start()
@@ -123,6 +127,8 @@ class MemProfiler:
             return
         if self._options.module_hooks and (watch is None or watch.met_compiler):
             recording.note(_COMPILING)
+        if watch and not watch.has_named_all:
+            run.budget.leave_out("the names of the modules in the middle of the model, of which there are too many.")
         if watch and watch.problem:
             self._warn(f"{watch.problem}. The rest of the batch is not measured.")
         step = run.crash.step if run.crash else run.activity().step

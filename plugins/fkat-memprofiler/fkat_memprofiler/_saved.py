@@ -9,16 +9,21 @@ import functools
 import inspect
 import itertools
 import math
+import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from fkat_core.toolkit import reraise_if_from_handler
+from fkat_torch.models import own_weights
+from fkat_torch.objects import Member, Path, is_a, members, reachable
 
-_MAX_NESTING = 6
+_MAX_MEMBERS = 1024
 _MAX_NODES = 15_000  # torch frees the nodes that Python has seen recursively, and a long chain overflows the stack
+
+_NOT_ENTERED = (torch.Tensor, torch.nn.Module, torch.utils.data.Dataset, types.FunctionType, types.MethodType)
 
 # torch's own StorageWeakRef has a __del__, in which Python would swallow a signal handler's exception.
 _StorageRef = weakref.ref[torch.UntypedStorage]
@@ -40,18 +45,23 @@ class SavedTensors:
         self._inputs: dict[_StorageRef, dict[tuple[int, int], int]] = {}
 
     def leave_out_weights(self, module: torch.nn.Module) -> None:
-        weights = [*module._parameters.values(), *module._buffers.values()]
-        self._weights.update(key for _, key, _ in _storages(weights))
+        weights = [*own_weights(module).values(), *own_weights(module, "_buffers").values()]
+        with torch._C.DisableTorchFunction():
+            self._weights.update(key for _, key, _ in _storages(weights))
 
     def note_inputs(self, inputs: Any) -> None:
         """A batch may be a slice of the whole data set, which backward is not the one to keep alive."""
-        for tensor, key, _ in _storages(inputs):
-            if tensor.grad_fn is None and not tensor.is_nested:
-                self._inputs.setdefault(key, {})[int(tensor.storage_offset()), tensor.numel()] = tensor.nbytes
+        with torch._C.DisableTorchFunction():
+            for tensor, key, _ in _storages(inputs):
+                if tensor.grad_fn is None and not tensor.is_nested:
+                    self._inputs.setdefault(key, {})[int(tensor.storage_offset()), tensor.numel()] = tensor.nbytes
 
     def read_graph(self, outputs: Any) -> None:
         """Visit the nodes behind these outputs that have not been visited."""
-        nodes: list[Any] = [tensor.grad_fn for tensor in _tensors(outputs)]
+        with torch._C.DisableTorchFunction():
+            self._visit([tensor.grad_fn for tensor in _tensors(outputs)])
+
+    def _visit(self, nodes: list[Any]) -> None:
         while nodes:
             if (node := nodes.pop()) is None:
                 continue
@@ -148,25 +158,18 @@ def _is_python_number(tensor: torch.Tensor) -> bool:
     return not tensor.dim() and tensor.is_cpu and tensor.dtype in (torch.float64, torch.int64)
 
 
-def _tensors(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif depth < _MAX_NESTING:
-        parts: Iterable[Any] = ()
-        if isinstance(value, Mapping):
-            parts = value.values()
-        elif isinstance(value, tuple | list):
-            parts = value
-        elif hasattr(type(value), "__dataclass_fields__") or isinstance(value, torch.distributions.Distribution):
-            parts = [getattr(value, name, None) for name in getattr(value, "__dataclass_fields__", None) or vars(value)]
-        for part in parts:
-            yield from _tensors(part, depth + 1)
+def _tensors(value: Any) -> list[Any]:
+    return [found for _, found in reachable([((), value)], _parts, 4 * _MAX_MEMBERS) if is_a(found, torch.Tensor)]
+
+
+def _parts(path: Path, value: Any) -> list[Member]:
+    return [] if is_a(value, _NOT_ENTERED) else members(value, _MAX_MEMBERS)
 
 
 def _storages(value: Any) -> Iterator[tuple[torch.Tensor, _StorageRef, int]]:
     """The keys are weak, and stay distinct even if an address is used again."""
     for tensor in _tensors(value):
-        if hasattr(tensor, "__tensor_flatten__"):  # DTensor and its kin wrap this rank's own tensors
+        if hasattr(type(tensor), "__tensor_flatten__"):  # DTensor and its kin wrap this rank's own tensors
             yield from _storages([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
         elif tensor.layout == torch.strided and not torch.nn.parameter.is_lazy(tensor):
             try:

@@ -10,9 +10,9 @@ from fkat_numerics._records import Origin, Reading
 from fkat_numerics._report.history import History
 from fkat_numerics._report.recurrence import Recurrence
 from fkat_numerics._report.reporter import Reporter
-from fkat_numerics._trace.compiled import has_compiled_code, running_eagerly
 from fkat_numerics._watch.scaler import Scaler
 from fkat_numerics._watch.watch import Watch
+from fkat_torch.dynamo import has_compiled_code, running_eagerly
 
 if TYPE_CHECKING:
     from fkat_numerics._trace.origins import Origins

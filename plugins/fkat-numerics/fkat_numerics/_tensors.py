@@ -1,57 +1,49 @@
-"""Reading tensors of any kind, unseen by the job's modes and by autograd."""
+"""Testing tensors for values that are not finite. All of it is called inside `unobserved()`."""
 
-import contextlib
-import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
 
-_KEYS = ("Python", "PythonTLSSnapshot", "AutogradFunctionality", "AutogradOther", "ADInplaceOrView")
-_PLAIN = (Tensor, torch.nn.Parameter)
-_FLOATS = frozenset([torch.float16, torch.bfloat16, torch.float32, torch.float64])
+from fkat_core import Budget
+from fkat_torch.device import Transfer
+from fkat_torch.tensors import PLAIN, bounded, field, local
+
 SMALL = 4096
 """Up to this many elements, a tensor costs less to copy than to reduce by a call of its own."""
+_FLOATS = frozenset([torch.float16, torch.bfloat16, torch.float32, torch.float64])
+_MOST_JOINED = 256
 
-_torch: Any = torch._C
-_flatten = _torch._nn.flatten_dense_tensors
-_keys = functools.reduce(DispatchKeySet.__or__, (DispatchKeySet(getattr(DispatchKey, key)) for key in _KEYS))
-below_dispatch_modes = functools.partial(_torch._ExcludeDispatchKeyGuard, _keys)
-below_function_modes = _torch.DisableTorchFunction
-
-
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """All else in this module is called within this, or within its two parts, which cost no Python call."""
-    with below_dispatch_modes(), below_function_modes():
-        yield
-
-
-def local(tensor: Any) -> Tensor | None:
-    """This rank's own numbers, as a dense real tensor. None if there are none that can be read."""
-    tensor = getattr(tensor, "_local_tensor", tensor)  # of a DTensor
-    if not isinstance(tensor, Tensor) or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return None
-    if tensor.is_nested or tensor.is_mkldnn or tensor.is_quantized or torch.nn.parameter.is_lazy(tensor):
-        return None
-    if tensor.layout is not torch.strided:
-        tensor = tensor._values() if tensor.is_sparse else tensor.values()
-    if not (tensor.is_cpu or tensor.is_cuda) or not _torch._has_storage(tensor) or tensor._is_zerotensor():
-        return None
-    if not (tensor.numel() and tensor.untyped_storage().nbytes()):  # sharding frees storage and keeps the shape
-        return None
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
-    dense: Tensor = tensor
-    return dense
+_flatten = torch._C._nn.flatten_dense_tensors
 
 
 def local_floats(tensor: Any) -> Tensor | None:
     dense = local(tensor)
     return dense if dense is not None and dense.dtype in _FLOATS else None
+
+
+def gradient_of(parameter: Any) -> Any:
+    return field(parameter, "grad")
+
+
+def readable_weights(named: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Weights on the host may be mapped from a file, and reading them would bring them all into memory.
+
+    The optimizer does that anyway to one that has a dense gradient. The others share the bytes of one look.
+    """
+    weights = dict(named)
+    untouched = [name for name, weight in weights.items() if field(weight, "is_cpu") and not _is_updated_whole(weight)]
+    for name in untouched:
+        dense = local(weights[name])
+        weights[name] = None if dense is None else bounded(dense, Budget.bytes // len(untouched))
+    return list(weights.items())
+
+
+def _is_updated_whole(weight: Any) -> bool:
+    gradient = gradient_of(weight) if field(weight, "is_leaf") else None
+    return gradient is not None and not field(gradient, "is_sparse")
 
 
 def value_range(tensor: Tensor) -> tuple[float, float]:
@@ -78,24 +70,19 @@ def are_gradients_finite(vectors: list[Any]) -> bool:
 
 def is_sum_finite(tensors: Iterable[Any]) -> bool:
     """The quick test of tensors on the host, which every step pays for. Finite values may overflow, and fail it."""
-    total, small = 0.0, []
+    total = 0.0
+    small = []
     for tensor in tensors:
-        if tensor is None:
-            continue
-        if type(tensor) not in _PLAIN or tensor.is_sparse:
-            tensor = getattr(tensor, "_local_tensor", tensor)
-            if (type(tensor) is not Tensor or tensor.is_sparse) and (tensor := local(tensor)) is None:
-                continue
-        if not tensor.data_ptr():
+        if tensor is not None and (type(tensor) not in PLAIN or tensor.layout is not torch.strided):
+            tensor = local(tensor)
+        if tensor is None or not tensor.data_ptr():
             continue
         if tensor.numel() > SMALL:
             total += tensor.sum().item()
         else:
             small.append(tensor)
-            if len(small) == 256:
-                total, small = total + _flatten(small).sum().item(), []
-    if small:
-        total += _flatten(small).sum().item()
+    for start in range(0, len(small), _MOST_JOINED):
+        total += _flatten(small[start : start + _MOST_JOINED]).sum().item()
     return total - total == 0
 
 
@@ -104,29 +91,26 @@ class Magnitudes:
 
     def __init__(self, named: Iterable[tuple[str, Any]] = ()) -> None:
         self._values: dict[str, float] = {}
-        self._copies: list[tuple[list[str], Tensor, Any]] = []
+        self._transfers: list[tuple[list[str], Transfer]] = []
         groups: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = {}
-        for name, tensor in named:
-            is_plain = type(tensor) in _PLAIN and tensor.layout is torch.strided and tensor.dtype in _FLOATS
-            is_plain = is_plain and tensor.is_cuda and not tensor.is_nested and tensor.data_ptr()
-            if tensor is None or (not is_plain and (tensor := local_floats(tensor)) is None):
+        for name, given in named:
+            tensor = None if given is None else local_floats(given)
+            if tensor is None:
                 continue
             self._values[name] = magnitude(tensor) if tensor.is_cpu else 0.0
             if not tensor.is_cpu:
                 groups.setdefault((tensor.device, tensor.dtype), {})[name] = tensor
-        for (device, _), group in groups.items():  # torch fuses the kernels of one device and type
-            copy = torch.stack(torch._foreach_norm(list(group.values()), math.inf)).to("cpu", non_blocking=True)
-            self._copies.append((list(group), copy, torch.cuda.current_stream(device).record_event()))
+        for group in groups.values():  # torch fuses the kernels of one device and type
+            norms = torch.stack(torch._foreach_norm(list(group.values()), math.inf))
+            self._transfers.append((list(group), Transfer(norms)))
 
     def has_arrived(self, wait: bool = False) -> bool:
-        while self._copies:
-            names, copy, event = self._copies[-1]
-            if wait:
-                event.synchronize()
-            elif not event.query():
+        while self._transfers:
+            names, transfer = self._transfers[-1]
+            if not transfer.has_arrived(wait):
                 return False
-            self._values.update(zip(names, copy.tolist(), strict=True))
-            self._copies.pop()
+            self._values.update(zip(names, transfer.tensor.tolist(), strict=True))
+            self._transfers.pop()
         return True
 
     def values(self) -> dict[str, float]:

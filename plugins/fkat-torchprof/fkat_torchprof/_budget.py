@@ -11,6 +11,9 @@ import torch
 
 from fkat_core import Phase, Run
 from fkat_core.toolkit import start_thread
+from fkat_torch import models
+from fkat_torch.backward import in_backward
+from fkat_torch.tensors import field, unobserved
 from fkat_torchprof import _interruptions
 
 # Measured on transformers, recurrent networks and perceptrons. Stopping is what takes most of the memory.
@@ -86,7 +89,7 @@ class Budget:
     def begin_phase(self, phase: Phase) -> None:
         """In a loop that accumulates gradients with no DataLoader, one batch has many passes."""
         is_next_pass, self._phase = (self._phase, phase) == ("backward", "forward"), phase
-        if is_next_pass and not _in_backward() and not self.has_room_after_batch(self._steps):
+        if is_next_pass and not in_backward() and not self.has_room_after_batch(self._steps):
             self._pause()
 
     def is_overdrawn(self) -> bool:
@@ -104,13 +107,13 @@ class Budget:
         # Operators without gradients make no nodes. They show as memory that this thread takes slowly, in short calls.
         growth = min(now.resident - last.resident, now.touched - last.touched)
         is_slow = growth < (now.seconds - last.seconds) * _FASTEST_GROWTH and delay < _SHORT_OPERATOR
-        is_counted = now.nodes != last.nodes or _in_backward() or self._driver.phase == "optimizer"
+        is_counted = now.nodes != last.nodes or in_backward() or self._driver.phase == "optimizer"
         if growth < 0 or (is_slow and not is_counted):
             samples = min(max(growth, 0), self._room_for_samples) if self._driver.phase == "input" else 0
             self._room_for_samples -= samples
             self._growth = max(self._growth + growth - samples, 0)
         # In a backward pass, autograd would undo the switch when it restores the thread's state.
-        if may_pause and self.spent > self.limit and not _in_backward():
+        if may_pause and self.spent > self.limit and not in_backward():
             self.was_cut = True
             self._pause()
 
@@ -125,10 +128,6 @@ def release_memory() -> None:
         trim(0)
 
 
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def _read(statm: int | None) -> _Reading:
     page, touched, resident = resource.getpagesize(), 0, 0
     if statm is not None:
@@ -138,10 +137,16 @@ def _read(statm: int | None) -> _Reading:
 
 
 def _events_in_an_update(optimizers: Any) -> int:
-    return sum(
-        _EVENTS_FOR_A_PARAMETER if parameter.is_cpu and not group.get("fused") else _EVENTS_FOR_A_FUSED_PARAMETER
-        for optimizer in optimizers
-        for group in getattr(optimizer, "param_groups", ())
-        for parameter in group["params"]
-        if parameter.requires_grad
-    )
+    """Judged by as many parameters as one look covers."""
+    events = 0.0
+    for optimizer in optimizers:
+        parameters = models.optimized_by(optimizer)
+        seen = models.first_and_last(parameters)
+        is_fused = all(group.get("fused") for group in models.param_groups(optimizer))
+        with unobserved():
+            on_host = [field(parameter, "is_cpu") for parameter in seen if field(parameter, "requires_grad")]
+        each = [
+            _EVENTS_FOR_A_PARAMETER if is_cpu and not is_fused else _EVENTS_FOR_A_FUSED_PARAMETER for is_cpu in on_host
+        ]
+        events += sum(each) * len(parameters) / max(len(seen), 1)
+    return int(events)

@@ -35,6 +35,7 @@ class Capture:
         self._cupti = cupti
         self._thread = threading.get_ident()
         self._undo = contextlib.ExitStack()
+        self._annotations = _rivals.Annotations()
         self._is_cancelled = False
         self._error: Exception | None = None
         self._budget: Budget | None = None
@@ -43,6 +44,10 @@ class Capture:
         arguments = options.arguments
         device = device_of(run.bridge.model)
         self._gpu = device if device is not None and device.type == "cuda" else None
+        if not (window.is_asked_for or arguments["activities"]):
+            arguments["activities"] = ["cpu"]
+            if device is not None:  # CUPTI has not been shown to leave a job as fast and as stable as it was
+                run.budget.leave_out("the device's kernels, which `fkat profile torchprof` records.")
         arguments["activities"] = _activities(arguments["activities"], run, self._gpu is not None)
         arguments["experimental_config"] = _experimental_config(arguments, options.memory_timeline)
         self._on_trace_ready = arguments.pop("on_trace_ready", None)
@@ -63,6 +68,7 @@ class Capture:
             if self._uses_cupti:
                 self._cupti.warm_up(self._gpu)
         self._undo.callback(self._remove_observer)
+        self._undo.enter_context(self._annotations.following())
         _recording.append(self)
         with self._on_gpu():
             profiler.start_trace()
@@ -110,7 +116,7 @@ class Capture:
                     with contextlib.closing(budget):  # before the stop, whose memory it would take for more events
                         self.was_too_large = budget.is_overdrawn()
                 if is_intact:
-                    _rivals.end_open_annotations()
+                    self._annotations.end_all()
                     if self.was_too_large:
                         self._forget_events()
                     self._stop_session(may_detach)

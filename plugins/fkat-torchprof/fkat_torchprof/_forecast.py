@@ -1,8 +1,6 @@
 """How large the next forward pass will be, going by the nodes that autograd made in the last batch."""
 
 import sys
-from collections import UserDict
-from typing import Any
 
 _BATCHES_WATCHED = 200  # default windows come early
 _BATCHES_WEIGHED = 4
@@ -31,13 +29,16 @@ class Forecast:
         self.nodes, self._most = self._most or self.nodes, 0  # a batch of validation makes none
 
 
-def _size(batch: Any, depth: int = 4) -> int:
+def _size(batch: object) -> int:
     """The bytes of its dense tensors."""
-    torch = sys.modules.get("torch")
-    if torch and type(batch) is torch.Tensor and batch.layout is torch.strided and not batch.is_nested:
-        return int(batch.nbytes)
-    parts = batch.values() if isinstance(batch, dict | UserDict) else batch if isinstance(batch, list | tuple) else ()
-    return sum(_size(part, depth - 1) for part in parts) if depth else 0
+    if "torch.profiler" not in sys.modules:
+        return 0
+    from fkat_torch.batches import contents
+    from fkat_torch.tensors import local, unobserved
+
+    with unobserved():
+        tensors = [local(value) for _, value in contents(batch)]
+        return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors if tensor is not None)
 
 
 def _counts() -> tuple[int, int]:

@@ -48,7 +48,7 @@ class TorchProfiler:
             raise StandAside("the job has not imported torch." if window.reason == "request" else "")
         from fkat_torchprof import _budget, _capture, _cupti, _rivals
 
-        if _rivals.is_profiling():
+        if _rivals.is_profiling(may_search=window.is_asked_for):
             raise StandAside("the job's own torch profiler is running, so ours gives way.")
         if self._with_stack and sys.getprofile() is not None:
             raise StandAside("another profiler holds Python's profile hook, so this window is skipped.")

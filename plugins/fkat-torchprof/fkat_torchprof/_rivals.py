@@ -7,14 +7,14 @@ import contextlib
 import gc
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.autograd import profiler as autograd_profiler
 
-from fkat_core.toolkit import patch
-
-T = TypeVar("T")
+from fkat_core.toolkit import wrap
+from fkat_torch import patching
+from fkat_torch.objects import ByIdentity
 
 _STEP_COUNTER = "ProfilerStep"
 # Each of torch's profilers, and emit_nvtx, calls one of these before it touches any state.
@@ -25,13 +25,18 @@ _ENTRANCES = (
 )
 
 
-def is_profiling() -> bool:
-    """Also true of a profiler that is still waiting or warming up, which torch's own flags do not show."""
+def is_profiling(may_search: bool) -> bool:
+    """Also true of a profiler that is still waiting or warming up, which torch's own flags do not show.
+
+    Telling that from one which has stopped takes a search through all objects. Without it, they count alike.
+    """
     if thread_has_session() or autograd_profiler._is_profiler_enabled:
         return True
     if not _has_step_counter():
         return False
-    found = _instances(torch.profiler.profile)
+    if not may_search:
+        return True
+    found = _profilers()
     return any(map(_is_under_way, found)) if found else gc.get_freeze_count() > 0  # frozen objects cannot be found
 
 
@@ -51,29 +56,33 @@ def unregistered_profiler(**arguments: Any) -> torch.profiler.profile:
 @contextlib.contextmanager
 def on_arrival(give_way: Callable[[], None]) -> Iterator[None]:
     """Inside this block, any profiler that starts calls `give_way` first, on its own thread."""
-
-    def announced(original: Callable[..., object]) -> Callable[..., object]:
-        def entrance(*arguments: object, **keywords: object) -> object:
-            give_way()
-            return original(*arguments, **keywords)
-
-        return entrance
-
     with contextlib.ExitStack() as undo:
-        for module_name, name in _ENTRANCES:
-            if original := getattr(module := sys.modules.get(module_name), name, None):
-                undo.enter_context(patch(module, name, announced(original)))
+        for module, name in _ENTRANCES:
+            if hasattr(sys.modules.get(module), name):
+                undo.enter_context(wrap(sys.modules[module], name, lambda *_: give_way()))
         yield
 
 
-def end_open_annotations() -> None:
-    """A `record_function` that begins in one session and ends in another writes to freed memory.
+class Annotations:
+    """The `record_function` blocks that begin while it follows them.
 
-    Ending one twice does no harm, so its owner will not notice.
+    One that begins in one session and ends in another writes to freed memory.
     """
-    for annotation in _instances(autograd_profiler.record_function):
-        if getattr(annotation, "record", None) is not None:
-            autograd_profiler.record_function.__exit__(annotation, None, None, None)
+
+    def __init__(self) -> None:
+        self._begun: ByIdentity[None] = ByIdentity()
+
+    def following(self) -> contextlib.ExitStack:
+        return patching.wrap(autograd_profiler.record_function, "__enter__", self._note)
+
+    def end_all(self) -> None:
+        """Ending one twice does no harm, so its owner will not notice."""
+        for annotation, _ in self._begun.items():
+            if getattr(annotation, "record", None) is not None:
+                autograd_profiler.record_function.__exit__(annotation, None, None, None)
+
+    def _note(self, args: patching.Args, kwargs: patching.Kwargs) -> None:
+        self._begun.set(args[0], None)
 
 
 def discard_session() -> None:
@@ -92,7 +101,7 @@ def _is_under_way(profiler: torch.profiler.profile) -> bool:
     return is_prepared or getattr(profiler, "step_rec_fn", None) is not None
 
 
-def _instances(cls: type[T]) -> list[T]:
-    classes = (cls, *cls.__subclasses__())
+def _profilers() -> list[torch.profiler.profile]:
+    classes = (torch.profiler.profile, *torch.profiler.profile.__subclasses__())
     # Not isinstance, which would wake lazy proxies.
     return [found for found in gc.get_referrers(*classes) if type(found) in classes]

@@ -1,64 +1,75 @@
 """Surrounds the Trainer's entry points. A callback alone would see neither the Trainer nor its exceptions."""
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+
+from fkat_core.toolkit import wrap
 
 _ENTRY_POINTS = ("train", "evaluate", "predict", "evaluation_loop")
 
 _holders = 0
-_replaced: dict[str, tuple[Any, Any]] = {}
+_wrappers = contextlib.ExitStack()
 _recordings: dict[int, Any] = {}
+
+
+class _Call(NamedTuple):
+    """One of an entry point. They nest, as `train` calls `evaluate`."""
+
+    trainer: int
+    name: str
+    is_outermost: bool
+    has_opened_stage: bool
 
 
 def attach() -> None:
     """A Trainer that has not opted in is still left alone."""
     global _holders
     _holders += 1
-    trainer_class = importlib.import_module("transformers.trainer").Trainer
-    for name in _ENTRY_POINTS:
-        if name not in _replaced:
-            original = getattr(trainer_class, name)
-            _replaced[name] = original, _recorded(name, original)
-            setattr(trainer_class, name, _replaced[name][1])
+    if _holders == 1:
+        trainer_class = importlib.import_module("transformers.trainer").Trainer
+        for name in _ENTRY_POINTS:
+            _wrappers.enter_context(wrap(trainer_class, name, functools.partial(_entered, name), _left))
 
 
 def detach() -> None:
     global _holders
     _holders -= 1
-    trainer_class = importlib.import_module("transformers.trainer").Trainer
-    for name, (original, wrapper) in list(_replaced.items()):
-        if not _holders and getattr(trainer_class, name) is wrapper:
-            setattr(trainer_class, name, original)
-            del _replaced[name]
+    if not _holders:
+        _wrappers.close()
 
 
-def _recorded(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def wrapper(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        from fkat_transformers._recording import Recording
+def _entered(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
+    from fkat_transformers._recording import Recording
 
-        is_outermost = id(trainer) not in _recordings
-        if is_outermost:
-            _recordings[id(trainer)] = Recording(trainer)
-        recording = _recordings[id(trainer)]
-        try:
-            if is_outermost:
-                recording.open(is_training=name == "train")
-            has_opened_stage = recording.entered(name, args, kwargs)
-            result = original(trainer, *args, **kwargs)
-            recording.left(name, has_opened_stage, result)
-        except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # leave this frame out
-            recording.raised(error, is_outermost)
-            raise
-        finally:
-            if is_outermost:
-                del _recordings[id(trainer)]
-                recording.close()
-        if is_outermost:
-            recording.exit_if_terminated()
-        return result
+    if not args:  # the call is about to fail for lack of a trainer
+        return None
+    trainer = args[0]
+    call = _Call(id(trainer), name, is_outermost=id(trainer) not in _recordings, has_opened_stage=False)
+    if call.is_outermost:
+        _recordings[call.trainer] = Recording(trainer)
+    recording = _recordings[call.trainer]
+    try:
+        if call.is_outermost:
+            recording.open(is_training=name == "train")
+        return call._replace(has_opened_stage=recording.entered(name, args[1:], kwargs))
+    except BaseException as error:
+        _left(call, error)
+        raise
 
-    return wrapper
+
+def _left(call: _Call, outcome: Any) -> None:
+    recording = _recordings[call.trainer]
+    has_raised = issubclass(type(outcome), BaseException)
+    try:
+        if has_raised:
+            recording.raised(outcome, call.is_outermost)
+        else:
+            recording.left(call.name, call.has_opened_stage, outcome)
+    finally:
+        if call.is_outermost:
+            del _recordings[call.trainer]
+            recording.close()
+    if call.is_outermost and not has_raised:
+        recording.exit_if_terminated()

@@ -9,7 +9,8 @@ from transformers import TrainerCallback
 
 import fkat_core
 from fkat_core import Driver, Phase, Run, SettingsError, Stage
-from fkat_core.toolkit import patch
+from fkat_core.toolkit import Result, wrap
+from fkat_torch.loaders import number_of_batches
 from fkat_transformers._bridge import EvaluationStopped, TrainerBridge
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -32,6 +33,10 @@ def _guarded(method: Method) -> Method:
             return None
 
     return cast(Method, guarded)
+
+
+def _end_stopped_evaluation(_: object, outcome: object) -> Result | None:
+    return Result(None, handles_error=True) if type(outcome) is EvaluationStopped else None
 
 
 class Recording(TrainerCallback):  # type: ignore[misc]
@@ -74,34 +79,23 @@ class Recording(TrainerCallback):  # type: ignore[misc]
         self._surround(trainer, "prediction_step", self._batch_began, None)
         self._surround(trainer.accelerator, "backward", self._backward_began, None)
         self._surround(trainer, "_save_checkpoint", self._save_began, self._save_ended)
-        self._surround(trainer, "_maybe_log_save_evaluate", None, None, ends_on=EvaluationStopped)
+        if hasattr(trainer, "_maybe_log_save_evaluate"):
+            self._undo.enter_context(wrap(trainer, "_maybe_log_save_evaluate", after=_end_stopped_evaluation))
 
     def _surround(
-        self,
-        owner: Any,
-        name: str,
-        before: Callable[..., Any] | None,
-        after: Callable[[Any, Any], None] | None,
-        ends_on: type[BaseException] | tuple[()] = (),
+        self, owner: Any, name: str, before: Callable[..., Any], after: Callable[[Any, Any], None] | None
     ) -> None:
-        if (original := getattr(owner, name, None)) is None:
-            return
+        """`after` gets what `before` has returned and the result, and is left out if the call raises."""
 
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            token = before and before(args, kwargs)
-            try:
-                result = original(*args, **kwargs)
-            except ends_on:
-                return None
-            except BaseException as error:
-                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # leave this frame out
-                raise
-            if after:
-                after(token, result)
-            return result
+        def begin(args: Any, kwargs: Any) -> list[Any]:
+            return [before(args, kwargs)]
 
-        self._undo.enter_context(patch(owner, name, wrapper))
+        def end(begun: list[Any], outcome: Any) -> None:
+            if after and not issubclass(type(outcome), BaseException):
+                after(begun[0], outcome)
+
+        if hasattr(owner, name):
+            self._undo.enter_context(wrap(owner, name, begin, end if after else None))
 
     @_guarded
     def raised(self, error: BaseException, is_outermost: bool) -> None:
@@ -227,9 +221,8 @@ class Recording(TrainerCallback):  # type: ignore[misc]
             self._bridge.is_evaluating, self._bridge.results = True, None
             self._start_stage("predict" if method == "predict" or description == "Prediction" else "validation")
         if method == "evaluation_loop":
-            self._batches_left = -1
-            with contextlib.suppress(TypeError):  # an iterable dataset has no length
-                self._batches_left = len(args[0] if args else kwargs["dataloader"])
+            length = number_of_batches(args[0] if args else kwargs.get("dataloader"))
+            self._batches_left = -1 if length is None else length
             self._expect_evaluation_batch()
         return opens_stage
 

@@ -75,13 +75,14 @@ class UntrainedParameters:
         if trained and (strays := _strays(everything)):
             yield _in_no_optimizer(strays, trained)
         anything_learns = any(one.has_changed for one in everything)
+        nothing_learns = self._histories.are_all and not anything_learns
         for optimizer, members in trained.items():
             found = (
                 _rate_is_zero(optimizer, members)
                 or _graph_is_cut(optimizer, members, self._histories.cuts)
                 or _lost_in_rounding(optimizer, members)
                 or _never_steps(optimizer, members)
-                or (None if anything_learns else _no_gradients(optimizer, members, everything))
+                or (_no_gradients(optimizer, members, everything) if nothing_learns else None)
             )
             if found and anything_learns and not any(one.has_changed for one in members):
                 yield attrs.evolve(found, patience=None)  # this optimizer's turn may come at any time

@@ -1,10 +1,8 @@
 """Fingerprints of batches, and what is known of the loaders that they come from."""
 
-import sys
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
-from itertools import islice
 from typing import Any
 
 import attrs
@@ -14,10 +12,12 @@ from torch.utils.data import DistributedSampler, IterableDataset, RandomSampler
 from fkat_audit._evidence.origins import Origin, origins
 from fkat_audit._evidence.samples import Copies, Samples, digest
 from fkat_core import Frame, user_frame
+from fkat_torch.batches import contents, is_array
+from fkat_torch.loaders import number_of_batches
+from fkat_torch.objects import attributes, is_a
 
 _ELEMENTS = 512
 _MAX_PARTS = 64
-_MAX_VALUES = 512
 
 
 def fingerprint(batch: Any, copies: Copies, then: Callable[[int | None], object]) -> bool:
@@ -25,10 +25,11 @@ def fingerprint(batch: Any, copies: Copies, then: Callable[[int | None], object]
 
     Returns whether the batch has any of those.
     """
-    parts = list(_parts(batch))
-    tensors = [part for part in parts if isinstance(part, torch.Tensor)][:_MAX_PARTS]
-    has_content = any(isinstance(part, bytes | str) for part in parts)
-    rest = zlib.crc32(ascii([part for part in parts if not isinstance(part, torch.Tensor)]).encode())
+    parts = [value for _, value in contents(batch)]
+    tensors = [part for part in parts if is_a(part, torch.Tensor)][:_MAX_PARTS]
+    others = [_excerpt(part) for part in parts if not is_a(part, torch.Tensor)]
+    has_content = any(isinstance(excerpt, bytes | str) for excerpt in others)
+    rest = zlib.crc32(ascii(others).encode())
 
     def combine(samples: Samples) -> None:
         then(digest(samples) ^ rest if has_content or any(samples) else None)
@@ -37,23 +38,10 @@ def fingerprint(batch: Any, copies: Copies, then: Callable[[int | None], object]
     return has_content or bool(tensors)
 
 
-def _parts(batch: Any) -> Iterator[Any]:
-    """Outermost first. It calls no method of the job's own classes, which might do anything."""
-    numpy, values = sys.modules.get("numpy"), [batch]
-    for value in islice(values, _MAX_VALUES):
-        cls = type(value)
-        if issubclass(cls, torch.Tensor) or cls in (int, float):
-            yield value
-        elif cls is str:
-            yield value[:_ELEMENTS]
-        elif numpy and cls is numpy.ndarray and not value.dtype.hasobject:
-            yield value.flat[:: value.size // _ELEMENTS | 1].tobytes()
-        elif issubclass(cls, dict):
-            values += islice(dict.values(value), _MAX_PARTS)
-        elif issubclass(cls, list | tuple):
-            values += islice((list if issubclass(cls, list) else tuple).__iter__(value), _MAX_PARTS)
-        elif cls.__dictoffset__ and not issubclass(cls, type | torch.nn.Module):
-            values.append(object.__getattribute__(value, "__dict__"))
+def _excerpt(value: Any) -> object:
+    if not is_array(value):
+        return value[:_ELEMENTS] if type(value) is str else value
+    return None if value.dtype.hasobject else value.flat[:: value.size // _ELEMENTS | 1].tobytes()
 
 
 @attrs.frozen
@@ -63,7 +51,7 @@ class LoaderFacts:
     frame: Frame | None
     """The line that made it."""
     length: int | None
-    """Unknown with a sampler of the job's own, whose `__len__` may draw random numbers."""
+    """Unknown if a `__len__` of the job's own decides it."""
     workers: int
     is_iterable: bool
     dataset_name: str
@@ -81,12 +69,12 @@ class LoaderFacts:
 
 def loader_facts(iterator: Any, made: Origin | None) -> LoaderFacts:
     dataset, samplers = iterator._dataset, list(_samplers(iterator._index_sampler))
-    is_iterable = isinstance(dataset, IterableDataset)
+    is_iterable = is_a(dataset, IterableDataset)
     shuffler = next((one for one in [*samplers, *[dataset] * is_iterable] if _shuffles(one)), None)
-    distributed = next((one for one in samplers if isinstance(one, DistributedSampler)), None)
-    are_torchs, order = all(map(_is_torchs, samplers)), None
-    if are_torchs and isinstance(distributed, DistributedSampler) and distributed.shuffle:
-        order = (distributed.seed, distributed.epoch, distributed.total_size)
+    distributed = attributes(next((sampler for sampler in samplers if is_a(sampler, DistributedSampler)), None))
+    order = None
+    if all(map(_is_torchs, samplers)) and distributed.get("shuffle"):
+        order = (distributed["seed"], distributed["epoch"], distributed["total_size"])
     code = getattr(getattr(type(dataset), "__iter__", None), "__code__", None) if is_iterable else None
     iteration = Frame(code.co_filename, code.co_firstlineno, code.co_name) if code else None
     iteration = user_frame([iteration]) if iteration else None
@@ -94,12 +82,12 @@ def loader_facts(iterator: Any, made: Origin | None) -> LoaderFacts:
     return LoaderFacts(
         source=weakref.ref(next(one for one in (dataset, *samplers, iterator) if type(one).__weakrefoffset__)),
         frame=made.frame if made and (made.is_direct or not iteration) else iteration,
-        length=len(iterator) if are_torchs and not is_iterable else None,
+        length=number_of_batches(iterator),
         workers=iterator._num_workers,
         is_iterable=is_iterable,
         dataset_name=type(dataset).__name__,
         iteration=iteration,
-        replicas=getattr(distributed, "num_replicas", None),
+        replicas=distributed.get("num_replicas"),
         shuffler=None if shuffler is None else type(shuffler).__name__,
         shuffler_frame=shuffler_made.frame if shuffler_made else None,
         has_set_epoch=hasattr(type(shuffler), "set_epoch"),
@@ -111,13 +99,13 @@ def _samplers(sampler: Any, depth: int = 4) -> Iterator[Any]:
     """This one, and those that it wraps."""
     if sampler is not None and depth:
         yield sampler
-        attributes = getattr(sampler, "__dict__", {})
-        yield from _samplers(attributes.get("batch_sampler", attributes.get("sampler")), depth - 1)
+        stored = attributes(sampler)
+        yield from _samplers(stored.get("batch_sampler", stored.get("sampler")), depth - 1)
 
 
 def _shuffles(one: Any) -> bool:
-    says_so = getattr(one, "__dict__", {}).get("shuffle") is True
-    return isinstance(one, RandomSampler) or (says_so and hasattr(type(one), "set_epoch"))
+    says_so = attributes(one).get("shuffle") is True
+    return is_a(one, RandomSampler) or (says_so and hasattr(type(one), "set_epoch"))
 
 
 def _is_torchs(sampler: Any) -> bool:

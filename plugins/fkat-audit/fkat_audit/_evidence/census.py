@@ -9,8 +9,11 @@ import torch
 from fkat_audit._evidence.forward import Call
 from fkat_audit._evidence.inventory import Inventory
 from fkat_audit._evidence.origins import origins
-from fkat_audit._evidence.samples import HALF, Copies, Sample, Samples, local, version
+from fkat_audit._evidence.samples import HALF, Copies, Sample, Samples, version
 from fkat_core import Frame
+from fkat_torch.models import is_training, param_groups
+from fkat_torch.objects import attributes
+from fkat_torch.tensors import field, shard
 
 
 @attrs.frozen
@@ -51,27 +54,31 @@ class Census:
     """Those whose weights could be read."""
     calls: list[Call]
     """Of the forward passes since the last census."""
+    is_whole: bool
+    """No parameter of the job was left out."""
 
 
 def take_census(
     inventory: Inventory, copies: Copies, step: int, batch: int, calls: list[Call], then: Callable[[Census], None]
 ) -> None:
     facts = {id(one): _facts_of(one) for one in inventory.optimizers}
+    is_whole = inventory.is_whole
     parameters, tensors = [], []
     with torch._C.DisableTorchFunction():
         for name, tensor, module in inventory.parameters:
             optimizer, group = inventory.groups.get(id(tensor), (None, {}))
-            gradient = tensor.grad
+            gradient = field(tensor, "grad")
+            dtype = field(tensor, "dtype")
             tensors += [tensor, gradient]
             parameters.append(
                 Parameter(
                     key=id(tensor),
                     name=name,
-                    size=local(tensor).numel(),
-                    half_dtype=str(tensor.dtype).removeprefix("torch.") if tensor.dtype in HALF else None,
+                    size=torch.Tensor.numel(shard(tensor)),
+                    half_dtype=str(dtype).removeprefix("torch.") if dtype in HALF else None,
                     module=None if module is None else id(module),
                     root=inventory.roots.get(id(module)),
-                    in_eval=module is not None and not module.training,
+                    in_eval=module is not None and not is_training(module),
                     optimizer=facts.get(id(optimizer)),
                     learning_rate=_number(group.get("lr")),
                     version=version(tensor),
@@ -82,14 +89,14 @@ def take_census(
     def fill(samples: Samples) -> None:
         for parameter, weights, gradient in zip(parameters, samples[::2], samples[1::2], strict=True):
             parameter.weights, parameter.gradient = weights, gradient
-        then(Census(step, batch, [parameter for parameter in parameters if parameter.weights], calls))
+        then(Census(step, batch, [parameter for parameter in parameters if parameter.weights], calls, is_whole))
 
     copies.read(tensors, fill)
 
 
 def _facts_of(optimizer: Any) -> OptimizerFacts:
-    is_scheduled = any("initial_lr" in group for group in optimizer.param_groups)
-    is_set_to_zero = _number(getattr(optimizer, "defaults", {}).get("lr")) == 0 and not is_scheduled
+    is_scheduled = any("initial_lr" in group for group in param_groups(optimizer))
+    is_set_to_zero = _number(attributes(optimizer).get("defaults", {}).get("lr")) == 0 and not is_scheduled
     frame = getattr(origins.optimizers.get(optimizer), "frame", None)
     return OptimizerFacts(id(optimizer), type(optimizer).__name__, frame, is_set_to_zero)
 

@@ -1,7 +1,6 @@
 """Which modules run in an audited batch, in which mode and on what, as seen by one global hook."""
 
 import contextlib
-import functools
 import sys
 import threading
 from collections.abc import Callable
@@ -11,18 +10,14 @@ import attrs
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from fkat_audit._evidence.origins import ByIdentity
 from fkat_core import Frame, frames_of, user_frame
-from fkat_core.toolkit import never_compiled, patch, reraise_if_from_handler
+from fkat_core.toolkit import never_compiled, reraise_if_from_handler
+from fkat_torch.dynamo import giving_way
+from fkat_torch.models import is_training, own_weights
+from fkat_torch.objects import ByIdentity, is_a
 
 _MAX_CALLS = 5000
 _MAX_STACKS = 16
-# These come before Dynamo's own callback. With a global hook, a compiled module warns and a strict export fails.
-_OBJECT_TO_GLOBAL_HOOKS = (
-    ("torch._dynamo", "optimize"),
-    ("torch._dynamo.convert_frame", "get_traced_fn"),
-    ("torch._dynamo.functional_export", "get_traced_fn"),
-)
 
 
 @attrs.frozen
@@ -37,7 +32,7 @@ class Call:
 
 class ForwardWatch:
     def __init__(self) -> None:
-        self.modules = ByIdentity()
+        self.modules: ByIdentity[bool] = ByIdentity()
         """All that have run with gradients enabled, each after the one that called it."""
         self.ran_in_training: set[int] = set()
         self.calls: list[Call] = []
@@ -58,11 +53,7 @@ class ForwardWatch:
         self._thread, self._undo = threading.get_ident(), contextlib.ExitStack()
         self._handle = register_module_forward_pre_hook(self._before_forward)
         self._undo.callback(self._handle.remove)
-        dynamo.callback_handler.register_start_callback(self._before_compiling)
-        self._undo.callback(self._stop_listening, dynamo.callback_handler)
-        for module, name in _OBJECT_TO_GLOBAL_HOOKS:
-            if original := getattr(owner := sys.modules.get(module), name, None):
-                self._undo.enter_context(patch(owner, name, self._giving_way(original)))
+        self._undo.enter_context(giving_way(self._handle.remove))
 
     def stop(self) -> None:
         undo, self._undo = self._undo, None
@@ -72,20 +63,6 @@ class ForwardWatch:
     def take_calls(self) -> list[Call]:
         calls, self.calls, self._stacks = self.calls, [], 0
         return calls
-
-    def _giving_way(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            self._handle.remove()
-            return original(*args, **kwargs)
-
-        return functools.wraps(original)(never_compiled(wrapper, callees=False))
-
-    def _before_compiling(self, _: object) -> None:
-        self._handle.remove()
-
-    def _stop_listening(self, callbacks: Any) -> None:
-        with contextlib.suppress(ValueError):  # `torch.compiler.reset` has removed it
-            callbacks.remove_start_callback(self._before_compiling)
 
     @never_compiled
     def _before_forward(self, module: Any, args: tuple[Any, ...]) -> None:
@@ -101,12 +78,12 @@ class ForwardWatch:
     def _note(self, module: Any, args: tuple[Any, ...]) -> None:
         if not self.modules.get(module):
             self.modules.set(module, True)
-        if module.training:
+        if is_training(module):
             self.ran_in_training.add(id(module))
-        if self.on_inputs and (tensors := [one for one in args if isinstance(one, torch.Tensor)]):
+        if self.on_inputs and (tensors := [one for one in args if is_a(one, torch.Tensor)]):
             on_inputs, self.on_inputs = self.on_inputs, None
             on_inputs(tensors)
-        if module._parameters:
+        if own_weights(module):
             address, frame = _constant_address(args[0]) if args else None, None
             if address and self.calls and self._stacks < _MAX_STACKS:
                 self._stacks += 1

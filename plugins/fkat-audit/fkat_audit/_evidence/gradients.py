@@ -10,8 +10,10 @@ import attrs
 import torch
 
 from fkat_audit._evidence.inventory import Inventory
-from fkat_audit._evidence.samples import Copies, Sample, Samples, digest, local, version
+from fkat_audit._evidence.samples import Copies, Sample, Samples, digest, version
 from fkat_core import Frame, frames_of, user_frame
+from fkat_torch.models import own_weights
+from fkat_torch.tensors import field, shard
 
 _FOR_EACH_OPTIMIZER = 6
 
@@ -42,10 +44,11 @@ class Sentinels:
 
     def __init__(self, inventory: Inventory) -> None:
         members = defaultdict(list)
-        for name, tensor, module in inventory.all_parameters():
+        for name, tensor, module in inventory.weights:
             optimizer, _ = inventory.groups.get(id(tensor), (None, None))
             # Networks that take turns are often frozen during each other's.
-            is_trained = tensor.requires_grad or tensor.grad is not None
+            with torch._C.DisableTorchFunction():
+                is_trained = field(tensor, "requires_grad") or field(tensor, "grad") is not None
             if is_trained and module is not None and (optimizer is not None or not inventory.optimizers):
                 label = None if optimizer is None else type(optimizer).__name__
                 members[id(optimizer)].append((name, label, weakref.ref(module), name.rpartition(".")[2]))
@@ -60,8 +63,8 @@ class Sentinels:
         with torch._C.DisableTorchFunction():
             for name, optimizer, held, key in self._chosen:
                 tensor = _parameter(held(), key)
-                if tensor is not None and tensor.is_leaf and (gradient := tensor.grad) is not None:
-                    facts.append((name, optimizer, id(local(gradient)), version(gradient)))
+                if tensor is not None and field(tensor, "is_leaf") and (gradient := field(tensor, "grad")) is not None:
+                    facts.append((name, optimizer, id(shard(gradient)), version(gradient)))
                     tensors += [gradient, tensor]
         frame = user_frame(frames_of(sys._getframe())) if facts else None
 
@@ -79,5 +82,4 @@ class Sentinels:
 
 
 def _parameter(module: Any, key: str) -> Any:
-    # TorchScript's mapping has no `get`.
-    return module._parameters[key] if module is not None and key in module._parameters else None
+    return own_weights(module).get(key)

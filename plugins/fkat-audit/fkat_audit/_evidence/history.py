@@ -68,6 +68,8 @@ class Histories:
         """The step and the batch of the latest census."""
         self.cuts: dict[int | None, Frame | None] = {}
         """Modules whose output leaves the graph, each with the line that calls the next layer."""
+        self.are_all = True
+        """The latest census left out no parameter."""
         self._by_key: dict[int, History] = {}
 
     def all(self) -> list[History]:
@@ -81,6 +83,7 @@ class Histories:
                 history = History(parameter, parameter, self.now)
             history.add(parameter, self.now)
             self._by_key[parameter.key] = history
+        self.are_all = census.is_whole
         self._find_cuts(census)
 
     def see_last(self, census: Census) -> None:

@@ -1,94 +1,95 @@
 """The job's modules and optimizers at one moment. It holds them strongly, so it must not outlive the hook's call."""
 
 import functools
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from fkat_audit._evidence.origins import origins
-from fkat_core import Bridge
-
-
-class Entry(NamedTuple):
-    name: str
-    module: Any
-    parent: int | None
-    """Its index among the entries."""
-
-
-class Held(NamedTuple):
-    name: str
-    tensor: Any
-    module: Any
-    """None for a parameter that only an optimizer has."""
+from fkat_core import Bridge, Budget
+from fkat_torch import models
+from fkat_torch.backward import is_trained
+from fkat_torch.models import Submodule, Weight
+from fkat_torch.objects import is_a
 
 
 class Inventory:
     def __init__(self, bridge: Bridge, seen_running: Iterable[Any]) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[Submodule] = []
         """Every module, each after its parent."""
+        self.weights: list[Weight] = []
+        """Frozen ones too, and some more than once. One that only an optimizer has is of no module."""
+        self.is_whole = True
+        """False if the job has more than one look covers. Then nothing may be concluded from what is missing."""
         self._known: set[int] = set()
-        if isinstance(bridge.model, torch.nn.Module):
-            self._add("", bridge.model, None)
-        for module in [*seen_running, *(wrapper for wrapper, _ in origins.wrappers.items())]:
-            self._add(type(module).__name__, module, None)
+        self._add("", bridge.model)
+        for module in seen_running:
+            if self.is_whole:  # or it may be a part of the model that was left out
+                self._add(type(module).__name__, module)
+        for wrapper, _ in origins.wrappers.items():
+            self._add(type(wrapper).__name__, wrapper)
         made = sorted(origins.optimizers.items(), key=lambda item: item[1].serial)
-        optimizers = {id(one): one for one in [*bridge.optimizers, *(one for one, _ in made)]}
-        self.optimizers = [one for one in optimizers.values() if getattr(one, "param_groups", None)]
+        optimizers = {id(optimizer): optimizer for optimizer in [*bridge.optimizers, *(key for key, _ in made)]}
+        self.optimizers = [optimizer for optimizer in optimizers.values() if models.param_groups(optimizer)]
+        for optimizer in self.optimizers:
+            if self.is_whole:
+                self._add_weights_of(optimizer)
 
-    def _add(self, name: str, module: Any, parent: int | None) -> None:
-        if module is not None and id(module) not in self._known:
-            self._known.add(id(module))
-            index = len(self.entries)
-            self.entries.append(Entry(name, module, parent))
-            for key, child in module._modules.items():
-                self._add(f"{name}.{key}" if name else key, child, index)
+    def _add(self, prefix: str, root: Any) -> None:
+        if id(root) in self._known:
+            return
+        found = models.modules_of(root)
+        entries = [
+            entry._replace(name=".".join(filter(None, [prefix, entry.name])))
+            for entry in found
+            if id(entry.module) not in self._known
+        ]
+        weights = models.weights_of(entries)
+        self._known.update(id(entry.module) for entry in entries)
+        self.entries += entries
+        self.weights += models.first_and_last(weights)
+        self.is_whole &= len(found) < models.MOST_MODULES and len(weights) <= Budget.tensors
+        self.is_whole &= len(self.weights) <= 2 * Budget.tensors  # of all models together
+
+    def _add_weights_of(self, optimizer: Any) -> None:
+        tensors = models.optimized_by(optimizer)
+        self.is_whole &= len(tensors) <= Budget.tensors
+        for number, tensor in enumerate(tensors[: Budget.tensors]):
+            self.weights.append(Weight(f"parameter {number} of {type(optimizer).__name__}", tensor, None))
 
     @functools.cached_property
     def groups(self) -> dict[int, tuple[Any, dict[str, Any]]]:
         """The optimizer and its group for each parameter's id. Of several, it is the one that was made last."""
-        serials = {id(one): getattr(origins.optimizers.get(one), "serial", 0) for one in self.optimizers}
-        return {
-            id(tensor): (optimizer, group)
-            for optimizer in sorted(self.optimizers, key=lambda one: serials[id(one)])
-            for group in optimizer.param_groups
-            for tensor in group["params"]
-        }
+        wanted = {id(weight.tensor) for weight in self.weights}
+        found: dict[int, tuple[Any, dict[str, Any]]] = {}
+        for optimizer in sorted(self.optimizers, key=lambda made: getattr(origins.optimizers.get(made), "serial", 0)):
+            for group in models.param_groups(optimizer):
+                found |= dict.fromkeys(wanted.intersection(map(id, group["params"])), (optimizer, group))
+        return found
 
     @functools.cached_property
-    def parameters(self) -> list[Held]:
+    def parameters(self) -> list[Weight]:
         """Each that requires a gradient, once."""
-        found: dict[int, Held] = {}
+        found: dict[int, Weight] = {}
         with torch._C.DisableTorchFunction():
-            for held in self.all_parameters():
-                if held.tensor.requires_grad and held.tensor.is_leaf:
-                    found.setdefault(id(held.tensor), held)
+            for weight in self.weights:
+                if id(weight.tensor) not in found and is_trained(weight.tensor):
+                    found[id(weight.tensor)] = weight
         return list(found.values())
-
-    def all_parameters(self) -> Iterator[Held]:
-        """Frozen ones too, and some more than once."""
-        for name, module, _ in self.entries:
-            for key, tensor in module._parameters.items():
-                if tensor is not None:
-                    yield Held(f"{name}.{key}" if name else key, tensor, module)
-        for optimizer in self.optimizers:
-            tensors = (tensor for group in optimizer.param_groups for tensor in group["params"])
-            for number, tensor in enumerate(tensors):
-                yield Held(f"parameter {number} of {type(optimizer).__name__}", tensor, None)
 
     @functools.cached_property
     def roots(self) -> dict[int, int]:
         """For each module's id, that of its outermost ancestor."""
         roots: dict[int, int] = {}
         for _, module, parent in self.entries:
-            roots[id(module)] = id(module) if parent is None else roots[id(self.entries[parent].module)]
+            roots[id(module)] = id(module) if parent is None else roots[id(parent)]
         return roots
 
     @functools.cached_property
     def wrappers(self) -> list[Any]:
-        return [entry.module for entry in self.entries if isinstance(entry.module, DistributedDataParallel)]
+        return [entry.module for entry in self.entries if is_a(entry.module, DistributedDataParallel)]
 
     @functools.cached_property
     def fsdp_modules(self) -> list[Any]:

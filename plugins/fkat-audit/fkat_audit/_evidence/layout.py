@@ -9,6 +9,7 @@ import torch.distributed as dist
 from fkat_audit._evidence.inventory import Inventory
 from fkat_audit._evidence.origins import origins
 from fkat_core import Frame
+from fkat_torch import models
 
 _MODEL_PARALLEL = ("torch.distributed.pipelining", "megatron.core", "deepspeed")
 
@@ -36,7 +37,11 @@ def read_layout(inventory: Inventory) -> Layout:
         # Ranks with uneven inputs give different numbers to the same step.
         if len(groups) > 1 or any(wrapper._join_config.enable for wrapper in wrappers):
             return Layout("other")
-        named = [(one, name, id(tensor)) for one in wrappers for name, tensor in one.module.named_parameters()]
+        named = [
+            (wrapper, weight.name, id(weight.tensor))
+            for wrapper in wrappers
+            for weight in models.weights_of(models.modules_of(wrapper.module))
+        ]
         return Layout(
             "ddp",
             groups.pop(),
@@ -45,7 +50,7 @@ def read_layout(inventory: Inventory) -> Layout:
             ignored=frozenset(key for wrapper, name, key in named if name in wrapper.parameters_to_ignore),
             frame=getattr(origins.wrappers.get(wrappers[0]), "frame", None),
         )
-    is_split = any(hasattr(held.tensor, "device_mesh") for held in inventory.parameters)
+    is_split = any(hasattr(type(held.tensor), "device_mesh") for held in inventory.parameters)
     if is_split or any(name in sys.modules for name in _MODEL_PARALLEL):
         return Layout("other")
     return Layout("unwrapped", (0, dist.get_world_size()))
@@ -54,7 +59,7 @@ def read_layout(inventory: Inventory) -> Layout:
 def _fsdp_group(module: Any) -> Any:
     if (group := vars(module).get("process_group")) is not None:
         return group
-    for tensor in module.parameters():
+    for tensor in models.parameters_of(module):
         if (mesh := getattr(tensor, "device_mesh", None)) is not None:
             # FSDP's dimension comes first. Context parallelism, whose ranks share a batch, may be folded into it.
             name = (mesh.mesh_dim_names or ("",))[0]

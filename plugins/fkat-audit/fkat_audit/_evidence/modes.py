@@ -6,9 +6,12 @@ from typing import Any
 import attrs
 from torch import nn
 
-from fkat_audit._evidence.inventory import Entry, Inventory
+from fkat_audit._evidence.inventory import Inventory
 from fkat_audit._evidence.origins import Origin, origins
 from fkat_audit._evidence.samples import Copies, Samples
+from fkat_torch import models
+from fkat_torch.models import Submodule
+from fkat_torch.objects import attributes, is_a
 
 # Layers that apply dropout as a function keep its probability under one of these names.
 _PROBABILITIES = ("dropout", "attention_dropout", "dropout_p", "dropout_prob", "drop_prob", "drop_rate")
@@ -36,16 +39,16 @@ def read_eval_parts(
 ) -> None:
     """`in_training` has the ids of the modules that were in train mode at any time."""
     entries = inventory.entries
-    is_eval = [id(entry.module) not in in_training for entry in entries]
-    for index in reversed(range(len(entries))):
-        if not is_eval[index] and (parent := entries[index].parent) is not None:
-            is_eval[parent] = False
-    members: dict[int, list[Entry]] = {}
-    top: dict[int | None, int] = {}
-    for index, entry in enumerate(entries):
-        if is_eval[index]:
-            top[index] = top.get(entry.parent, index)
-            members.setdefault(top[index], []).append(entry)
+    is_eval = {id(entry.module): id(entry.module) not in in_training for entry in entries}
+    for _, module, parent in reversed(entries):
+        if not is_eval[id(module)] and parent is not None:
+            is_eval[id(parent)] = False
+    members: dict[int, list[Submodule]] = {}
+    tops: dict[int, int] = {}
+    for entry in entries:
+        if is_eval[id(entry.module)]:
+            top = tops[id(entry.module)] = tops.get(id(entry.parent), id(entry.module))
+            members.setdefault(top, []).append(entry)
     owners = {id(held.module) for held in inventory.parameters}
     parts, means = [], []
     for group in members.values():
@@ -53,7 +56,7 @@ def read_eval_parts(
             part.origin = _eval_call(group[0].module)
             norms = (entry.module for entry in group if _is_batch_norm(entry.module))
             parts.append(part)
-            means.append(next((norm.running_mean for norm in norms), None))
+            means.append(next((models.own_weights(norm, "_buffers").get("running_mean") for norm in norms), None))
 
     def fill(samples: Samples) -> None:
         for part, sample in zip(parts, samples, strict=True):
@@ -63,12 +66,12 @@ def read_eval_parts(
     copies.read(means, fill)
 
 
-def _describe(group: list[Entry], owners: set[int]) -> EvalPart:
+def _describe(group: list[Submodule], owners: set[int]) -> EvalPart:
     name, top, _ = group[0]
     part = EvalPart(name or type(top).__name__, set(), [], [], set(), None)
     is_trained = False
     for name, module, _ in group:
-        if any(tensor is not None for tensor in module._parameters.values()):
+        if models.own_weights(module):
             is_trained = id(module) in owners
         if _is_batch_norm(module):
             part.batch_norms.append(name)
@@ -83,14 +86,14 @@ def _describe(group: list[Entry], owners: set[int]) -> EvalPart:
 
 
 def _is_batch_norm(module: Any) -> bool:
-    return isinstance(module, nn.modules.batchnorm._BatchNorm) and module.track_running_stats
+    return is_a(module, nn.modules.batchnorm._BatchNorm) and bool(attributes(module).get("track_running_stats"))
 
 
 def has_dropout(module: Any) -> bool:
-    if isinstance(module, nn.RNNBase) and module.num_layers == 1:  # it drops out between layers only
+    if is_a(module, nn.RNNBase) and attributes(module).get("num_layers") == 1:  # it drops out between layers only
         return False
-    names = ("p",) if isinstance(module, nn.modules.dropout._DropoutNd) else _PROBABILITIES
-    return any(type(value := vars(module).get(name)) is float and value > 0 for name in names)
+    names = ("p",) if is_a(module, nn.modules.dropout._DropoutNd) else _PROBABILITIES
+    return any(type(value := attributes(module).get(name)) is float and value > 0 for name in names)
 
 
 def _eval_call(module: Any) -> Origin | None:
@@ -98,6 +101,6 @@ def _eval_call(module: Any) -> Origin | None:
     calls = [
         origin
         for called, origin in origins.evals.items()
-        if not called.training and any(inner is module for inner in nn.Module.modules(called))
+        if not models.is_training(called) and any(inner.module is module for inner in models.modules_of(called))
     ]
     return max(calls, key=lambda origin: origin.serial, default=None)

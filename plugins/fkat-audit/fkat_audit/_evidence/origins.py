@@ -6,19 +6,19 @@ None of the wrapped methods is on a step's path, and the job's objects are refer
 import contextlib
 import functools
 import sys
-import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import attrs
 import torch
-from torch.compiler import is_compiling
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 from fkat_core import Frame, frames_of, user_frame
-from fkat_core.toolkit import never_compiled, patch, reraise_if_from_handler
+from fkat_core.toolkit import reraise_if_from_handler
+from fkat_torch import patching
+from fkat_torch.objects import ByIdentity, attributes, is_a
 
 
 @attrs.frozen
@@ -41,31 +41,17 @@ class Pass:
     """The loader itself may be gone while its iterator is still in use."""
 
 
-class ByIdentity:
-    """A weak mapping, in the order of insertion, that does not rely on its keys' own `__eq__` and `__hash__`."""
-
-    def __init__(self) -> None:
-        self._entries: dict[int, tuple[weakref.ref[Any], Any]] = {}
-
-    def set(self, key: object, value: object) -> None:
-        entries, number = self._entries, id(key)
-        entries[number] = weakref.ref(key, functools.partial(entries.pop, number)), value
-
-    def get(self, key: object) -> Any:
-        return self._entries.get(id(key), (None, None))[1]
-
-    def items(self) -> list[tuple[Any, Any]]:
-        return [(key, value) for held, value in self._entries.copy().values() if (key := held()) is not None]
-
-
 class Origins:
     def __init__(self) -> None:
-        self.optimizers, self.wrappers, self.loaders = ByIdentity(), ByIdentity(), ByIdentity()
-        """These map each optimizer, DDP wrapper, and DataLoader or sampler to its `Origin`."""
-        self.evals = ByIdentity()
+        self.optimizers: ByIdentity[Origin] = ByIdentity()
+        self.wrappers: ByIdentity[Origin] = ByIdentity()
+        """Those of DDP."""
+        self.loaders: ByIdentity[Origin] = ByIdentity()
+        """Samplers too."""
+        self.evals: ByIdentity[Origin] = ByIdentity()
         """The call that last put a module in eval mode."""
-        self.passes = ByIdentity()
-        """Maps each loader's iterator to its `Pass`."""
+        self.passes: ByIdentity[Pass] = ByIdentity()
+        """By each loader's iterator."""
         self.listener: Callable[[str, Any, Frame | None], None] | None = None
         """Hears of each `optimizer`, `eval` and `pass`, with its object and line."""
         self._serial = 0
@@ -89,7 +75,8 @@ class Origins:
         ):
             if owner and name in vars(owner) and (owner, name) not in self._wrapped:
                 self._wrapped.add((owner, name))
-                self._undo.enter_context(patch(owner, name, _noted(getattr(owner, name), note)))
+                noted = functools.partial(_take_note, note)
+                self._undo.enter_context(patching.wrap(owner, name, _call_began, noted, is_traced=name == "eval"))
 
     def remove(self) -> None:
         self.listener = None
@@ -146,32 +133,19 @@ class Origins:
 def _constructs(frame: FrameType, made: object) -> bool:
     constructors = (vars(cls).get("__init__") for cls in type(made).__mro__)
     is_own = any(getattr(one, "__code__", None) is frame.f_code for one in constructors)
-    return is_own and not isinstance(made, torch.nn.Module)
+    return is_own and not is_a(made, torch.nn.Module)
 
 
-def _noted(original: Callable[..., Any], note: Callable[..., None]) -> Callable[..., Any]:
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
-            return original(self, *args, **kwargs)
-        was_training = self.__dict__.get("training", False)
-        try:
-            result = original(self, *args, **kwargs)
-        except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # leave this frame out
-            raise
-        _take_note(note, self, was_training, result)
-        return result
-
-    return functools.wraps(original)(never_compiled(wrapper, callees=False))
+def _call_began(args: patching.Args, kwargs: patching.Kwargs) -> tuple[Any, bool] | None:
+    """The object whose method it is, and whether that is a module in train mode."""
+    return (args[0], attributes(args[0]).get("training", False)) if args else None
 
 
-@never_compiled
-def _take_note(note: Callable[..., None], *arguments: Any) -> None:
+def _take_note(note: Callable[..., None], call: tuple[Any, bool], outcome: object) -> None:
+    if patching.has_raised(outcome):
+        return
     try:
-        caller = sys._getframe(2)
-        while caller.f_back and caller.f_globals.get("__name__", "").startswith("fkat_"):
-            caller = caller.f_back  # other plugins wrap some of the same methods
-        note(*arguments, caller)
+        note(*call, outcome, patching.caller())
     except Exception as error:  # this is the job's own call, and all that is lost is a finding's line
         reraise_if_from_handler(error)
 

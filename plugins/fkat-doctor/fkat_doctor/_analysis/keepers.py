@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from fkat_core import Frame
 from fkat_doctor._evidence.collector import Evidence
-from fkat_doctor._evidence.holders import Census, Contents, Path
+from fkat_doctor._evidence.holders import Census, Contents
+from fkat_torch.objects import Path, expression
 
 _LEAST_SHARE = 0.3  # of the growth, that a container must account for
 _STEPS_OF_GRAPH = 2.5  # that a tensor's graph must span
@@ -20,7 +21,7 @@ class Keeper(NamedTuple):
 
     @property
     def name(self) -> str:
-        return "".join(part if part.startswith("[") else f".{part}" for part in self.path)[1:]
+        return expression(self.path)
 
     @property
     def steps(self) -> int:

@@ -142,7 +142,7 @@ class HostLeak(Check):
         if is_solved or step < self._ask_again_after or self._requests >= _MOST_WINDOWS:
             return
         steps = min(max(math.ceil(_WINDOW_GROWTH / growth.per_step), _SHORTEST_WINDOW), _LONGEST_WINDOW)
-        if (not self._requests or budget.allows) and self.evidence.allocations.request_window(steps):
+        if (not self._requests or budget.has_time) and self.evidence.allocations.request_window(steps):
             if self._requests:
                 budget.spend(steps * growth.seconds / growth.steps)  # tracking may double a step
             self._requests, self._requested_at = self._requests + 1, min(step, self._requested_at)

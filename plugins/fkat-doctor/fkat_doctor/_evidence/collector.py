@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from fkat_core import Run, Stage, Step, StepTable
 from fkat_doctor._evidence.allocations import Allocations
-from fkat_doctor._evidence.budget import Budget
 from fkat_doctor._evidence.cuda_memory import CudaMemory
 from fkat_doctor._evidence.device import Device
 from fkat_doctor._evidence.holders import Holders
@@ -50,7 +49,7 @@ class Evidence:
         self.device = device
         self.workers = workers
         self.min_pause = min_pause
-        self.budget = Budget(budget)
+        self.budget = run.budget.account("doctor", share=budget)
         self.time_use = TimeUse(whole_run)
         self.user_code = UserCode()
         self.machine = Machine(run)

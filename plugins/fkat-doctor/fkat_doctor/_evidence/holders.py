@@ -3,13 +3,12 @@
 It runs on the training thread between two batches, runs none of the job's code, and keeps no reference.
 """
 
-import inspect
 import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from types import FrameType, FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from fkat_core import Run
@@ -17,19 +16,19 @@ from fkat_core.toolkit import reraise_if_from_handler
 from fkat_doctor._evidence.growth import MB
 from fkat_doctor._evidence.statistics import quantile
 from fkat_doctor._evidence.user_code import own_frames, own_modules
+from fkat_torch.objects import Member, Path, attributes, container_of, is_a, members, reachable
+from fkat_torch.variables import globals_of, variables_of
 
-_MOST_OBJECTS, _DEEPEST = 20_000, 7
+_DEEPEST = 7
+_MOST_ATTRIBUTES = 512
 _LONGEST_ENTERED = 32  # a longer container is measured by its newest items, and not looked into
 _ITEMS_MEASURED, _PARTS_MEASURED = 5, 8  # of a container, and of each of those items
 _LONGEST_GRAPH_WALK = 1000  # torch frees the nodes that Python has seen recursively
 _CENSUSES_KEPT = 8
 _WORTH_A_CENSUS = 6 * MB
 _FEWEST_STEPS_BETWEEN = 3
-_CONTAINERS = (list, dict, deque, set, tuple)
 _PLAIN = frozenset([int, float, bool, str, bytes, bytearray, type(None)])
-_NOT_ENTERED = (type, ModuleType, FunctionType, FrameType, Run)
-
-Path = tuple[str, ...]
+_NOT_ENTERED = (FunctionType, MethodType, set, frozenset, Run)
 
 
 class Contents(NamedTuple):
@@ -89,71 +88,47 @@ class Holders:
     def _roots(self) -> Iterator[tuple[str, object]]:
         frames = list(own_frames(sys._getframe(1)))
         for frame in frames:
-            yield from _variables(frame)
+            yield from variables_of(frame).items()
         for table in [*(frame.f_globals for frame in frames), *own_modules()]:
-            yield from [(name, value) for name, value in list(table.items()) if not name.startswith("__")]
+            yield from globals_of(table).items()
         for value in (self._run.bridge.model, self._run.bridge.trainer):
             yield type(value).__name__, value
 
 
-def _variables(frame: FrameType) -> list[tuple[str, object]]:
-    """Before Python 3.13 they come in the dict that `locals()` returns, which would keep their values alive."""
-    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED or {"locals", "vars"} & set(frame.f_code.co_names):
-        return []
-    if sys.gettrace() or sys.getprofile():  # which write that dict back to the variables
-        return []
-    found = list((table := frame.f_locals).items())
-    if type(table) is dict:
-        table.clear()
-    return found
-
-
 def _count(roots: Iterable[tuple[str, object]]) -> dict[Path, Contents]:
     found: dict[Path, Contents] = {}
-    queue = deque[tuple[Path, object]](((name,), value) for name, value in roots)
-    seen: set[int] = set()
-    while queue and len(seen) < _MOST_OBJECTS:
-        path, value = queue.popleft()
-        if type(value) in _PLAIN or id(value) in seen:
-            continue
-        seen.add(id(value))
+    for path, value in reachable((((name,), value) for name, value in roots), _members):
         try:
-            contents = _measure(value)
-            if contents and (contents.length > 1 or contents.keeps_graph):
-                found.setdefault(path, contents)
-            if len(path) < _DEEPEST:
-                queue.extend(((*path, name), member) for name, member in _members(value))
+            contents = None if type(value) in _PLAIN else _measure(value)
         except Exception as error:  # such as a tensor with no storage
             reraise_if_from_handler(error)
+            continue
+        if contents and (contents.length > 1 or contents.keeps_graph):
+            found.setdefault(path, contents)
     return found
 
 
-def _container(value: object) -> Any:
-    return next((kind for kind in _CONTAINERS if issubclass(type(value), kind)), None)
+def _members(path: Path, value: Any) -> list[Member]:
+    """Those that can be named, and may hold something."""
+    if len(path) >= _DEEPEST or is_a(value, _NOT_ENTERED) or _length(value) > _LONGEST_ENTERED:
+        return []
+    found = dict(members(value, _MOST_ATTRIBUTES))
+    if "_modules" in found and "_parameters" in found:  # a torch.nn.Module, whose parts go by their own names
+        del found["_parameters"]
+        for table in (found.pop("_buffers", None), found.pop("_modules")):
+            found = dict(islice(table.items(), _MOST_ATTRIBUTES) if type(table) is dict else ()) | found
+    named = ((name, member) for name, member in found.items() if name not in ("", "[...]"))
+    return [(name, member) for name, member in named if type(member) not in _PLAIN and not _is_empty(member)]
 
 
-def _attributes(value: object) -> dict[str, Any]:
-    if type(value).__dictoffset__ == 0 or issubclass(type(value), _NOT_ENTERED):
-        return {}
-    table: dict[str, Any] = object.__getattribute__(value, "__dict__")
-    return table
+def _length(value: object) -> int:
+    """Of a built-in container, and 0 of anything else."""
+    container = container_of(value)
+    return 0 if container is None else int(container.__len__(value))
 
 
-def _members(value: Any) -> list[tuple[str, object]]:
-    if kind := _container(value):
-        if kind is set or kind.__len__(value) > _LONGEST_ENTERED:
-            return []
-        pairs = list(dict.items(value) if kind is dict else enumerate(kind.__iter__(value)))
-        return [(f"[{key!r}]", member) for key, member in pairs if type(key) in (str, int)]
-    table = dict(_attributes(value))
-    if type(modules := table.get("_modules")) is dict:  # a torch.nn.Module, most of whose own tables are empty
-        table = {**modules, **table.get("_buffers", {}), **table}
-        del table["_modules"], table["_parameters"]
-    return [(name, member) for name, member in table.items() if not (_container(member) and _is_empty(member))]
-
-
-def _is_empty(container: object) -> bool:
-    return not _container(container).__len__(container)
+def _is_empty(value: object) -> bool:
+    return container_of(value) is not None and not _length(value)
 
 
 def _measure(value: Any, depth: int = 0, storages: set[int] | None = None) -> Contents | None:
@@ -164,8 +139,9 @@ def _measure(value: Any, depth: int = 0, storages: set[int] | None = None) -> Co
         return _measure_tensor(value, storages, walks_graph=not depth)
     if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
         return Contents(value.size, value.nbytes)
-    if not (container := _container(value)):
-        return _measure(_attributes(value), depth, storages) if 0 < depth < 3 else None
+    if not (container := container_of(value)):
+        is_measured = 0 < depth < 3 and not is_a(value, (type, ModuleType, *_NOT_ENTERED))
+        return _measure(dict(attributes(value)), depth, storages) if is_measured else None
     length = container.__len__(value)
     order = getattr(container, "__reversed__", container.__iter__)
     newest = reversed(dict.values(value)) if container is dict else order(value)
@@ -181,7 +157,7 @@ def _measure(value: Any, depth: int = 0, storages: set[int] | None = None) -> Co
         length * typical(on_device),
         any(part.keeps_graph for part in parts),
         any(part.is_shared for part in parts),
-        container is deque and value.maxlen is not None,
+        container is deque and deque.maxlen.__get__(value) is not None,
         has_tensors=any(part.is_tensor or part.has_tensors for part in parts),
         has_objects=has_objects,
     )

@@ -13,8 +13,8 @@ from fkat_doctor._evidence.samples import Sample
 from fkat_doctor._evidence.stacks import ROUTINE
 from fkat_doctor._evidence.steps import OWN_PHASES, Steps, TypicalSteps
 from fkat_doctor._evidence.workers import Workers
+from fkat_torch.ranks import Posts
 
-_KEY = "doctor"
 _LINES_POSTED, _STEPS_POSTED = 12, 100
 _RANKS_THAT_POST_STEPS = 32
 _FEWEST_SAMPLES = 15
@@ -47,6 +47,7 @@ class Ranks:
         self.profiles: dict[int, RankProfile] = {}
         """The latest of each rank. Only rank 0 has any."""
         self._run = run
+        self._posts = Posts(run, "doctor")
         self._workers = workers
         self._contention = contention
         self._device = device
@@ -81,9 +82,9 @@ class Ranks:
             "batches": typical.means["batches"],
             "waits_at": _waits_at(typical),
         }
-        self._run.post(_KEY, profile)
+        self._posts.post(profile)
         if self._run.rank == 0:
-            self.profiles |= self._run.collect(_KEY)  # the store may be gone by the end
+            self.profiles = self._posts.collect()
 
     def _posts_steps(self) -> bool:
         """Rank 0 goes through them all. On a GPU, the host's times say nothing about who waits for whom."""

@@ -5,10 +5,9 @@ import threading
 import time
 from types import FrameType
 
-from fkat_core import Activity, Run, current_frames
+from fkat_core import Account, Activity, Run, current_frames
 from fkat_core.toolkit import own_threads
 from fkat_doctor._evidence import worker_sampler
-from fkat_doctor._evidence.budget import Budget
 from fkat_doctor._evidence.contention import Contention
 from fkat_doctor._evidence.device import Device, DeviceState
 from fkat_doctor._evidence.garbage_collection import FullCollections
@@ -20,6 +19,7 @@ from fkat_doctor._evidence.suspensions import Suspensions
 from fkat_doctor._evidence.switch_interval import switch_interval
 from fkat_doctor._evidence.time_use import TimeUse
 from fkat_doctor._evidence.workers import Workers
+from fkat_torch.objects import attributes
 
 _IDLEST, _SETTLED, _SPARSE, _WATCHFUL, _DENSE = 1.0, 0.12, 0.06, 0.012, 0.005
 _SETTLES_AFTER, _STEADY_AFTER = 4.0, 30.0
@@ -31,7 +31,7 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 class Sampler:
-    def __init__(self, run: Run, budget: Budget, workers: Workers, time_use: TimeUse, device: Device) -> None:
+    def __init__(self, run: Run, budget: Account, workers: Workers, time_use: TimeUse, device: Device) -> None:
         self.samples = Samples()
         self.memory_peaks = MemoryPeaks()
         self.suspensions = Suspensions()
@@ -67,7 +67,7 @@ class Sampler:
         """Look closely for a moment. While a topic keeps coming up, the rests between its captures double."""
         now = time.time()
         end, rest = self._captures.get(topic, (-math.inf, _FIRST_REST / 2))
-        if now > end + rest and self._budget.allows:
+        if now > end + rest and self._budget.has_time:
             self._captures = self._captures | {topic: (now + _CAPTURE_SECONDS, min(2 * rest, 600.0))}
             self._timer.trigger()
 
@@ -137,7 +137,7 @@ class Sampler:
         switch_interval.shorten(bool(topics))
         if topics:
             return _DENSE
-        if 0 < late < 1 and self._budget.allows:  # a longer pause gets enough samples as it is
+        if 0 < late < 1 and self._budget.has_time:  # a longer pause gets enough samples as it is
             return _WATCHFUL
         if self._baseline and training and not activity.profiled and activity.step > 1:
             self._baseline -= 1
@@ -157,8 +157,7 @@ class Sampler:
     def _in_context(self, site: CallSite, activity: Activity) -> CallSite:
         if site.doing == "peers" and self._run.world_size == 1:
             site = site._replace(doing="work")
-        # The flag is read from the instance's table, so that none of the model's code runs.
-        flags = getattr(self._run.bridge.model, "__dict__", {})
+        flags = attributes(self._run.bridge.model)
         training = flags.get("training")
         self.has_seen_ddp |= "require_backward_grad_sync" in flags
         self.has_seen_no_sync |= flags.get("require_backward_grad_sync") is False

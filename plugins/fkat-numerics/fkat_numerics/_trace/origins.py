@@ -17,8 +17,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from fkat_core import Phase
 from fkat_numerics._records import Origin
-from fkat_numerics._tensors import local, local_floats, value_range
+from fkat_numerics._tensors import local_floats, value_range
 from fkat_numerics._trace.sites import Sites
+from fkat_torch.backward import in_backward
+from fkat_torch.tensors import local
 
 _ALLOCATORS = ("empty", "new_empty", "resize")
 _OVERWRITERS = frozenset(["copy_", "fill_", "zero_", "normal_", "uniform_", "_foreach_copy_", "_foreach_zero_", "set_"])
@@ -129,7 +131,7 @@ class Origins:
 
     def _new(self, operator: Any, how: Any, value: float, inputs: Sequence[Input] = ()) -> Origin:
         call = self.sites.current(operator)
-        phase = "backward" if torch._C._current_graph_task_id() != -1 else self._phase()
+        phase = "backward" if in_backward() else self._phase()
         described = tuple(map(_describe, inputs if len(inputs) <= 3 else ()))
         return Origin(how, call.operation, call.site, phase, value, self._order, call.is_derivative, described)
 

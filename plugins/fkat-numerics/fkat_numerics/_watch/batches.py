@@ -1,8 +1,6 @@
 """What is odd about a batch, next to the healthy ones that were sampled before it."""
 
-import dataclasses
 import math
-import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -11,10 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fkat_core import Budget
 from fkat_numerics._records import Oddity
-from fkat_numerics._tensors import local
+from fkat_torch.batches import contents, is_array
+from fkat_torch.objects import is_a
+from fkat_torch.tensors import bounded, field, footprint, local
 
-_MAX_TENSORS, _MAX_DEPTH, _MAX_ROWS = 32, 4, 4096
+_MAX_TENSORS = 32
+_MAX_ROWS = 4096
+_MOST_ROWS_READ = 65_536  # as each takes several numbers of our own
 _IGNORED_LABEL = -100
 _HUGE_FACTOR, _HUGE_ALONE = 30, 1e4
 
@@ -32,9 +35,16 @@ class Profile(NamedTuple):
     magnitudes: dict[str, float]
 
 
-def tensors_of(batch: Any) -> dict[str, Tensor]:
-    """By the expression that gives each, such as `batch["labels"]`."""
-    return dict(islice(_walk(batch, "batch", _MAX_DEPTH), _MAX_TENSORS))
+def tensors_of(batch: Any, most_bytes: int) -> dict[str, Tensor]:
+    """Views of so many bytes in all, by the expression that gives each, such as `batch["labels"]`."""
+    dense = ((key, _dense(value)) for key, value in contents(batch))
+    tensors = dict(islice(((key, tensor) for key, tensor in dense if tensor is not None), _MAX_TENSORS))
+    smallest_first = sorted(tensors, key=lambda key: footprint(tensors[key]))
+    for done, key in enumerate(smallest_first):
+        tensor = tensors[key][:_MOST_ROWS_READ] if tensors[key].dim() else tensors[key]
+        tensors[key] = bounded(tensor, most_bytes // (len(tensors) - done))
+        most_bytes -= footprint(tensors[key])
+    return tensors
 
 
 def profile(tensors: Mapping[str, Tensor]) -> Profile:
@@ -42,9 +52,11 @@ def profile(tensors: Mapping[str, Tensor]) -> Profile:
     found = Profile([], {})
     first_with: dict[tuple[Any, ...], tuple[str, int]] = {}
     for key, tensor in tensors.items():
-        rows = tensor.reshape(len(tensor) if tensor.dim() else 1, -1)
+        rows = _as_rows(tensor)
+        within_a_row = tuple(range(1, rows.dim()))
         try:
-            lows, highs = rows.amin(1), rows.amax(1)
+            lows = rows.amin(within_a_row)
+            highs = rows.amax(within_a_row)
         except RuntimeError:  # torch cannot compare this type
             continue
         if tensor.dim() and len(rows) == 1:
@@ -93,33 +105,24 @@ class UsualBatches:
         return tuple(sorted(dict.fromkeys(found), key=lambda oddity: not oddity.is_non_finite))
 
 
-def _walk(value: Any, path: str, depth: int) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        if not value.numel():
-            return
-        if value.layout is torch.strided and (dense := local(value)) is not None:
-            yield path, dense
-    elif type(value) is getattr(sys.modules.get("numpy"), "ndarray", None):
-        if value.dtype.kind in "fib" and value.dtype.isnative and value.itemsize <= 8 and value.flags.c_contiguous:
-            with warnings.catch_warnings(action="ignore"):  # that it is read-only
-                tensor = torch.from_numpy(value)
-            yield from _walk(tensor, path, depth)
-    elif depth:
-        for step, item in islice(_items(value), _MAX_TENSORS):
-            yield from _walk(item, path + step, depth - 1)
+def _dense(value: Any) -> Tensor | None:
+    if is_a(value, Tensor):
+        return local(value) if field(value, "layout") is torch.strided else None
+    if not is_array(value) or value.dtype.kind not in "fib":
+        return None
+    if not (value.dtype.isnative and value.itemsize <= 8 and value.flags.c_contiguous):
+        return None
+    with warnings.catch_warnings(action="ignore"):  # that it is read-only
+        return local(torch.from_numpy(value))
 
 
-def _items(value: Any) -> Iterator[tuple[str, Any]]:
-    """Of containers whose reading runs none of the job's code."""
-    if isinstance(value, Mapping) and isinstance(data := getattr(value, "data", value), dict):  # a UserDict too
-        return ((f'["{key}"]' if isinstance(key, str) else f"[{key}]", item) for key, item in dict.items(data))
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return ((f".{name}", item) for name, item in zip(value._fields, value, strict=False))
-    if isinstance(value, list | tuple):
-        return ((f"[{index}]", item) for index, item in enumerate(value))
-    if dataclasses.is_dataclass(value):
-        return ((f".{name}", item) for name, item in getattr(value, "__dict__", {}).items())
-    return iter(())
+def _as_rows(tensor: Tensor) -> Tensor:
+    """A view with at least two dimensions. Flattening the rows would copy a tensor that is not contiguous."""
+    return tensor if tensor.dim() > 1 else torch.atleast_1d(tensor).unsqueeze(1)
+
+
+def _width(rows: Tensor) -> int:
+    return rows.numel() // len(rows)
 
 
 def _where(marked: Tensor) -> str | None:
@@ -133,13 +136,13 @@ def _where(marked: Tensor) -> str | None:
 
 
 def _float_traits(key: str, rows: Tensor, lows: Tensor, highs: Tensor, magnitudes: dict[str, float]) -> Iterator[Trait]:
-    largest, is_wide = torch.maximum(-lows, highs), rows.shape[1] > 1
+    largest, is_wide = torch.maximum(-lows, highs), _width(rows) > 1
     magnitudes[key] = largest.nan_to_num(0, 0, 0).amax().item()
     if not largest.isfinite().all():
         for kind, marked in (("NaN", highs.isnan()), ("inf", highs == math.inf), ("-inf", lows == -math.inf)):
             if where := _where(marked):
                 yield Trait(key, kind, f"{key} holds {kind} in {where}", kind == "-inf")
-        if highs.isnan().all() and all(row.isnan().all() for row in rows[:_MAX_ROWS]):
+        if highs.isnan().all() and bounded(rows, Budget.bytes).isnan().all():
             yield Trait(key, "all NaN", f"{key} is nothing but NaN")
         if is_wide and (where := _where(highs == -math.inf)):
             yield Trait(key, "masked", f"{key} is all -inf in {where}")
@@ -164,7 +167,7 @@ def _label_traits(key: str, rows: Tensor, lows: Tensor, highs: Tensor) -> Iterat
         yield Trait(key, "empty", f"the mask {key} is empty")
     elif low == high and rows.numel() > 1:
         yield Trait(key, f"all {low}", f"{key} is all {bool(low) if rows.dtype is torch.bool else low}", True)
-    elif rows.shape[1] > 1:
+    elif _width(rows) > 1:
         if where := _where(highs == _IGNORED_LABEL):
             yield Trait(key, "ignored row", f"all labels in {where} of {key} are ignored ({_IGNORED_LABEL})")
         if where := _where((lows == 0) & (highs == 0)):
@@ -184,13 +187,16 @@ def _duplicates(
     first_with: dict[tuple[Any, ...], tuple[str, int]],
 ) -> Iterator[Trait]:
     """Rows that agree in a few numbers are compared in full, within a tensor and across those of one shape."""
-    if rows.shape[1] < 2 or len(rows) > _MAX_ROWS:
+    if _width(rows) < 2 or len(rows) > _MAX_ROWS:
         return
-    marks = torch.stack([lows, highs, rows[:, 0], rows[:, rows.shape[1] // 2], rows[:, -1]], 1).tolist()
+    row_shape = rows.shape[1:]
+    places = [[0] * len(row_shape), [size // 2 for size in row_shape], [-1] * len(row_shape)]
+    corners: list[Any] = [(slice(None), *place) for place in places]
+    marks = torch.stack([lows, highs, *(rows[corner] for corner in corners)], 1).tolist()
     for index, mark in enumerate(marks):
         if not mark[0] < mark[1]:  # constant or NaN, which is said already
             continue
-        other, row = first_with.setdefault((rows.shape[1], rows.dtype, rows.device, *mark), (key, index))
-        if (other, row) != (key, index) and torch.equal(tensors[other][row].reshape(-1), rows[index]):
+        other, row = first_with.setdefault((row_shape, rows.dtype, rows.device, *mark), (key, index))
+        if (other, row) != (key, index) and torch.equal(tensors[other][row], rows[index]):
             same = f"rows {row} and {index} of {key}" if other == key else f"{other}[{row}] and {key}[{index}]"
             yield Trait(key, f"same as {other}", f"{same} are duplicates")

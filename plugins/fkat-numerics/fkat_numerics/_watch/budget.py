@@ -3,7 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fkat_numerics._tensors import SMALL, local
+from torch import Tensor
+
+from fkat_core import Budget
+from fkat_numerics._tensors import SMALL, gradient_of
+from fkat_torch.tensors import PLAIN, field, local, shard
 
 # Costs are estimated and not timed, as a device's could only be timed by waiting for it.
 _FREE_SECONDS = 100e-6
@@ -14,10 +18,10 @@ _MAX_SAMPLED = 4
 
 
 def seconds_to_read(tensor: Any) -> float:
-    tensor = getattr(tensor, "_local_tensor", tensor)
-    count: int = tensor.numel()
-    size: int = count * tensor.element_size()
-    if not tensor.is_cpu:
+    tensor = shard(tensor)
+    count = Tensor.numel(tensor)
+    size = count * Tensor.element_size(tensor)
+    if not field(tensor, "is_cpu"):
         return _SECONDS_A_TENSOR + size / _DEVICE_BYTES_A_SECOND
     return (_SECONDS_A_TENSOR if count > SMALL else _SECONDS_A_SMALL_TENSOR) + size / _HOST_BYTES_A_SECOND
 
@@ -28,7 +32,9 @@ def allowance(batch_seconds: float, share: float) -> float:
 
 def sentinels(trained: Mapping[str, Any], seconds: float) -> list[Any]:
     """For batches too short to pay for a plan: the first biases and norms, which most bad gradients reach."""
-    vectors = [one for one in trained.values() if one.dim() == 1 and one.numel() <= _LONGEST_SENTINEL]
+    vectors = [
+        one for one in trained.values() if type(one) in PLAIN and one.dim() == 1 and one.numel() <= _LONGEST_SENTINEL
+    ]
     return vectors[: max(int(seconds / _SECONDS_A_SENTINEL), 1)] if seconds < _FREE_SECONDS else []
 
 
@@ -41,6 +47,8 @@ class Plan:
 
     def __init__(self, trained: Mapping[str, Any], seconds: float) -> None:
         costs = {name: 2 * seconds_to_read(parameter) for name, parameter in trained.items()}
+        self.has_large_weights = sum(costs.values()) > 2 * Budget.bytes / _HOST_BYTES_A_SECOND
+        """They may come to more bytes than one look reads."""
         self.always = dict(trained)
         self.in_turn: list[tuple[str, Any, float]] = []
         self._sampled: dict[str, Any] = {}
@@ -63,8 +71,8 @@ class Plan:
         """One column of the gradients of the first large modules that have no small parameter, such as embeddings."""
         found = {}
         for name, parameter in self._sampled.items():
-            if (gradient := local(parameter.grad)) is not None:
-                found[name] = gradient[:, 0].contiguous() if gradient.dim() > 1 else gradient[:SMALL]
+            if (gradient := local(gradient_of(parameter))) is not None:
+                found[name] = gradient[:, 0] if gradient.dim() > 1 else gradient[:SMALL]
         return found
 
     def carry_on_from(self, earlier: "Plan") -> None:

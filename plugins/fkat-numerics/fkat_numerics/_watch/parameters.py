@@ -2,16 +2,22 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from fkat_core import Bridge
+from fkat_core import Bridge, Budget
+from fkat_torch import models
+from fkat_torch.backward import is_trained
+from fkat_torch.objects import is_a
+from fkat_torch.tensors import field
+from fkat_torch.variables import globals_of
 
 _WRAPPERS = ("_orig_mod.", "_forward_module.", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module.")
 _MAX_GROUPS = 4
+_MAX_NAMED_MODELS = 16
 
 
 class Parameters:
@@ -21,64 +27,73 @@ class Parameters:
         self.trained: dict[str, Any] = {}
         self.firsts: list[Any] = []
         """The first of each optimizer's, whose gradient tends to come last."""
+        self.are_all = True
+        """False if there are more than one look covers."""
         self._on_release = on_release
         self._owners: list[weakref.ref[Any]] = []
 
     def refresh(self, bridge: Bridge) -> bool:
         """True if they have changed."""
-        model, optimizers = _as_module(bridge.model), [one for one in bridge.optimizers if hasattr(one, "param_groups")]
+        model = bridge.model
+        optimizers = [optimizer for optimizer in bridge.optimizers if models.param_groups(optimizer)]
         # Gradients that are in no optimizer are never cleared, so a loss scaler's overflow would stay in them.
-        groups = [[p for group in one.param_groups for p in group["params"]] for one in optimizers]
+        groups = [models.optimized_by(optimizer) for optimizer in optimizers]
         if not groups:  # the job updates them by hand
-            groups = [[] if model is None else list(model.parameters()), list(_globals(torch.Tensor).values())]
-        groups = [trained for group in groups if (trained := list(filter(_is_trained, group)))]
-        found = {id(parameter): parameter for group in groups for parameter in group}
-        owners = optimizers or ([] if model is None else [model])
+            groups = [[tensor for _, tensor in _named(model)], list(_globals(torch.Tensor).values())]
+        candidates: list[Any] = []
+        for group in groups:
+            candidates += group
+        self.are_all = len(candidates) <= Budget.tensors
+        found = {id(tensor): tensor for tensor in models.first_and_last(candidates) if is_trained(tensor)}
+        owners = optimizers or ([model] if is_a(model, nn.Module) else [])
         self._owners = [weakref.ref(owner, self.release) for owner in owners]
         if list(found) == list(map(id, self.trained.values())):
             return False
         names = _names(model, found)
-        self.trained = {names.get(key, f"parameter {n}"): one for n, (key, one) in enumerate(found.items(), 1)}
-        self.firsts = [group[0] for group in groups[:_MAX_GROUPS]]
+        self.trained = {names.get(key, f"parameter {number}"): found[key] for number, key in enumerate(found, 1)}
+        firsts = [next(filter(is_trained, group[: Budget.tensors]), None) for group in groups[:_MAX_GROUPS]]
+        self.firsts = [tensor for tensor in firsts if tensor is not None]
         return True
 
     def release(self, _: object = None) -> None:
-        self.trained, self.firsts, self._owners = {}, [], []
+        self.trained = {}
+        self.firsts = []
+        self._owners = []
         self._on_release()
 
-    def frozen(self, bridge: Bridge) -> Iterator[tuple[str, Any]]:
-        if (model := _as_module(bridge.model)) is not None:
-            yield from ((_plain(name), one) for name, one in model.named_parameters() if not one.requires_grad)
+    def frozen(self, bridge: Bridge) -> list[tuple[str, Any]]:
+        frozen = [(name, tensor) for name, tensor in _named(bridge.model) if not field(tensor, "requires_grad")]
+        return models.first_and_last(frozen)
 
-    def statistics(self, bridge: Bridge) -> Iterator[tuple[str, Any]]:
+    def statistics(self, bridge: Bridge) -> list[tuple[str, Any]]:
         """A forward pass updates these, even if the job then skips the batch."""
-        if (model := _as_module(bridge.model)) is not None:
-            buffers = model.named_buffers()
-            yield from ((_plain(name), one) for name, one in buffers if name.endswith(("running_mean", "running_var")))
+        buffers = _named(bridge.model, "_buffers")
+        return [(name, tensor) for name, tensor in buffers if name.endswith(("running_mean", "running_var"))]
 
 
-def _as_module(model: Any) -> nn.Module | None:
-    return model if isinstance(model, nn.Module) else None
-
-
-def _is_trained(tensor: Any) -> bool:
-    return bool(tensor.requires_grad and tensor.is_leaf and not nn.parameter.is_lazy(tensor))
+def _named(model: Any, table: str = "_parameters") -> list[tuple[str, Any]]:
+    """Each tensor once, under its first name."""
+    found: dict[int, tuple[str, Any]] = {}
+    for name, tensor, _ in models.weights_of(models.modules_of(model), table):
+        found.setdefault(id(tensor), (_plain(name), tensor))
+    return list(found.values())
 
 
 def _globals(kind: type) -> dict[str, Any]:
-    return {name: one for name, one in list(vars(sys.modules["__main__"]).items()) if issubclass(type(one), kind)}
+    return {name: value for name, value in globals_of(vars(sys.modules["__main__"])).items() if is_a(value, kind)}
 
 
-def _names(model: nn.Module | None, wanted: dict[int, Any]) -> dict[int, str]:
+def _names(model: Any, wanted: dict[int, Any]) -> dict[int, str]:
     """As the model has them. A script with several models has a variable for each, whose name then leads."""
-    own = {} if model is None else {id(one): _plain(name) for name, one in model.named_parameters()}
+    own = {id(tensor): name for name, tensor in _named(model)}
     if own.keys() >= wanted.keys():
         return own
-    named = {id(one): name for name, one in _globals(torch.Tensor).items()}
-    modules = [(variable, list(module.named_parameters())) for variable, module in _globals(nn.Module).items()]
-    for variable, parameters in sorted(modules, key=lambda module: len(module[1])):  # the outermost has the last word
-        named |= {id(one): f"{variable}.{_plain(name)}" for name, one in parameters}
-    return own | named
+    names = {id(tensor): name for name, tensor in _globals(torch.Tensor).items()}
+    variables = list(_globals(nn.Module).items())[:_MAX_NAMED_MODELS]
+    owners = [(variable, _named(module)) for variable, module in variables]
+    for variable, parameters in sorted(owners, key=lambda owner: len(owner[1])):  # the outermost has the last word
+        names |= {id(tensor): f"{variable}.{name}" for name, tensor in parameters}
+    return own | names
 
 
 def _plain(name: str) -> str:

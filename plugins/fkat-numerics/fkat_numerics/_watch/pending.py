@@ -5,9 +5,11 @@ from typing import Any
 
 import attrs
 
+from fkat_core import Budget
 from fkat_numerics._records import Origin, Reading
 from fkat_numerics._tensors import Magnitudes, local_floats
 from fkat_numerics._watch.batches import Profile, profile_of_magnitudes
+from fkat_torch.tensors import bounded
 
 
 @attrs.frozen
@@ -40,11 +42,11 @@ class Pending:
     _loss: Magnitudes | float | None = attrs.field(init=False, default=None)
 
     def add_loss(self, loss: Any) -> None:
-        if isinstance(loss, float):
+        if type(loss) is float:
             self._loss = loss
         elif (tensor := local_floats(loss)) is not None:
             is_number = tensor.is_cpu and tensor.numel() == 1
-            self._loss = tensor.item() if is_number else Magnitudes([("loss", tensor)])
+            self._loss = tensor.item() if is_number else Magnitudes([("loss", bounded(tensor, Budget.bytes))])
 
     def has_arrived(self, wait: bool) -> bool:
         parts = [part for scan in self.scans for part in (scan.gradients, scan.weights, scan.statistics)]

@@ -1,6 +1,5 @@
 """Reads each training batch. A healthy one on the host costs one quick test, and leaves no record."""
 
-import operator
 import time
 from collections import deque
 from collections.abc import Callable
@@ -9,28 +8,22 @@ from typing import Any
 import attrs
 import torch
 
-from fkat_core import Run
+from fkat_core import Budget, Run
 from fkat_core.toolkit import is_capturing, never_compiled, reraise_if_from_handler
 from fkat_numerics._records import Origin, Reading
-from fkat_numerics._tensors import (
-    Magnitudes,
-    are_gradients_finite,
-    below_dispatch_modes,
-    below_function_modes,
-    is_sum_finite,
-    unobserved,
-)
+from fkat_numerics._tensors import Magnitudes, are_gradients_finite, gradient_of, is_sum_finite, readable_weights
 from fkat_numerics._watch import batches, budget
-from fkat_numerics._watch.backward_end import BackwardEnd
 from fkat_numerics._watch.parameters import Parameters
 from fkat_numerics._watch.pending import Pending, Scan
+from fkat_torch.backward import BackwardEnd
+from fkat_torch.tensors import field, shard, unobserved
 
-_gradient_of = operator.attrgetter("grad")
 _LONGEST_BETWEEN_REVIEWS = 256  # batches
 _READ_IN_FULL = 512  # batches, however short they are. Most faults come early
 _MAX_PENDING = 1024
 _LAST_PATIENCE = 5.0  # seconds for the device to finish its last steps
 _MAX_SCANS = 8  # of one batch, which L-BFGS may pass through a hundred times
+_BYTES_OF_A_BAD_BATCH = 64 * Budget.bytes  # the job has just read them, and we copy none
 
 
 class Watch:
@@ -77,7 +70,7 @@ class Watch:
         """A non-finite loss on the host has set `is_alert` by now."""
         self._batches += 1
         is_routine = self._passes and self._is_on_host and self._batches < self._review_at
-        if is_routine and not (self._scans or self.is_alert) and getattr(loss, "is_cpu", True):
+        if is_routine and not (self._scans or self.is_alert) and _is_on_host(loss):
             self._passes = 0
             return
         if self._error:
@@ -111,44 +104,50 @@ class Watch:
         """Autograd calls this, so an error must wait for a hook of ours, where it does not reach the job."""
         try:
             self._passes += 1
-            is_routine = self._is_on_host and not (self.is_alert or self.is_thorough)
-            with below_dispatch_modes(), below_function_modes():
-                is_reviewed = self._batches + 1 >= self._review_at
-                if is_routine and self._sentinels and not is_reviewed and are_gradients_finite(self._sentinels):
-                    return
-                chosen = self._plan.take_turn() if self._plan.in_turn else self._plan.always
-                if is_routine:
-                    weights = chosen.values()
-                    if self._masks:
-                        weights = {name: one for name, one in chosen.items() if name not in self._masks}.values()
-                    samples = self._plan.samples().values() if self._plan.in_turn else ()
-                    if is_sum_finite([*map(_gradient_of, chosen.values()), *samples, *weights]):
-                        return
-                    self._has_had_doubts = True
-                if len(self._scans) < _MAX_SCANS and not is_capturing():
-                    follows_up = self._is_on_host and self.may_follow_up
-                    is_whole = self.is_thorough or self.origin_of or follows_up
-                    self._scans.append(self._take_scan(self._parameters.trained if is_whole else chosen))
+            with self._run.driver.own_work(), unobserved():
+                self._read_parameters()
         except Exception as error:
             reraise_if_from_handler(error)
             self._error, self._review_at = error, 0
 
+    def _read_parameters(self) -> None:
+        is_routine = self._is_on_host and not (self.is_alert or self.is_thorough)
+        is_reviewed = self._batches + 1 >= self._review_at
+        if is_routine and self._sentinels and not is_reviewed and are_gradients_finite(self._sentinels):
+            return
+        chosen = self._plan.take_turn() if self._plan.in_turn else self._plan.always
+        if is_routine:
+            if self._pass_quick_test(chosen):
+                return
+            self._has_had_doubts = True
+        if len(self._scans) < _MAX_SCANS and not is_capturing():
+            follows_up = self._is_on_host and self.may_follow_up
+            is_whole = self.is_thorough or self.origin_of or follows_up
+            self._scans.append(self._take_scan(self._parameters.trained if is_whole else chosen))
+
+    def _pass_quick_test(self, chosen: dict[str, Any]) -> bool:
+        gradients = [*map(gradient_of, chosen.values()), *self._plan.samples().values()]
+        weights = {name: weight for name, weight in chosen.items() if name not in self._masks}
+        if self._plan.has_large_weights:
+            weights = dict(readable_weights(weights.items()))
+        return is_sum_finite([*gradients, *weights.values()])
+
     def _take_scan(self, chosen: dict[str, Any], with_gradients: bool = True) -> Scan:
-        bridge, is_complete = self._run.bridge, not (self._plan.in_turn or self._sentinels)
+        bridge, is_complete = self._run.bridge, self._parameters.are_all and not (self._plan.in_turn or self._sentinels)
         is_whole, is_first, self._are_new = chosen is self._parameters.trained, self._are_new, False
-        gradients = dict(zip(chosen, map(_gradient_of, chosen.values()), strict=True)) if with_gradients else {}
+        gradients = {name: gradient_of(weight) for name, weight in chosen.items()} if with_gradients else {}
         if with_gradients and not is_whole:
             gradients = self._plan.samples() | gradients
         any_one = next(iter(chosen.values()), None)
         return Scan(
             self._passes,
             Magnitudes(gradients.items()),
-            Magnitudes([*chosen.items(), *(self._parameters.frozen(bridge) if is_whole else ())]),
+            Magnitudes(readable_weights([*chosen.items(), *(self._parameters.frozen(bridge) if is_whole else ())])),
             Magnitudes(self._parameters.statistics(bridge) if is_whole else ()),
             is_complete,
             is_first,
-            is_sharded=hasattr(any_one, "_local_tensor"),
-            is_half=any_one is not None and any_one.dtype is torch.float16,
+            is_sharded=shard(any_one) is not any_one,
+            is_half=any_one is not None and field(any_one, "dtype") is torch.float16,
             origin=self.origin_of([*gradients.values()]) if self.origin_of else None,
         )
 
@@ -179,7 +178,7 @@ class Watch:
 
     def _add_batch(self, pending: Pending, batch: Any, is_due: bool) -> None:
         """A device's verdict comes when the batch is gone, so there each batch is read as far as the budget goes."""
-        tensors = batches.tensors_of(batch)
+        tensors = batches.tensors_of(batch, _BYTES_OF_A_BAD_BATCH if pending.is_faulty() else Budget.bytes)
         at_once = {key: one for key, one in tensors.items() if one.is_cpu or self.origin_of}
         if not (self._is_on_host or is_due or self.origin_of):
             at_once = {}
@@ -213,7 +212,9 @@ class Watch:
         has_changed, trained = self._parameters.refresh(self._run.bridge), self._parameters.trained
         plan, self._plan = self._plan, budget.Plan(trained, self._seconds)
         self._plan.carry_on_from(plan)
-        self._is_on_host = all(one.is_cpu or one.is_meta for one in trained.values())
+        self._is_on_host = all(field(weight, "is_cpu") or field(weight, "is_meta") for weight in trained.values())
+        if not self._parameters.are_all:
+            self._run.budget.leave_out(f"all but the first and the last {Budget.tensors // 2} parameters.", "numerics")
         is_plain = self._is_on_host and self._run.world_size == len(self._parameters.firsts) == 1
         has_earned_trust = self._batches >= _READ_IN_FULL and not self._has_had_doubts
         self._sentinels = []
@@ -222,7 +223,7 @@ class Watch:
         if has_changed:
             self._are_new = self.is_thorough = self.is_alert = True  # to know the state in which they began
         if more_hooks:
-            used = [one for one in trained.values() if one.grad is not None][:1]
+            used = [weight for weight in trained.values() if gradient_of(weight) is not None][:1]
             spread = list(trained.values())[:: -max(len(trained) // 3, 1)]
             self._backward_end.follow([*self._parameters.firsts, *used, *spread])
         elif has_changed:
@@ -231,3 +232,8 @@ class Watch:
     def _let_go(self) -> None:
         self._plan, self._sentinels = budget.Plan({}, 0), []
         self._backward_end.remove()
+
+
+def _is_on_host(loss: Any) -> bool:
+    with torch._C.DisableTorchFunction():
+        return not issubclass(type(loss), torch.Tensor) or bool(field(loss, "is_cpu"))

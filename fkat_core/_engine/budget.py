@@ -1,0 +1,125 @@
+"""What work that nobody asked for may cost: in time, memory, disk and address space."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from fkat_core._cluster.ranks import Place, local_world_size
+from fkat_core._engine.progress import Progress
+from fkat_core._plugins.guard import calling
+from fkat_core._store.writer import Writer
+from fkat_core._system import processes, room
+from fkat_core._system.accelerator import device_of
+from fkat_core._system.signals import reraise_if_from_handler
+from fkat_core._text.units import format_bytes
+from fkat_core._window import Window
+
+_SHARE_OF_TIME = 0.01
+_SECONDS_IN_ADVANCE = 0.5
+_LONGEST_SAVING = 3600.0  # seconds of the run, whose share can be spent at once
+
+_LEAST_MEMORY = 20_000_000
+_SHARE_OF_MEMORY = 0.015
+_LONGEST_WINDOW_BATCHES = 8
+_LONGEST_WINDOW_SECONDS = 30.0
+
+_HOST_HEADROOM = 400_000_000  # for each rank of the node, as the process that makes the reports counts too
+_MOST_RANKS_COUNTED = 8
+_DEVICE_HEADROOM = 300_000_000
+_DISK_HEADROOM = 250_000_000  # likewise for each rank. It is some twenty times what all default windows write
+_ADDRESS_HEADROOM = 2_000_000_000  # profilers' libraries and threads reserve far more than they use
+
+
+class Account:
+    """A plugin's time for work that it repeats: half a second in advance, and then a share of the run's."""
+
+    def __init__(self, share: float = _SHARE_OF_TIME) -> None:
+        self._share = share
+        self._seconds = _SECONDS_IN_ADVANCE
+        self._updated = time.monotonic()
+
+    @property
+    def has_time(self) -> bool:
+        """Work may begin. It may overdraw the account, and the next then has to wait."""
+        self.spend(0.0)
+        return self._seconds > 0
+
+    def spend(self, seconds: float) -> None:
+        """Pay for work that was done."""
+        now = time.monotonic()
+        saved = self._seconds + (now - self._updated) * self._share
+        self._seconds = min(saved, _SECONDS_IN_ADVANCE + _LONGEST_SAVING * self._share) - seconds
+        self._updated = now
+
+    @contextlib.contextmanager
+    def paying(self) -> Iterator[None]:
+        """Pay for this thread's CPU time in the block. A busy machine does not make that dearer."""
+        began = time.thread_time()
+        try:
+            yield
+        finally:
+            self.spend(time.thread_time() - began)
+
+
+class Budget:
+    """The bounds that all plugins keep to in what they do unasked. One that meets a bound looks at less, and says so.
+
+    One look covers at most `tensors` parameters, follows references to at most `objects` values,
+    and reads at most `bytes` of a batch, or of weights that may not be in memory.
+    """
+
+    tensors = 1024
+    objects = 20_000
+    bytes = 16_000_000
+
+    def __init__(self, place: Place, progress: Progress, writer: Writer) -> None:
+        self._place = place
+        self._progress = progress
+        self._writer = writer
+        self._accounts: dict[str, Account] = {}
+        self._left_out: set[str] = set()
+
+    @property
+    def memory(self) -> int:
+        """The bytes by which a window may grow the process."""
+        return max(_LEAST_MEMORY, int(_SHARE_OF_MEMORY * processes.resident_bytes()))
+
+    def account(self, name: str, share: float = _SHARE_OF_TIME) -> Account:
+        """The time for the work of this name, usually a plugin's. It is the same account through all of the run."""
+        if name not in self._accounts:
+            self._accounts[name] = Account(share)
+        return self._accounts[name]
+
+    def leave_out(self, what: str, plugin: str | None = None) -> None:
+        """Have the summary say, once, what the calling plugin has not looked at and why."""
+        caller = calling.get()
+        plugin = plugin or (caller.name if caller else "core")
+        if f"{plugin} {what}" not in self._left_out:
+            self._left_out.add(f"{plugin} {what}")
+            self._writer.event("left_out", plugin=plugin, message=what)
+
+    def is_spent(self, window: Window, seconds: float, growth: int) -> bool:
+        """Whether a default window must close, after so many seconds and so much growth of the process."""
+        is_too_long = window.batches >= _LONGEST_WINDOW_BATCHES or seconds > _LONGEST_WINDOW_SECONDS
+        return is_too_long or growth > (window.allowance or 0)
+
+    def shortage(self) -> str | None:
+        """What the job has too little of to spare any for a window, as in "disk space is short (8 MB free)"."""
+        ranks = min(local_world_size() or self._place.world_size, _MOST_RANKS_COUNTED)
+        needs: list[tuple[str, Callable[[], float], int]] = [
+            ("host memory", room.host_memory, _HOST_HEADROOM * ranks),
+            ("disk space", lambda: room.disk(self._writer.folder), _DISK_HEADROOM * ranks),
+            ("address space", room.address_space, _ADDRESS_HEADROOM),
+        ]
+        device = device_of(getattr(self._progress.bridge, "model", None))
+        if device is not None and device.type == "cuda":  # asking about any other would create a context there
+            needs.append(("GPU memory", lambda: room.device_memory(device), _DEVICE_HEADROOM))
+        for name, measure, headroom in needs:
+            try:
+                free = measure()
+            except RuntimeError as error:  # a fault of the device, which the job will meet in a call of its own
+                reraise_if_from_handler(error)
+                return f"the free {name} is unknown"
+            if free < headroom:
+                return f"{name} is short ({format_bytes(max(free, 0))} free)"
+        return None

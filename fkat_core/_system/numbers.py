@@ -1,0 +1,40 @@
+"""Reads the loss and the other values that a bridge passes on, as numbers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fkat_core._system.signals import reraise_if_from_handler
+from fkat_core._system.torch_library import torch_library
+
+
+class Numbers:
+    """A tensor on a device is read in the background, and goes to the `receiver` later, with its step and name."""
+
+    def __init__(self, receiver: Callable[[int, str, float], None]) -> None:
+        self._receiver = receiver
+        self._scalars: Any = None
+
+    @property
+    def are_on_their_way(self) -> bool:
+        return self._scalars is not None and bool(self._scalars.are_on_their_way)
+
+    def read(self, value: Any, step: int, name: str) -> float | None:
+        """None for what is no number, or comes later."""
+        try:
+            if not hasattr(type(value), "is_cpu"):
+                return float(value)
+            if self._scalars is None:
+                library = torch_library("scalars")
+                if library is None:
+                    return float(value.item()) if value.is_cpu else None
+                self._scalars = library.Scalars(self._receiver)
+            number: float | None = self._scalars.read(value, step, name)
+        except Exception as error:
+            reraise_if_from_handler(error)
+            return None
+        return number
+
+    def collect(self) -> None:
+        """Pass on those that have arrived."""
+        if self._scalars is not None:
+            self._scalars.collect()

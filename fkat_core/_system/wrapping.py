@@ -1,0 +1,104 @@
+"""Hearing of the calls of a function that is not ours. Each has one wrapper, however many listen."""
+
+import contextlib
+import inspect
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from fkat_core._system.patches import patch
+from fkat_core._system.unseen_like_importlib_bootstrap import (
+    Args,
+    Kwargs,
+    MethodStandIn,
+    StandIn,
+    Subscriber,
+    Target,
+    target_of,
+)
+
+_disguised: weakref.WeakKeyDictionary[types.FunctionType, Target] = weakref.WeakKeyDictionary()
+
+
+def wrap(
+    owner: object,
+    name: str,
+    before: Callable[[Args, Kwargs], Any] | None = None,
+    after: Callable[[Any, Any], object] | None = None,
+    *,
+    in_subclasses: bool = True,
+    disguise: Callable[[Any, Any], types.FunctionType] | None = None,
+) -> contextlib.ExitStack:
+    """Hear of each call of a module's function, a class's method or an object's, until the result is closed.
+
+    `before(args, kwargs)` comes first. Unless it returns None, `after` follows, with what it returned and the call's
+    result or exception. Without `before`, `after` gets the `args`. What either raises, the caller gets.
+    Listeners may leave in any order. To `inspect`, pickle and warnings, the callable stays as it was.
+    For torch's functions use `fkat_torch.patching.wrap`, which explains the last two arguments.
+    """
+    target = _target_behind(vars(owner).get(name))
+    if target is None:
+        target = _install(owner, name, in_subclasses, disguise)
+    subscriber = Subscriber(before, after)
+    target.subscribers += (subscriber,)
+    undo = contextlib.ExitStack()
+    undo.callback(_unsubscribe, target, subscriber)
+    return undo
+
+
+def around_teardown(surround: Callable[[], AbstractContextManager[object]]) -> AbstractContextManager[object]:
+    """While the result is open, `destroy_process_group` lets go of the default group inside `surround()`."""
+    module = sys.modules.get("torch.distributed.distributed_c10d")
+    if not hasattr(module, "_update_default_pg"):
+        return contextlib.nullcontext()
+
+    def enter(args: Args, kwargs: Kwargs) -> contextlib.ExitStack | None:
+        if args != (None,):  # a group is being made
+            return None
+        entered = contextlib.ExitStack()
+        entered.enter_context(surround())
+        return entered
+
+    return wrap(module, "_update_default_pg", enter, lambda entered, _: entered.close())
+
+
+def _target_behind(value: object) -> Target | None:
+    if issubclass(type(value), StandIn):
+        return target_of(value)  # type: ignore[arg-type]
+    return _disguised.get(value) if type(value) is types.FunctionType else None
+
+
+def _install(
+    owner: object, name: str, in_subclasses: bool, disguise: Callable[[Any, Any], types.FunctionType] | None
+) -> Target:
+    original = getattr(owner, name)
+    is_on_a_class = isinstance(owner, type)
+    if is_on_a_class and isinstance(inspect.getattr_static(owner, name), staticmethod | classmethod):
+        raise TypeError(f"{name} is a static or class method, which cannot be wrapped")
+    target = Target(original, None if in_subclasses else owner)  # type: ignore[arg-type]
+    becomes_a_method = is_on_a_class or inspect.isfunction(original)
+    replacement: Any = MethodStandIn(target) if becomes_a_method else StandIn(target)
+    if disguise is not None:
+        replacement = disguise(replacement, original)
+        _disguised[replacement] = target
+    target.patches.enter_context(patch(owner, name, replacement))
+    if inspect.ismodule(owner):
+        _patch_home(target, owner, replacement)
+    return target
+
+
+def _patch_home(target: Target, owner: object, replacement: object) -> None:
+    """pickle looks for `torch.save` in `torch.serialization`, where it was defined, and must find the same object."""
+    home = sys.modules.get(getattr(target.original, "__module__", ""))
+    name = getattr(target.original, "__name__", "")
+    if home is not None and home is not owner and vars(home).get(name) is target.original:
+        target.patches.enter_context(patch(home, name, replacement))
+
+
+def _unsubscribe(target: Target, leaving: Subscriber) -> None:
+    target.subscribers = tuple(subscriber for subscriber in target.subscribers if subscriber is not leaving)
+    if not target.subscribers:
+        target.patches.close()

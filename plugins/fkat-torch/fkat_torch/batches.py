@@ -1,0 +1,44 @@
+"""What a batch holds, found without running any of its code."""
+
+import sys
+import types
+from typing import Any
+
+import torch
+
+from fkat_torch.objects import Member, Path, expression, is_a, members, reachable
+
+_MOST_VALUES = 512
+_MOST_MEMBERS = 64  # of one container
+_NOT_ENTERED = (torch.Tensor, torch.nn.Module, torch.utils.data.Dataset, types.FunctionType, types.MethodType)
+
+
+def contents(batch: Any) -> list[tuple[str, Any]]:
+    """Its tensors, NumPy arrays, texts and numbers, outermost first, each with an expression such as `batch["x"]`.
+
+    An array of a subclass comes as a plain view.
+    """
+    found = []
+    for path, value in reachable([(("batch",), batch)], _parts, _MOST_VALUES):
+        if is_array(value):
+            found.append((expression(path), plain_array(value)))
+        elif is_a(value, torch.Tensor) or type(value) in (str, int, float):
+            found.append((expression(path), value))
+    return found
+
+
+def is_array(value: object) -> bool:
+    """Whether it is NumPy's."""
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and is_a(value, numpy.ndarray)
+
+
+def plain_array(array: Any) -> Any:
+    """A view of the class `ndarray` itself, whose attributes run no code of the job's."""
+    ndarray = sys.modules["numpy"].ndarray
+    return array if type(array) is ndarray else ndarray.view(array, type=ndarray)
+
+
+def _parts(path: Path, value: Any) -> list[Member]:
+    is_an_end = is_a(value, _NOT_ENTERED) or is_array(value)
+    return [] if is_an_end else members(value, _MOST_MEMBERS)

@@ -1,0 +1,167 @@
+"""Reading any Python object without running its code, such as `__getattr__`, `__len__`, `__hash__` or a property."""
+
+import contextlib
+import functools
+import gc
+import json
+import types
+import weakref
+from collections import UserDict, UserList, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from fkat_core import Budget
+
+Value = TypeVar("Value")
+Path = tuple[str, ...]
+"""How a value is reached: a variable's name, then attributes' names and subscripts, as in `("batch", '["x"]')`."""
+Member = tuple[str, Any]
+
+_CONTAINERS = (dict, list, tuple, deque, set, frozenset)
+_PLAIN = frozenset([int, float, complex, bool, str, bytes, bytearray, type(None)])
+# These lead to the whole interpreter.
+_DEAD_ENDS = (type, types.ModuleType, types.FrameType, types.TracebackType, types.CodeType, BaseException)
+_NOTHING: Mapping[str, Any] = types.MappingProxyType({})
+
+
+def is_a(value: object, kind: Any) -> bool:
+    """Like `isinstance`, which would ask the value for its `__class__`."""
+    return issubclass(type(value), kind)
+
+
+def attributes(value: object) -> Mapping[str, Any]:
+    """What the object itself stores, in its `__dict__` and its slots. Do not change the result."""
+    storage = _storage_of(type(value))
+    found: Mapping[str, Any] = _NOTHING if storage.table is None else storage.table.__get__(value)
+    if type(found) is not dict and is_a(found, dict):  # as after `self.__dict__ = self`
+        found = dict(dict.items(found))  # type: ignore[arg-type]
+    if not storage.slots:
+        return found
+    with_slots = dict(found)
+    for slot in storage.slots:
+        with contextlib.suppress(AttributeError):  # it is empty
+            with_slots[slot.__name__] = slot.__get__(value)
+    return with_slots
+
+
+def container_of(value: object) -> Any:
+    """The built-in container that it is or derives from, or None. That class's methods are safe to call on it."""
+    return _storage_of(type(value)).container
+
+
+def unwrapped(value: Any) -> Any:
+    """The dict or list inside a `UserDict` or `UserList`, and any other value as it is."""
+    return attributes(value).get("data") if _storage_of(type(value)).wraps_its_data else value
+
+
+def members(value: Any, most: int) -> list[Member]:
+    """The first so many values that it holds directly, each with its attribute's name or its subscript."""
+    value = unwrapped(value)
+    kind = type(value)
+    if kind in _PLAIN or issubclass(kind, _DEAD_ENDS):
+        return []
+    if kind is types.FunctionType:
+        return list(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
+    storage = _storage_of(kind)
+    if storage.container is not None and storage.container.__len__(value):
+        return _items(value, storage, most)
+    if storage.table is not None or storage.slots:
+        return [(name, member) for name, member in list(islice(attributes(value).items(), most)) if type(name) is str]
+    return [("", member) for member in gc.get_referents(value)[:most]]
+
+
+def reachable(
+    roots: Iterable[tuple[Path, Any]],
+    members_of: Callable[[Path, Any], Iterable[Member]],
+    most: int = Budget.objects,
+) -> Iterator[tuple[Path, Any]]:
+    """The roots and what they lead to, nearest first and each object once, up to `most` values.
+
+    `members_of` says where to go on from a value. It calls `members`, or returns nothing for a dead end.
+    """
+    queue = deque(islice(roots, most))
+    room = most - len(queue)
+    seen: dict[int, object] = {}
+    while queue:
+        path, value = queue.popleft()
+        if type(value) in _PLAIN:
+            yield path, value
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            yield path, value
+            for step, member in islice(members_of(path, value), room) if room else ():
+                queue.append(((*path, step) if step else path, member))
+                room -= 1
+
+
+def expression(path: Path) -> str:
+    """As Python would have it: `batch["inputs"].mask`."""
+    return path[0] + "".join(step if step.startswith("[") else f".{step}" for step in path[1:])
+
+
+class ByIdentity(Generic[Value]):
+    """A mapping that keeps its keys weakly and in order, and uses neither their `__hash__` nor their `__eq__`."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], Value]] = {}
+
+    def set(self, key: object, value: Value) -> Value:
+        """Returns the value."""
+        forget = functools.partial(self._entries.pop, id(key))
+        self._entries[id(key)] = weakref.ref(key, forget), value
+        return value
+
+    def get(self, key: object) -> Value | None:
+        """None if the key has no value."""
+        entry = self._entries.get(id(key))
+        return None if entry is None else entry[1]
+
+    def items(self) -> list[tuple[Any, Value]]:
+        """Of the keys that are still alive."""
+        entries = [(reference(), value) for reference, value in self._entries.copy().values()]
+        return [(key, value) for key, value in entries if key is not None]
+
+
+class _Storage(NamedTuple):
+    """Where the instances of a class keep things. Its descriptors are Python's own."""
+
+    table: Any
+    slots: tuple[types.MemberDescriptorType, ...]
+    container: Any
+    fields: tuple[str, ...]
+    wraps_its_data: bool
+
+
+def _find_storage(kind: type) -> _Storage:
+    namespaces = [vars(base) for base in kind.__mro__]
+    tables = [names["__dict__"] for names in namespaces if "__dict__" in names]
+    own_tables = [table for table in tables if type(table) in (types.GetSetDescriptorType, types.MemberDescriptorType)]
+    declared = [member for names in namespaces if "__slots__" in names for member in names.values()]
+    fields = next((names["_fields"] for names in namespaces if "_fields" in names), ())
+    return _Storage(
+        table=own_tables[0] if own_tables else None,
+        slots=tuple(member for member in declared if type(member) is types.MemberDescriptorType),
+        container=next((container for container in _CONTAINERS if container in kind.__mro__), None),
+        fields=fields if type(fields) is tuple else (),
+        wraps_its_data=UserDict in kind.__mro__ or UserList in kind.__mro__,
+    )
+
+
+_storage_of: Callable[[type], _Storage] = functools.lru_cache(maxsize=1024)(_find_storage)
+
+
+def _items(value: Any, storage: _Storage, most: int) -> list[Member]:
+    """They are fetched in one call into C, during which no other thread can change the container."""
+    if storage.container is dict:
+        return [(_subscript(key), item) for key, item in list(islice(dict.items(value), most))]
+    items = list(islice(storage.container.__iter__(value), most))
+    if storage.fields:
+        return list(zip(storage.fields, items, strict=False))
+    return [(f"[{index}]", item) for index, item in enumerate(items)]
+
+
+def _subscript(key: object) -> str:
+    if type(key) is str:
+        return f"[{json.dumps(key[:100], ensure_ascii=False)}]"
+    return f"[{key}]" if type(key) is int else "[...]"

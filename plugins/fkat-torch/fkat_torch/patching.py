@@ -1,0 +1,68 @@
+"""Hearing of the calls of torch's functions, unseen by `torch.compile`."""
+
+import contextlib
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch.compiler import is_compiling
+
+from fkat_core import toolkit
+from fkat_core.toolkit import never_compiled
+from fkat_torch._twins import is_twin, twin_of
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+def wrap(
+    owner: object,
+    name: str,
+    before: Callable[[Args, Kwargs], Any] | None = None,
+    after: Callable[[Any, Any], object] | None = None,
+    *,
+    in_subclasses: bool = True,
+    is_traced: bool = False,
+) -> contextlib.ExitStack:
+    """As `toolkit.wrap`, but nothing is heard while Dynamo traces, and it compiles neither `before` nor `after`.
+
+    Set `is_traced` for a method that Dynamo can take into a graph whole, as it can `Module.train`: its guards accept
+    only a real function. Clear `in_subclasses` for a method that pybind11 lets subclasses override: it would take
+    the wrapper for their override, and the two would call each other for ever.
+    """
+
+    @never_compiled
+    def begin(args: Args, kwargs: Kwargs) -> Any:
+        if is_compiling():
+            return None
+        return args if before is None else before(args, kwargs)
+
+    @never_compiled
+    def end(token: Any, outcome: Any) -> object:
+        return after and after(token, outcome)
+
+    _keep_dynamo_off_the_wrapper()
+    disguise = twin_of if is_traced else None
+    return toolkit.wrap(owner, name, begin, end if after else None, in_subclasses=in_subclasses, disguise=disguise)
+
+
+def has_raised(outcome: object) -> bool:
+    """For `after`: whether the call ended in an exception. Unlike `isinstance`, it asks nothing of a result."""
+    return issubclass(type(outcome), BaseException)
+
+
+def caller() -> types.FrameType:
+    """From `before` or `after`: the frame that called the wrapped function."""
+    frame = sys._getframe()
+    while frame.f_back and (str(frame.f_globals.get("__name__")).startswith("fkat_") or is_twin(frame.f_code)):
+        frame = frame.f_back
+    return frame
+
+
+@functools.cache
+def _keep_dynamo_off_the_wrapper() -> None:
+    """What the wrapper calls is the job's, and may well be compiled."""
+    for function in toolkit.WRAPPER_FUNCTIONS:
+        never_compiled(function, callees=False)

@@ -1,0 +1,64 @@
+"""Reading tensors as single numbers, such as the loss, without waiting for a device."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fkat_core.toolkit import is_capturing, reraise_if_from_handler
+from fkat_torch.device import Transfer
+from fkat_torch.tensors import local, spread, unobserved
+
+MOST_ELEMENTS = 65_536
+"""A larger tensor's mean is that of so many of its elements."""
+_MOST_UNCOLLECTED = 32
+
+
+class Scalars:
+    """One on a GPU is copied in the background, and later goes to the `receiver`, with its step and name.
+
+    All of it is for the training thread, and the order is kept.
+    """
+
+    def __init__(self, receiver: Callable[[int, str, float], None]) -> None:
+        self._receiver = receiver
+        self._transfers: deque[tuple[int, str, Transfer]] = deque()
+
+    @property
+    def are_on_their_way(self) -> bool:
+        """Some have yet to be collected."""
+        return bool(self._transfers)
+
+    def read(self, value: Any, step: int, name: str) -> float | None:
+        """None for what cannot be read, or goes to the receiver later. A tensor of several stands for their mean."""
+        with torch._C.DisableTorchFunction():
+            if type(value) is torch.Tensor and value.is_cpu and value.numel() == 1:
+                return float(value.item())
+        with unobserved():
+            tensor = local(value)
+            if tensor is None or (not tensor.is_cpu and is_capturing()):
+                return None
+            if tensor.numel() > 1:
+                tensor = spread(tensor, MOST_ELEMENTS) if tensor.numel() > MOST_ELEMENTS else tensor
+                tensor = tensor.mean(dtype=torch.float64)
+            if tensor.is_cpu:
+                return float(tensor.item())
+            self._transfers.append((step, name, Transfer(tensor)))
+        if len(self._transfers) % _MOST_UNCOLLECTED == 0:
+            self.collect()
+        return None
+
+    def collect(self) -> None:
+        """Pass on those that have arrived."""
+        if not self._transfers or is_capturing():
+            return
+        try:
+            while self._transfers and self._transfers[0][2].has_arrived():
+                step, name, transfer = self._transfers.popleft()
+                with unobserved():
+                    number = float(transfer.tensor.reshape(()).tolist())  # type: ignore[arg-type]
+                self._receiver(step, name, number)
+        except RuntimeError as error:  # a fault of the device, which the job will meet in a call of its own
+            reraise_if_from_handler(error)
+            self._transfers.clear()

@@ -1,0 +1,79 @@
+"""The versions of torch that are supported, and what differs between them. All of it needs torch to be imported."""
+
+import os
+import re
+import sys
+from typing import Any
+
+OLDEST = (2, 6)
+"""The first release that is supported."""
+NEWEST = (2, 16)
+"""The last release that was tested."""
+
+# The second is the name that NCCL's own record had, before gloo shared it.
+_RECORD_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+_RECORDED_COLLECTIVES = 2000  # torch's own default, from 2.11 on
+
+
+def release() -> tuple[int, int]:
+    """That of the job's torch, as `(2, 13)`."""
+    major, minor = re.findall(r"\d+", _torch().__version__)[:2]
+    return int(major), int(minor)
+
+
+def complaint() -> str | None:
+    """One line for the user, if the job's torch is outside the range."""
+    if OLDEST <= release() <= NEWEST:
+        return None
+    supported = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
+    return (
+        f"torch {_torch().__version__} is not among the supported versions, {supported}, so parts of fkat may be off."
+    )
+
+
+def record_collectives() -> None:
+    """Turn on torch's record of collectives where it is off by default. That works until the first process group."""
+    if release() < (2, 11) and not _has_process_group() and not any(name in os.environ for name in _RECORD_SIZES):
+        os.environ[_record_size_variable()] = str(_RECORDED_COLLECTIVES)
+
+
+def why_collectives_are_unrecorded() -> str | None:
+    """A clause for the user, or None if torch keeps its record of them."""
+    if release() < (2, 8) and _has_process_group() and "nccl" not in _torch().distributed.get_backend():
+        return "torch records gloo's collectives only from 2.8 on"
+    size = next((os.environ[name] for name in _RECORD_SIZES if name in os.environ), None)
+    if size == "0" or (size is None and release() < (2, 11)):
+        return f"torch records no collectives unless {_record_size_variable()}={_RECORDED_COLLECTIVES} is set at launch"
+    return None
+
+
+def is_compiling_a_branch() -> bool:
+    """Whether `torch.cond` or its kin is compiling, which they do even in eager code."""
+    utilities = _torch()._higher_order_ops.utils
+    if hasattr(utilities, "_in_hop_compile"):
+        return bool(utilities._in_hop_compile())
+    frame = sys._getframe().f_back
+    while frame is not None and not str(frame.f_globals.get("__name__")).startswith("torch._higher_order_ops."):
+        frame = frame.f_back
+    return frame is not None
+
+
+def uses_tf32(in_convolutions: bool) -> bool:
+    """Whether CUDA computes fp32 convolutions, or else matrix products, in TF32."""
+    backends = _torch().backends
+    if release() < (2, 9):
+        return bool(backends.cudnn.allow_tf32 if in_convolutions else backends.cuda.matmul.allow_tf32)
+    return bool((backends.cudnn.conv if in_convolutions else backends.cuda.matmul).fp32_precision == "tf32")
+
+
+def _record_size_variable() -> str:
+    return _RECORD_SIZES[0] if release() >= (2, 8) else _RECORD_SIZES[1]
+
+
+def _has_process_group() -> bool:
+    distributed = _torch().distributed
+    return bool(distributed.is_available() and distributed.is_initialized())
+
+
+def _torch() -> Any:
+    return sys.modules["torch"]
