@@ -2,12 +2,17 @@
 
 import collections
 import contextlib
+import functools
 
 import pytest
+import torch
 
 from differential import harmful
 from differential.catalogue import BRIDGES, cases
-from differential.compare import differences, enough_steps
+from differential.compare import differences, enough_steps, explain
+from differential.generated.kinds import generated_case
+from differential.introspection import inventory, questions
+from differential.introspection.rounds import introspect
 from differential.sides import Side
 
 CAUGHT_AS = {
@@ -24,6 +29,14 @@ CAUGHT_AS = {
     "process": "processes left",
     "error": "plugin errors",
 }
+
+GENERATED = (
+    *("batches-0/loop", "batches-1/lightning", "batches-3/transformers"),
+    *("tensors-0/loop", "tensors-1/lightning"),
+    *("models-0/loop", "models-1/lightning", "models-3/transformers"),
+    *("sizes-0/loop", "sizes-2/loop"),
+    *("loaders-0/loop", "loaders-1/lightning"),
+)
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +60,40 @@ def ordinary(sides, tmp_path_factory):
 def test_a_job_ends_the_same_with_fkat(sides, steps, case, tmp_path):
     plain, observed = (side.run(case, steps, tmp_path) for side in sides)
     assert differences(case, plain, observed) == {}, observed.stderr[-3000:]
+
+
+@pytest.mark.parametrize("name", GENERATED)
+def test_a_generated_job_ends_the_same_with_fkat(sides, steps, name, tmp_path):
+    case = generated_case(name)
+    plain, observed = (side.run(case, steps, tmp_path) for side in sides)
+    found = differences(case, plain, observed)
+    assert not found, explain(case, plain, found)
+
+
+def test_no_patched_function_can_be_told_from_the_original(sides, steps, tmp_path):
+    case = cases()["introspection/loop"]
+    plain, _, found = introspect(case, sides, steps, tmp_path)
+    assert not found, explain(case, plain, found)
+
+
+def test_a_call_of_the_jobs_own_method_is_caught(sides, tmp_path):
+    case = generated_case("loaders-1/lightning")
+    plugin = {"FKAT_PLUGINS": "curious", "FKAT_LOCAL_PLUGINS": f"curious={harmful.__file__}:Curious"}
+    found = differences(case, sides[0].run(case, 14, tmp_path), sides[1].run(case, 14, tmp_path, **plugin))
+    assert "loader.__repr__: 0 without fkat, 14 with it" in found["accesses"]
+
+
+def test_an_ordinary_wrapper_is_found_and_told_from_the_original(monkeypatch):
+    name = "torch.autograd:backward"
+    original = torch.autograd.backward
+    before = inventory.take()
+    answers = questions.ask(name, aliases=[])
+
+    monkeypatch.setattr(torch.autograd, "backward", functools.wraps(original)(lambda *given: original(*given)))
+
+    assert list(inventory.replaced(before, inventory.take())) == [name]
+    changed = {question for question, answer in questions.ask(name, aliases=[]).items() if answer != answers[question]}
+    assert changed >= {"__code__", "getfullargspec", "has __wrapped__", "__defaults__", "warns at"}
 
 
 @pytest.mark.parametrize("harm", harmful.HARMS)

@@ -24,6 +24,7 @@ class Case:
     launcher: tuple[str, ...] = ()  # arguments of Python before the script
     borrowed: bool = False  # needs the libraries in requirements.txt
     gpu: bool = False  # is part of `make gpu-check`
+    generated: bool = False  # is composed from a seed, and prints what it is made of
     documented: tuple[str, ...] = ()  # kinds of difference that docs/architecture.md lists
     unstable: tuple[str, ...] = ()  # files whose content differs between any two runs
 

@@ -1,10 +1,13 @@
 """What counts as a difference."""
 
+import collections
 import difflib
+import textwrap
 
 from differential.catalogue import cases
 
 MEMORY_BYTES, MEMORY_SHARE = 50e6, 0.03
+SECONDS, SECONDS_SHARE = 1, 0.1
 DEVICE_BYTES = 1e6  # room for the flags and sums that monitors keep there
 
 
@@ -63,4 +66,38 @@ def differences(case, plain, observed):
         found["observation"] = f"{summary['steps']} of {completed} steps were recorded"
     if summary["plugin_errors"]:
         found["plugin errors"] = str(summary["plugin_errors"])[:1500]
+    if case.generated and observed.states:
+        if accesses := changed_accesses(plain.states["0"], observed.states["0"]):
+            found["accesses"] = textwrap.indent("\n".join(["", *accesses]), "    ")
+        if (summary["steps"] or 0) > completed:
+            found["observation"] = f"{summary['steps']} steps were recorded, of only {completed}"
     return found
+
+
+def changed_accesses(plain, observed):
+    """A line for each method of a generated job that ran more often or less often, given the job's two states."""
+    without = collections.Counter(plain.get("accesses"))
+    with_fkat = collections.Counter(observed.get("accesses"))
+    lines = []
+    for access in sorted(without.keys() | with_fkat.keys()):
+        if without[access] != with_fkat[access]:
+            culprits = ", ".join(observed.get("culprits", {}).get(access, ["no line of fkat"]))
+            lines.append(f"{access}: {without[access]} without fkat, {with_fkat[access]} with it, under {culprits}")
+    return lines
+
+
+def slowdown(plain, observed):
+    """As `differences`, for the training time of a generated job. Only a benchmark should judge that."""
+    without, with_fkat = (outcome.states.get("0", {}).get("training seconds") for outcome in (plain, observed))
+    if None in (without, with_fkat) or with_fkat <= without * (1 + SECONDS_SHARE) + SECONDS:
+        return {}
+    return {"training time": f"{without:.1f} s without fkat, {with_fkat:.1f} s with it"}
+
+
+def explain(case, plain, found):
+    """The differences as text, with what a generated job was made of and how to run it again."""
+    lines = [f"{kind}{' (documented)' * (kind in case.documented)}: {text}" for kind, text in found.items()]
+    if found and case.generated:
+        lines += ["generated:", textwrap.indent(plain.stdout[0].rstrip(), "    ")]
+        lines.append(f"to run it again: .venv/bin/python tests/benchmarks/bench_differential.py {case.name}")
+    return "\n".join(lines)

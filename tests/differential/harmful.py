@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy
 import torch
 
+from differential import training
 from fkat_core import hookimpl
 
 
@@ -37,3 +38,11 @@ class Harmful:
     def on_step(self, run, step):
         if step.number == int(os.environ["HARM_STEP"]):
             HARMS[os.environ["HARM"]](run)
+
+
+class Curious:
+    """Runs a method of the job's loader, and changes nothing else."""
+
+    @hookimpl
+    def on_step(self, run, step):
+        repr(training.current.trainer.train_dataloader)

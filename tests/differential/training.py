@@ -68,6 +68,7 @@ class Training:
         # These follow the training.
         self.bridge, self.steps, self.step = bridge, steps, 0
         self.optimizer = self.trainer = self.during = None
+        self.noted = {}  # more for the state, in a form that JSON can hold
         self._pid, self._states = os.getpid(), Path(os.environ["DIFFERENTIAL_STATES"])
         atexit.register(self.record)
 
@@ -104,7 +105,7 @@ class Training:
                 "recompiles": sum(map(len, guard_failures.values())),
             },
         }
-        (self._states / f"{os.environ.get('RANK', 0)}.json").write_text(json.dumps(state))
+        (self._states / f"{os.environ.get('RANK', 0)}.json").write_text(json.dumps(state | self.noted))
 
     def weights(self):
         return digest(self.net if self.model is None else self.model)
