@@ -34,7 +34,7 @@ GENERATED = (
     *("batches-0/loop", "batches-1/lightning", "batches-3/transformers"),
     *("tensors-0/loop", "tensors-1/lightning"),
     *("models-0/loop", "models-1/lightning", "models-3/transformers"),
-    *("sizes-0/loop", "sizes-2/loop"),
+    *("sizes-4/loop", "sizes-10/loop"),
     *("loaders-0/loop", "loaders-1/lightning"),
 )
 
