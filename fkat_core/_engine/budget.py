@@ -14,8 +14,6 @@ from fkat_core._system.signals import reraise_if_from_handler
 from fkat_core._text.units import format_bytes
 from fkat_core._window import Window
 
-_SHARE_OF_TIME = 0.01
-_SECONDS_IN_ADVANCE = 0.5
 _LONGEST_SAVING = 3600.0  # seconds of the run, whose share can be spent at once
 
 _LEAST_MEMORY = 20_000_000
@@ -31,11 +29,12 @@ _ADDRESS_HEADROOM = 2_000_000_000  # profilers' libraries and threads reserve fa
 
 
 class Account:
-    """A plugin's time for work that it repeats: half a second in advance, and then a share of the run's."""
+    """A plugin's time for work that it repeats: some seconds in `advance`, and then a `share` of the run's."""
 
-    def __init__(self, share: float = _SHARE_OF_TIME) -> None:
+    def __init__(self, share: float = 0.01, advance: float = 0.5) -> None:
         self._share = share
-        self._seconds = _SECONDS_IN_ADVANCE
+        self._most = advance + _LONGEST_SAVING * share
+        self._seconds = advance
         self._updated = time.monotonic()
 
     @property
@@ -48,7 +47,7 @@ class Account:
         """Pay for work that was done."""
         now = time.monotonic()
         saved = self._seconds + (now - self._updated) * self._share
-        self._seconds = min(saved, _SECONDS_IN_ADVANCE + _LONGEST_SAVING * self._share) - seconds
+        self._seconds = min(saved, self._most) - seconds
         self._updated = now
 
     @contextlib.contextmanager
@@ -70,7 +69,7 @@ class Budget:
 
     tensors = 1024
     objects = 20_000
-    bytes = 16_000_000
+    bytes = 8_000_000
 
     def __init__(self, place: Place, progress: Progress, writer: Writer) -> None:
         self._place = place
@@ -84,10 +83,10 @@ class Budget:
         """The bytes by which a window may grow the process."""
         return max(_LEAST_MEMORY, int(_SHARE_OF_MEMORY * processes.resident_bytes()))
 
-    def account(self, name: str, share: float = _SHARE_OF_TIME) -> Account:
+    def account(self, name: str, share: float = 0.01, advance: float = 0.5) -> Account:
         """The time for the work of this name, usually a plugin's. It is the same account through all of the run."""
         if name not in self._accounts:
-            self._accounts[name] = Account(share)
+            self._accounts[name] = Account(share, advance)
         return self._accounts[name]
 
     def leave_out(self, what: str, plugin: str | None = None) -> None:

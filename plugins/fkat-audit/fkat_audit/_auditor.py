@@ -23,13 +23,14 @@ from fkat_audit._evidence.replica import BATCHES, TRAIL_STEPS, ReplicaRecord
 from fkat_audit._evidence.samples import Copies
 from fkat_audit._exchange import Exchange
 from fkat_audit._timetable import FIRST_AUDIT, LATER_AUDITS, Timetable
-from fkat_core import Budget, Frame, Phase, Run
+from fkat_core import Frame, Phase, Run
 from fkat_core.toolkit import is_capturing, never_compiled
-from fkat_torch.models import is_training
+from fkat_torch.models import is_training, part_left_out
 from fkat_torch.ranks import has_peers
 
 _MAX_BATCHES_IN_A_STEP = 64
 _HOOKED_BATCHES = 12
+_SECONDS_IN_ADVANCE = 0.2
 _LAST_PATIENCE = 0.5  # seconds, for samples that are still on their way when training is over
 
 
@@ -52,7 +53,7 @@ class Auditor:
         """Until `batches` has reached this, `after_batch` has nothing to do."""
         self._run = run
         self._exchange = exchange
-        self._account = run.budget.account("audit")
+        self._account = run.budget.account("audit", advance=_SECONDS_IN_ADVANCE)
         self._first_step = run.step + 1
         self._copies, self._forward, self._timetable = Copies(), ForwardWatch(), Timetable()
         self._record = ReplicaRecord(self._first_step) if has_peers(run) else None
@@ -115,7 +116,8 @@ class Auditor:
             if not self._is_sharded:  # FSDP's parameters are only in place for the optimizer
                 self._census()
             # The step that this batch may complete is not counted yet.
-            if run.step >= window.last_step or self.batches >= window.last_batch:
+            is_cut_short = run.step >= window.first_step + LATER_AUDITS and not self._account.has_time
+            if run.step >= window.last_step or self.batches >= window.last_batch or is_cut_short:
                 self._close(window)
         self._copies.hand_over()
         if not self._window and self._timetable.is_due(self.batches, self._parameters.has_doubts):
@@ -211,7 +213,7 @@ class Auditor:
         self._is_sharded = bool(inventory.fsdp_modules)
         self._sentinels = Sentinels(inventory)
         if not inventory.is_whole:
-            self._run.budget.leave_out(f"all but the first and the last {Budget.tensors // 2} parameters.")
+            self._run.budget.leave_out(part_left_out())
         return inventory
 
     def _note_modes(self, window: _Window) -> None:

@@ -193,7 +193,7 @@ class ModuleWatch:
     def _name_modules(self, root: torch.nn.Module, prefix: str) -> None:
         self._roots[prefix] = weakref.ref(root)
         modules = models.modules_of(root, self._most_modules)
-        self.has_named_all &= len(modules) != self._most_modules
+        self.has_named_all &= self._most_modules is None or not models.is_too_large(root)
         for path, module, _ in modules:
             name = ".".join(filter(None, [prefix, path]))
             if not self._is_known(module):

@@ -52,7 +52,7 @@ class SavedTensors:
     def note_inputs(self, inputs: Any) -> None:
         """A batch may be a slice of the whole data set, which backward is not the one to keep alive."""
         with torch._C.DisableTorchFunction():
-            for tensor, key, _ in _storages(inputs):
+            for tensor, key, _ in _storages(_tensors(inputs)):
                 if tensor.grad_fn is None and not tensor.is_nested:
                     self._inputs.setdefault(key, {})[int(tensor.storage_offset()), tensor.numel()] = tensor.nbytes
 
@@ -67,7 +67,7 @@ class SavedTensors:
                 continue
             if type(node).__name__ == "AccumulateGrad":
                 if isinstance(node.variable, torch.nn.Parameter):
-                    self._weights.update(key for _, key, _ in _storages(node.variable))
+                    self._weights.update(key for _, key, _ in _storages([node.variable]))
                 continue
             number = node._sequence_nr()
             if number < self._first_node or number in self._visited:
@@ -76,7 +76,7 @@ class SavedTensors:
                 raise OverflowError(f"a batch's graph may have {_MAX_NODES:,} nodes")
             self._visited.add(number)
             nodes.extend(following for following, _ in node.next_functions)
-            for tensor, key, size in _storages(list(_saved_by(node))):
+            for tensor, key, size in _storages(_tensors(list(_saved_by(node)))):
                 if not _is_python_number(tensor):
                     self._saved[key] = min((number, size), self._saved.get(key, (number, size)))
 
@@ -166,11 +166,11 @@ def _parts(path: Path, value: Any) -> list[Member]:
     return [] if is_a(value, _NOT_ENTERED) else members(value, _MAX_MEMBERS)
 
 
-def _storages(value: Any) -> Iterator[tuple[torch.Tensor, _StorageRef, int]]:
+def _storages(tensors: list[Any]) -> Iterator[tuple[torch.Tensor, _StorageRef, int]]:
     """The keys are weak, and stay distinct even if an address is used again."""
-    for tensor in _tensors(value):
+    for tensor in tensors:
         if hasattr(type(tensor), "__tensor_flatten__"):  # DTensor and its kin wrap this rank's own tensors
-            yield from _storages([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
+            yield from _storages(_tensors([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]))
         elif tensor.layout == torch.strided and not torch.nn.parameter.is_lazy(tensor):
             try:
                 storage = tensor.untyped_storage()

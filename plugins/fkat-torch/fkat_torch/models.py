@@ -3,6 +3,7 @@
 Of a model that is too large for one look, the first and the last are taken, where its embeddings and its head are.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
@@ -16,8 +17,9 @@ from fkat_torch.tensors import field
 
 Item = TypeVar("Item")
 
-MOST_MODULES = 2 * Budget.tensors
-"""About half of a model's modules have no parameter."""
+MOST_MODULES = 2 * Budget.tensors  # about half of a model's modules have no parameter
+AT_EACH_END = Budget.tensors // 8
+"""The parameters taken from each end of a model that is too large. As it is not seen whole, a few will do."""
 _DEVICE_SEARCH = 256  # modules
 
 
@@ -38,19 +40,23 @@ class Weight(NamedTuple):
 
 
 def modules_of(model: Any, most: int | None = MOST_MODULES) -> list[Submodule]:
-    """As `named_modules` orders them, or none if it is no module. If there are `most`, some may be left out."""
+    """As `named_modules` orders them, or none if it is no module. If it has more than `most`, those at its ends."""
     if not is_a(model, nn.Module):
         return []
-    found = list(islice(_walk(model, most, backwards=False), None if most is None else most + 1))
-    if most is None or len(found) <= most:
-        return [submodule for _, submodule in found]
-    ends = {id(submodule.module): (place, submodule) for place, submodule in found[: most // 2]}
-    for place, submodule in _walk(model, most, backwards=True):
-        if len(ends) == most:
-            break
-        ends.setdefault(id(submodule.module), (place, submodule))
-    in_order = sorted(ends.values(), key=lambda end: end[0])
-    return [submodule for _, submodule in in_order]
+    if most is None or not _has_more(model, most):
+        return list(_walk(model))
+    at_each_end = min(most // 2, 2 * AT_EACH_END)
+    first = islice(_walk(model, at_each_end), at_each_end)
+    last = list(islice(_walk(model, at_each_end, backwards=True), at_each_end))
+    found = {id(submodule.module): submodule for submodule in first}
+    for submodule in _forwards(last):
+        found.setdefault(id(submodule.module), submodule)
+    return list(found.values())
+
+
+def is_too_large(model: Any) -> bool:
+    """Whether `modules_of` leaves some out."""
+    return is_a(model, nn.Module) and _has_more(model, MOST_MODULES)
 
 
 def weights_of(modules: Sequence[Submodule], table: str = "_parameters") -> list[Weight]:
@@ -65,9 +71,14 @@ def weights_of(modules: Sequence[Submodule], table: str = "_parameters") -> list
 def own_weights(module: Any, table: str = "_parameters") -> dict[str, Any]:
     """Those of this module itself, by name."""
     entries = attributes(module).get(table)
-    if entries is None:
+    if not entries:
         return {}
     return {key: tensor for key, tensor in islice(entries.items(), Budget.tensors) if tensor is not None}
+
+
+def part_left_out() -> str:
+    """For `run.budget.leave_out`."""
+    return f"the middle of the model, as one look covers {Budget.tensors:,} parameters."
 
 
 def parameters_of(model: Any) -> list[Any]:
@@ -116,26 +127,55 @@ def optimized_by(optimizer: Any) -> list[Any]:
     return tensors
 
 
-def first_and_last(items: list[Item], most: int = Budget.tensors) -> list[Item]:
-    """All of them or, if they are more, so many from the two ends."""
-    return items if len(items) <= most else items[: most // 2] + items[-(most // 2) :]
+def first_and_last(items: list[Item]) -> list[Item]:
+    """All of these parameters or, if they are more than one look covers, those at the two ends."""
+    return items if len(items) <= Budget.tensors else items[:AT_EACH_END] + items[-AT_EACH_END:]
 
 
-def _walk(model: Any, most: int | None, backwards: bool) -> Iterator[tuple[tuple[int, ...], Submodule]]:
-    """Parents before their children. Each comes with its place, by which they sort as `named_modules` has them."""
-    stack: list[tuple[tuple[int, ...], Submodule]] = [((), Submodule("", model, None))]
+def _children(module: Any) -> Any:
+    return attributes(module).get("_modules") or {}
+
+
+def _has_more(model: Any, most: int) -> bool:
+    waiting = [model]
+    seen = {id(model)}
+    while waiting:
+        children = _children(waiting.pop())
+        if len(children) > most:
+            return True
+        for _, child in children.items():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                waiting.append(child)
+        if len(seen) > most:
+            return True
+    return False
+
+
+def _walk(model: Any, most_children: int | None = None, backwards: bool = False) -> Iterator[Submodule]:
+    """Each module once, and before its children, of which the last come first if it goes `backwards`."""
+    waiting = [Submodule("", model, None)]
     seen = set()
-    while stack:
-        place, submodule = stack.pop()
+    while waiting:
+        submodule = waiting.pop()
         name, module, _ = submodule
         if module is None or id(module) in seen:
             continue
         seen.add(id(module))
-        yield place, submodule
-        table = attributes(module).get("_modules")
-        if not table:
-            continue
-        children = list(islice(reversed(table.items()) if backwards else table.items(), most))
-        for index, (key, child) in reversed(list(enumerate(children))):
-            position = len(table) - 1 - index if backwards else index
-            stack.append(((*place, position), Submodule(f"{name}.{key}" if name else key, child, module)))
+        yield submodule
+        children = _children(module).items()
+        if children:
+            chosen = list(islice(reversed(children) if backwards else children, most_children))
+            waiting += [Submodule(f"{name}.{key}" if name else key, child, module) for key, child in reversed(chosen)]
+
+
+def _forwards(walked_backwards: list[Submodule]) -> Iterator[Submodule]:
+    """The same modules, in their usual order."""
+    children: dict[int, list[Submodule]] = defaultdict(list)
+    for submodule in walked_backwards[1:]:
+        children[id(submodule.parent)].append(submodule)
+    waiting = walked_backwards[:1]
+    while waiting:
+        submodule = waiting.pop()
+        yield submodule
+        waiting += children[id(submodule.module)]

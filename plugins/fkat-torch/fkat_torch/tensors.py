@@ -49,7 +49,7 @@ def shard(tensor: Any) -> Any:
 
 def field(tensor: Tensor, name: str) -> Any:
     """An attribute such as `shape` or `grad`, as torch has it, whatever a subclass has put in its place."""
-    return getattr(_torch.TensorBase, name).__get__(tensor)
+    return getattr(tensor, name) if type(tensor) in PLAIN else getattr(_torch.TensorBase, name).__get__(tensor)
 
 
 def local(value: Any) -> Tensor | None:

@@ -116,7 +116,7 @@ class TorchProfiler:
         budget = Budget(run, window.allowance, self._forecast.batch_bytes, has_device)
         if (needed := budget.bytes_for(self._forecast.nodes)) > window.allowance:
             raise StandAside(
-                f"the default window is skipped, as one forward pass has so many operators that recording it would "
+                f"the default window is skipped, as one step has so many operators that recording it would "
                 f"take about {format_bytes(needed)} of memory. {_HOW_TO_ASK}"
             )
         return budget

@@ -41,22 +41,20 @@ class Inventory:
         if id(root) in self._known:
             return
         found = models.modules_of(root)
-        entries = [
-            entry._replace(name=".".join(filter(None, [prefix, entry.name])))
-            for entry in found
-            if id(entry.module) not in self._known
-        ]
+        entries = [entry for entry in found if id(entry.module) not in self._known]
+        if prefix:
+            entries = [entry._replace(name=f"{prefix}.{entry.name}".removesuffix(".")) for entry in entries]
         weights = models.weights_of(entries)
         self._known.update(id(entry.module) for entry in entries)
         self.entries += entries
         self.weights += models.first_and_last(weights)
-        self.is_whole &= len(found) < models.MOST_MODULES and len(weights) <= Budget.tensors
+        self.is_whole &= not models.is_too_large(root) and len(weights) <= Budget.tensors
         self.is_whole &= len(self.weights) <= 2 * Budget.tensors  # of all models together
 
     def _add_weights_of(self, optimizer: Any) -> None:
         tensors = models.optimized_by(optimizer)
         self.is_whole &= len(tensors) <= Budget.tensors
-        for number, tensor in enumerate(tensors[: Budget.tensors]):
+        for number, tensor in enumerate(tensors if self.is_whole else tensors[: models.AT_EACH_END]):
             self.weights.append(Weight(f"parameter {number} of {type(optimizer).__name__}", tensor, None))
 
     @functools.cached_property

@@ -16,6 +16,7 @@ from fkat_numerics._watch import batches, budget
 from fkat_numerics._watch.parameters import Parameters
 from fkat_numerics._watch.pending import Pending, Scan
 from fkat_torch.backward import BackwardEnd
+from fkat_torch.models import part_left_out
 from fkat_torch.tensors import field, shard, unobserved
 
 _LONGEST_BETWEEN_REVIEWS = 256  # batches
@@ -214,7 +215,7 @@ class Watch:
         self._plan.carry_on_from(plan)
         self._is_on_host = all(field(weight, "is_cpu") or field(weight, "is_meta") for weight in trained.values())
         if not self._parameters.are_all:
-            self._run.budget.leave_out(f"all but the first and the last {Budget.tensors // 2} parameters.", "numerics")
+            self._run.budget.leave_out(part_left_out(), "numerics")
         is_plain = self._is_on_host and self._run.world_size == len(self._parameters.firsts) == 1
         has_earned_trust = self._batches >= _READ_IN_FULL and not self._has_had_doubts
         self._sentinels = []
