@@ -25,7 +25,7 @@ from fkat_core._system.cgroup import Cgroup
 from fkat_core._system.stacks import Frame, current_frames, format_stack, frames_of, parse_dump, parse_stack, user_frame
 from fkat_core._system.timers import Timer
 from fkat_core._system.worker import Worker
-from fkat_core._text.messages import Rejected, SettingsError, StandAside, printable
+from fkat_core._text.messages import NoDestination, Rejected, SettingsError, StandAside, printable
 from fkat_core._text.secrets import redact
 from fkat_core._text.units import format_bytes, format_seconds
 from fkat_core._window import Window
@@ -43,6 +43,7 @@ __all__ = [
     "Finding",
     "Frame",
     "Metrics",
+    "NoDestination",
     "Phase",
     "Place",
     "Process",

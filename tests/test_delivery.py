@@ -4,8 +4,9 @@ import time
 
 import pytest
 
-from fkat_core import Rejected, hookimpl
+from fkat_core import NoDestination, Rejected, hookimpl
 from fkat_core.testing import FakeRun, RecordingSink
+from harness.jobs import wait_until
 
 
 class Fussy:
@@ -47,6 +48,65 @@ def test_what_is_rejected_is_skipped_with_a_warning(tmp_path):
     summary = deliver(tmp_path, sink := Fussy(None, Rejected("too large")))
     assert (sink.values, summary["plugin_errors"]) == ([0, 2], [])
     assert "too large" in summary["warnings"][0]["message"]
+
+
+class Homeless:
+    """Counts how often it is asked while it has no destination."""
+
+    def __init__(self, lacks_it_in):
+        self.lacks_it_in = lacks_it_in
+        self.refusals = 0
+        self.offered = 0
+        self.batch = []
+        self.values = []
+
+    def look(self, hook):
+        if hook == self.lacks_it_in:
+            self.refusals += 1
+            self.batch = []
+            raise NoDestination
+
+    @hookimpl
+    def on_start(self):
+        self.look("on_start")
+
+    @hookimpl
+    def publish_metrics(self, metrics):
+        self.offered += 1
+        self.batch.append(metrics.values["x"])
+
+    @hookimpl
+    def flush_sink(self):
+        self.look("flush_sink")
+        self.values += self.batch
+        self.batch = []
+
+
+@pytest.mark.parametrize(("hook", "offered"), [("on_start", 1), ("flush_sink", 2)])
+def test_the_record_waits_unread_until_a_sink_has_a_destination(tmp_path, hook, offered):
+    sink = Homeless(hook)
+    with FakeRun(tmp_path, {"homeless": sink}) as run:
+        run.log_metrics({"x": 1})
+        wait_until(lambda: sink.refusals >= 3)
+        assert ("homeless" in run.plugins) == (hook == "flush_sink")
+        sink.lacks_it_in = None
+        wait_until(lambda: sink.values)
+    assert sink.values == [1]
+    assert sink.offered <= offered
+    assert "homeless" in run.summary()["plugins"]
+
+
+def test_a_destination_that_comes_at_the_last_moment_gets_everything(tmp_path):
+    sink = Homeless("on_start")
+    with FakeRun(tmp_path, {"homeless": sink}) as run:
+        run.log_metrics({"x": 1})
+        sink.lacks_it_in = None
+    assert sink.values == [1]
+
+
+def test_exit_does_not_wait_for_a_sink_that_has_no_destination(tmp_path):
+    summary = deliver(tmp_path, Homeless("flush_sink"), exit_deadline=3600)
+    assert (summary["plugin_errors"], summary["warnings"]) == ([], [])
 
 
 class Tracker(RecordingSink):

@@ -19,7 +19,7 @@ from fkat_core._store.events import from_event
 from fkat_core._store.writer import Writer
 from fkat_core._system.files import write_atomically
 from fkat_core._system.threads import start_thread
-from fkat_core._text.messages import Rejected, StandAside, describe, say
+from fkat_core._text.messages import NoDestination, Rejected, StandAside, describe, say
 
 Cursor = tuple[int, int]  # a segment, and an offset in it
 TagListener = Callable[[str, Mapping[str, str]], None]
@@ -45,6 +45,7 @@ class Delivery:
         self.caught_up = threading.Event()
         self.is_complete = False
         self.retry_after = 0.0
+        self.why_no_destination: str | None = None
         self._writer = writer
         self._rank = rank
         hooks = filter(sink.implements, ("publish_metrics", *_HOOKS.values()))
@@ -53,9 +54,9 @@ class Delivery:
         self._file = writer.folder / layout.DELIVERED / sink.name
         self._cursors: dict[str, Cursor] = {}
         try:
-            saved = layout.decode(self._file.read_bytes())
+            saved = self._saved_cursors()
             self._cursors = {hook: (int(index), int(offset)) for hook, (index, offset) in saved.items()}
-        except (OSError, ValueError, TypeError):
+        except (OSError, ValueError, TypeError, KeyError):
             if already_done:
                 self._hooks = []
             else:
@@ -64,6 +65,10 @@ class Delivery:
     def deliver(self) -> bool:
         """Try once to deliver all that is waiting. One hook's failure does not hold up the others."""
         self.problem, self.retry_after = None, 0.0
+        if self.why_no_destination:
+            self.why_no_destination = None
+            if not self._attempt(self._offer, "flush_sink", {}):  # which is cheaper than reading the record again
+                return False
         results = [self._attempt(self._deliver, hook) for hook in self._hooks if not self.retry_after]
         return not self.retry_after and self._attempt(self._offer, "flush_sink", {}) and all(results)
 
@@ -80,10 +85,24 @@ class Delivery:
             self._file.unlink()
             self._file.parent.rmdir()
 
+    def set_aside(self) -> None:
+        """Move the cursors into the record, as their file says that the process is still delivering."""
+        self._writer.event("set_aside", sink=self.sink.name, cursors=self._cursors)
+        self.forget()
+
+    def _saved_cursors(self) -> dict[str, Any]:
+        if not self._file.exists():
+            for event in reversed(process.Process(self._writer.folder).events("set_aside")):
+                if event["sink"] == self.sink.name:
+                    return dict(event["cursors"])
+        return layout.decode(self._file.read_bytes())
+
     def _attempt(self, function: Callable[..., object], *arguments: object) -> bool:
         try:
             function(*arguments)
         except StandAside as reason:
+            if isinstance(reason, NoDestination):
+                self.why_no_destination = str(reason) or "it has no destination"
             if str(reason):
                 self._writer.warn(f"{self.sink.name}: {reason}")
         except (Exception, SystemExit) as error:
@@ -170,6 +189,8 @@ class Publisher:
         self._last_round = threading.Event()
         self._deadline = float("inf")
         self._finishes = True
+        self._forgets = True
+        self._on_tags: TagListener | None = None
         self._jitter = random.Random()  # the job's own random stream is not ours to draw from
         self._threads: dict[Delivery, threading.Thread] = {}
 
@@ -178,14 +199,19 @@ class Publisher:
 
     def start(self, done: Collection[str] = (), on_tags: TagListener | None = None) -> None:
         """`done` are the sinks that have had everything, unless they left a cursor. `on_tags` gets trackers' tags."""
+        self._on_tags = on_tags
         for sink in self._plugins.sinks():
-            delivery = Delivery(sink, self._writer, self._rank, sink.name in done, self._not_for_trackers)
-            self._threads[delivery] = start_thread(sink.name, self._work, delivery, on_tags)
+            self.add(sink, already_done=sink.name in done)
+
+    def add(self, sink: Plugin, already_done: bool = False) -> None:
+        delivery = Delivery(sink, self._writer, self._rank, already_done, self._not_for_trackers)
+        self._threads[delivery] = start_thread(sink.name, self._work, delivery, self._on_tags)
 
     def close(self, finishes: bool = True, forgets: bool = True) -> dict[str, str]:
         """Deliver the rest. Returns, by sink, why something is still missing."""
         begun = time.monotonic()
         self._deadline, self._finishes = begun + self._patience, finishes
+        self._forgets = forgets
         self._closing.set()
         soon = begun + min(1, self._patience / 2)
         if slow := [one.sink.name for one in self._threads if not one.caught_up.wait(soon - time.monotonic())]:
@@ -198,7 +224,9 @@ class Publisher:
             thread.join(max(self._deadline - time.monotonic(), 0))
         missing = {}
         for delivery in self._threads:
-            if not delivery.is_complete:
+            if delivery.why_no_destination:
+                missing[delivery.sink.name] = delivery.why_no_destination
+            elif not delivery.is_complete:
                 problem = missing[delivery.sink.name] = delivery.problem or f"not done after {self._patience:g} s"
                 self._writer.blame(delivery.sink.name, f"{problem}. `fkat sync` delivers the rest from the run folder.")
             elif forgets:
@@ -230,6 +258,10 @@ class Publisher:
             time.sleep(delivery.retry_after)
             if delivery.deliver():
                 return True
+            if delivery.why_no_destination:
+                if self._forgets:
+                    delivery.set_aside()
+                return False
             pause = min(2 * pause, _PAUSE * 2) if delivery.problem else 0.2
             time.sleep(pause)
         return False

@@ -16,7 +16,7 @@ import pluggy
 from fkat_core import hookspecs
 from fkat_core._plugins.loading import Loaded, hook_functions
 from fkat_core._system.signals import reraise_if_from_handler
-from fkat_core._text.messages import StandAside, describe, unknown
+from fkat_core._text.messages import NoDestination, StandAside, describe, unknown
 from fkat_core._window import Window
 
 SINK_HOOKS = frozenset(
@@ -42,6 +42,7 @@ class Plugin:
         self.is_sink = bool(loaded.hooks & SINK_HOOKS)
         self.active = True
         self.failed = False
+        self.is_dormant = False  # a sink that may yet get a destination
         self._complaints = complaints
         self._offered = offered
         instance = loaded.instantiate()
@@ -90,9 +91,21 @@ class Plugin:
             calling.reset(token)
         return None
 
+    def wake(self) -> bool:
+        """Try a dormant sink's `on_start` again. True if it has started."""
+
+        def start() -> None:
+            self.call("on_start")
+            self.active = True
+
+        self.is_dormant = False
+        self.guard("on_start", start)
+        return self.active
+
     def handle(self, where: str, error: BaseException) -> None:
         if isinstance(error, StandAside):
             self.active &= where != "on_start"
+            self.is_dormant = where == "on_start" and self.is_sink and isinstance(error, NoDestination)
             if str(error):
                 self._complaints.warn(f"{self.name}: {error}")
         else:
@@ -168,6 +181,9 @@ class Plugins:
 
     def sinks(self) -> list[Plugin]:
         return [plugin for plugin in self.active() if plugin.is_sink and plugin.has_destination]
+
+    def dormant(self) -> list[Plugin]:
+        return [plugin for plugin in self._plugins if plugin.is_dormant]
 
     def by_kind(self) -> dict[str, list[str]]:
         """The names of those that are active, and of those among them that later processes will need."""

@@ -263,6 +263,10 @@ class RunServices:
         """What some process has shared, or None so far. It may read the run folder, so not on every step."""
         return self._session.record.look_up(key, eagerly=self.closing)
 
+    def has_heard(self, key: str) -> bool:
+        """Whether a value that was shared under this key has reached this process. It reads no file."""
+        return key in self._session.record.shared
+
     def post(self, key: str, value: object) -> None:
         """Leave this rank's latest JSON value for `collect`. It uses the network, so call it from a timer."""
         self._session.record.posted[key] = value

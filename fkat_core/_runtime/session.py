@@ -81,13 +81,25 @@ class Session:
             self.provenance.start()
             self.heartbeat.chores.append(self.provenance.look_for_device)
         self.plugins.start()
-        self.writer.event("plugins", **self.plugins.by_kind(), **self.heartbeat.how_to_dump_stacks())
+        self._record_plugins()
         if self.scheduler.waits_for_tags:
             self.publisher.watch_tags(_TAG_INTERVAL)
         if self.has_spread:
             timer = self.timers.start("spread", spread.INTERVAL, self.log_spread, own_thread=False)
             self.timers.of_plugins.append(timer)
         self.publisher.start(on_tags=self.requests.tracker_has if self.place.rank == 0 else None)
+        if self.plugins.dormant():
+            self.timers.of_plugins.append(self.timers.start("sinks", 1.0, self.wake_sinks, own_thread=False))
+
+    def wake_sinks(self) -> None:
+        """Start those that had no destination at first, and have one now."""
+        for sink in self.plugins.dormant():
+            if sink.wake():
+                self._record_plugins()
+                self.publisher.add(sink)
+
+    def _record_plugins(self) -> None:
+        self.writer.event("plugins", **self.plugins.by_kind(), **self.heartbeat.how_to_dump_stacks())
 
     @property
     def has_spread(self) -> bool:

@@ -41,6 +41,7 @@ class Shutdown:
         session.heartbeat.step_times.log()
         session.curves.write(is_last=True)
         session.provenance.finish()
+        session.wake_sinks()
         session.plugins.call("on_finish")
         try:
             with contextlib.nullcontext() if aborting else sigterm_put_off(session.reporter.give_up):

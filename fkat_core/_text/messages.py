@@ -23,6 +23,16 @@ class StandAside(Exception):
     """
 
 
+class NoDestination(StandAside):
+    """Raised by a sink that has nowhere to deliver for now, as when the script has not opened its tracker's run.
+
+    The record waits in the run folder, and `flush_sink` is called with no batch until it stops raising this.
+    The job's exit does not wait, and `fkat sync` can deliver the record afterwards.
+
+    From `on_start` it leaves the sink switched off, and that hook is tried again every second on another thread.
+    """
+
+
 class Rejected(Exception):
     """Raised by a sink whose destination will never take what it was given. That is skipped, with a warning."""
 

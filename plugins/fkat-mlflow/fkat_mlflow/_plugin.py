@@ -2,17 +2,29 @@
 
 import functools
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import attrs
 
-from fkat_core import Artifact, Crash, Finding, Metrics, Process, Rejected, Run, RunFolder, Stage, hookimpl, option
+from fkat_core import (
+    Artifact,
+    Crash,
+    Finding,
+    Metrics,
+    NoDestination,
+    Process,
+    Rejected,
+    Run,
+    RunFolder,
+    Stage,
+    hookimpl,
+    option,
+)
 from fkat_core.toolkit import crash_tags, finding_tags
 from fkat_mlflow import _names, _uri
-from fkat_mlflow._destination import Destination, Target
+from fkat_mlflow._destination import Destination, Target, may_have_run
 from fkat_mlflow._refusal import Refused, insist, send_all
 
 _POINTS_A_REQUEST, _TAGS_A_REQUEST = 1000, 100
@@ -38,9 +50,10 @@ class MlflowSink:
 
     @hookimpl
     def on_start(self, run: Run) -> None:
+        if not (self._options.tracking_uri or may_have_run(run)):
+            raise NoDestination
         self._destination = Destination(run, self._options.tracking_uri, self._options.experiment)
         self._destination.look_for_jobs_run()
-        self._destination.check()
 
     @hookimpl
     def on_stage_start(self, run: Run, stage: Stage) -> None:
@@ -54,11 +67,11 @@ class MlflowSink:
     @hookimpl
     def flush_sink(self) -> None:
         batch, self._buffer = self._buffer, []
-        self._destination.at(time.time())  # a run of our own exists even if nothing is logged
+        self._destination.current()  # a run of our own exists even if nothing is logged
         points: dict[Target, list[dict[str, Any]]] = defaultdict(list)
         for metrics in batch:
+            target = self._destination.at(metrics.time)
             # The job's own run gets the loss and the rest from the job.
-            target = self._destination.at(metrics.time) if metrics.is_automatic else self._target_at(metrics.time)
             if target and (target.is_ours or not metrics.is_automatic):
                 where = {"timestamp": int(metrics.time * 1000), "step": metrics.step}
                 points[target] += [
@@ -67,15 +80,18 @@ class MlflowSink:
         refusals = []
         for target, waiting in points.items():
             send = functools.partial(target.client.log_metrics, target.run_id)
-            refusals += send_all(send, waiting, _POINTS_A_REQUEST)
+            with self._destination.noticing_deletion(target):
+                refusals += send_all(send, waiting, _POINTS_A_REQUEST)
         if refusals:
             raise Rejected(f"some points ({refusals[0]})")
 
     @hookimpl
     def publish_tags(self, tags: Mapping[str, str]) -> None:
-        if not (target := self._target_at(time.time())):
-            return
+        target = self._destination.current()
+        with self._destination.noticing_deletion(target):
+            self._send_tags(target, tags)
 
+    def _send_tags(self, target: Target, tags: Mapping[str, str]) -> None:
         def send(pairs: Sequence[tuple[str, str]]) -> None:
             target.client.set_tags(target.run_id, dict(pairs))
 
@@ -99,12 +115,13 @@ class MlflowSink:
 
     @hookimpl
     def publish_artifact(self, run: Run, artifact: Artifact) -> None:
-        if not (target := self._target_at(artifact.path.stat().st_mtime)):
+        if not (target := self._destination.at(artifact.path.stat().st_mtime)):
             return
         if run.rank == 0 and run.thins_trackers:
             run.warn("with over 16 ranks, only ranks 0, 1 and the last send artifacts. The run folder has all.")
         try:
-            target.client.upload(target.run_id, str(artifact.path), _names.artifact_path(artifact.key))
+            with self._destination.noticing_deletion(target):
+                target.client.upload(target.run_id, str(artifact.path), _names.artifact_path(artifact.key))
         except Refused as refusal:
             if refusal.is_permanent:
                 raise Rejected(f"the artifact {artifact.key} ({refusal})") from None
@@ -112,9 +129,9 @@ class MlflowSink:
 
     @hookimpl
     def read_tags(self) -> Mapping[str, str] | None:
-        if not (target := self._destination.at(time.time())):
-            return None
-        tags = target.client.describe(target.run_id)["tags"]
+        target = self._destination.current()
+        with self._destination.noticing_deletion(target):
+            tags = target.client.describe(target.run_id)["tags"]
         return dict(
             self._originals.get(tag, tag) for tag in tags.items() if not tag[0].startswith(("mlflow.", "fkat."))
         )
@@ -127,16 +144,10 @@ class MlflowSink:
             self._destination.close()
 
     def _set_final_status(self, run: Run) -> None:
-        target = self._destination.at(time.time())
-        if target and (status := _final_status(run, target.is_ours)):
-            now = target.client.describe(target.run_id)["status"]
-            if now == "RUNNING" or (target.is_ours and (now, status) == ("FINISHED", "FAILED")):
-                target.client.set_status(target.run_id, status)
-
-    def _target_at(self, when: float) -> Target | None:
-        if not (target := self._destination.at(when)):
-            self._destination.pass_over()
-        return target
+        for target in self._destination.runs_to_end():
+            if status := _final_status(run, target.is_ours):
+                with self._destination.noticing_deletion(target):
+                    _end(target, status)
 
     def _fit_tag(self, name: str, value: str, text: str) -> tuple[str, str]:
         key = _names.key(name)
@@ -160,6 +171,13 @@ def _upload_text(target: Target, text: str, path: str) -> list[Refused]:
                 raise
             return [refusal]
     return []
+
+
+def _end(target: Target, status: str) -> None:
+    """A status that is already final stands, unless a rank fails after another has finished our own run."""
+    now = target.client.describe(target.run_id)["status"]
+    if now == "RUNNING" or (target.is_ours and (now, status) == ("FINISHED", "FAILED")):
+        target.client.set_status(target.run_id, status)
 
 
 def _final_status(run: Run, is_ours: bool) -> str | None:

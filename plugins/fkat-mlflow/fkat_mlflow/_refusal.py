@@ -1,4 +1,4 @@
-"""What a server's refusal means: wait, try again, or leave that item out."""
+"""What a server's refusal means: wait, try again, leave that item out, or give the run up."""
 
 import re
 import time
@@ -11,9 +11,10 @@ _LONGEST_WAIT = 3600.0
 _BAD_CONTENT = (400, 413, 414, 415, 422)
 # These come as a 400 too, from S3 or from MLflow's database, but are not about what was sent.
 _MAY_PASS = re.compile(
-    r"ExpiredToken|InvalidToken|TokenRefresh|RequestTimeout|Throttl|Deadlock|'active' state"
-    r"|(Operational|Interface|Integrity)Error"
+    r"ExpiredToken|InvalidToken|TokenRefresh|RequestTimeout|Throttl|Deadlock|(Operational|Interface|Integrity)Error"
 )
+# The first is said of what can still be restored. JSON may spell its quotes as escapes.
+_DELETED = re.compile(r"must be in (the )?\S*active\S* (state|lifecycle)|\bRun (with id=\w+|\S+) not found")
 
 
 class Refused(Exception):
@@ -24,11 +25,24 @@ class Refused(Exception):
 
     @property
     def is_permanent(self) -> bool:
-        return self.status in _BAD_CONTENT and not self.retry_after and not _MAY_PASS.search(str(self))
+        """Whether the server will never take this content, though it may take other content."""
+        may_pass = self.retry_after or _MAY_PASS.search(str(self))
+        return self.status in _BAD_CONTENT and not may_pass and not self.is_about_deletion
+
+    @property
+    def is_about_deletion(self) -> bool:
+        """Whether the run or its experiment has been deleted."""
+        return self.status in (400, 404) and _DELETED.search(str(self)) is not None
 
     @property
     def is_overload(self) -> bool:
         return bool(self.retry_after) or self.status in (408, 429) or self.status >= 500
+
+
+def require_active(lifecycle_stage: str) -> None:
+    """Refuses a deleted experiment as the server would, which tells only those who try to write to it."""
+    if lifecycle_stage == "deleted":
+        raise Refused(400, "The experiment must be in the 'active' state.")
 
 
 class RateLimit:

@@ -14,9 +14,11 @@ from urllib.parse import quote
 
 from fkat_mlflow import _uri
 from fkat_mlflow._library import LibraryClient
-from fkat_mlflow._refusal import RateLimit, Refused
+from fkat_mlflow._refusal import RateLimit, Refused, require_active
 
-_TIMEOUT = 5, 60  # to connect, and between two bytes
+_TIME_TO_CONNECT = 5
+_TIME_TO_ANSWER = 120  # as in MLflow's client
+_MULTIPART_SIZE = 500 * 1024**2  # likewise
 _ONLY_THE_LIBRARY_KNOWS = ("MLFLOW_TRACKING_AUTH", "MLFLOW_TRACKING_AWS_SIGV4", "MLFLOW_WORKSPACE")
 
 
@@ -51,6 +53,7 @@ class RestClient:
             if not create:
                 return None
             found = self._call("POST", "experiments/create", json={"name": experiment})
+        require_active(found.get("lifecycle_stage", "active"))
         search = {
             "experiment_ids": [found["experiment_id"]],
             "filter": f"tags.`{tag}` = '{value}'",
@@ -85,7 +88,8 @@ class RestClient:
         if run_id not in self._artifact_roots:
             self.describe(run_id)
         scheme, _, root = self._artifact_roots[run_id].partition(":")
-        if scheme == "mlflow-artifacts" and not root.startswith("//"):
+        is_proxied = scheme == "mlflow-artifacts" and not root.startswith("//")
+        if is_proxied and not _is_large(source):
             try:
                 with Path(source).open("rb") as file:
                     self._request("PUT", f"mlflow-artifacts/artifacts{root}/{quote(name)}", data=file)
@@ -94,7 +98,7 @@ class RestClient:
                     raise
             else:
                 return
-        self._library.upload(run_id, source, name)  # it knows S3 and the other stores, and presigned uploads
+        self._library.upload(run_id, source, name)  # it knows S3 and the other stores, and uploads in parts
 
     def close(self) -> None:
         self._session.close()
@@ -113,7 +117,7 @@ class RestClient:
         self._limit.check()
         url, access = f"{self._address}/api/2.0/{endpoint}", _access(self._login_in_uri)
         try:
-            response = self._session.request(method, url, timeout=_TIMEOUT, **access, **content)
+            response = self._session.request(method, url, timeout=_timeouts(), **access, **content)
         except requests.RequestException as error:
             cause: BaseException = error
             while cause.__context__:
@@ -124,6 +128,25 @@ class RestClient:
             message = f"{self._address} answered {response.status_code}: {reason}"
             raise self._limit.refusal(response.status_code, message, response.headers.get("Retry-After"))
         return response
+
+
+def _timeouts() -> tuple[int, int]:
+    """Seconds to connect, and between two bytes."""
+    seconds = _whole_number("MLFLOW_HTTP_REQUEST_TIMEOUT")
+    return (seconds, seconds) if seconds else (_TIME_TO_CONNECT, _TIME_TO_ANSWER)
+
+
+def _is_large(path: str) -> bool:
+    """Whether MLflow's client would send the file in parts, to a server that takes them."""
+    minimum = _whole_number("MLFLOW_MULTIPART_UPLOAD_MINIMUM_FILE_SIZE")
+    return os.path.getsize(path) >= (_MULTIPART_SIZE if minimum is None else minimum)
+
+
+def _whole_number(variable: str) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    if text and not text.isdecimal():
+        raise ValueError(f'{variable} must be a whole number, and is "{text}"')
+    return int(text) if text else None
 
 
 def _access(login: tuple[str, str] | None) -> dict[str, Any]:

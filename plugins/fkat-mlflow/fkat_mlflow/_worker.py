@@ -9,8 +9,10 @@ from typing import Any
 from urllib3 import HTTPConnectionPool
 
 from fkat_core.toolkit import patch, serve
+from fkat_mlflow._refusal import Refused, require_active
 
-_STATUSES = {"INVALID_PARAMETER_VALUE": 400, "TEMPORARILY_UNAVAILABLE": 503}  # for a database, which gives none
+# For a database, which gives no status.
+_STATUSES = {"INVALID_PARAMETER_VALUE": 400, "RESOURCE_DOES_NOT_EXIST": 404, "TEMPORARILY_UNAVAILABLE": 503}
 
 
 class Client:
@@ -25,7 +27,9 @@ class Client:
     def find_run(self, experiment: str, tag: str, value: str, create: bool) -> str | None:
         """The id of the experiment's oldest run with this tag."""
         found = self._mlflow.get_experiment_by_name(experiment)
-        if not (found or create):
+        if found:
+            require_active(found.lifecycle_stage)
+        elif not create:
             return None
         experiment_id = found.experiment_id if found else self._mlflow.create_experiment(experiment)
         runs = self._mlflow.search_runs(
@@ -87,6 +91,8 @@ class Service:
         self._response = None
         try:
             return {"result": getattr(self._client, method)(*arguments)}
+        except Refused as refusal:
+            return {"refusal": [refusal.status, str(refusal), None]}
         except Exception as error:
             response, reason = self._response, " ".join(str(error).split())[:600]
             if response is not None and response.status >= 400:

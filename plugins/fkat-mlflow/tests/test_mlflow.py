@@ -20,7 +20,8 @@ from hypothesis import given, strategies
 
 from fkat_core import Finding, Metrics, SettingsError, hookimpl
 from fkat_core.testing import Delivered, FakeRun, check_sink
-from fkat_mlflow import _names
+from fkat_mlflow import _destination, _names
+from fkat_mlflow._refusal import Refused
 from fkat_mlflow._rest import RestClient
 from harness.jobs import free_port, wait_until
 
@@ -487,11 +488,135 @@ def test_a_large_job_adds_no_keys_or_files_for_its_ranks(tracker, tmp_path, monk
     ]
 
 
-def test_sync_does_not_claim_a_record_that_was_passed_over(tracker, tmp_path, jobs):
+def test_sync_delivers_the_record_of_a_job_that_opened_no_run(tracker, tmp_path, jobs):
     with FakeRun(tmp_path, {"mlflow": None}) as run:  # the tracker has imported MLflow
-        run.log_metrics({"loss": 1})
-    assert "opened no run" in jobs.fkat("sync", run.folder, expect=1, **tracker.env).stderr
-    assert tracker.runs() == []
+        run.log_metrics({"loss": 1}, step=1)
+    assert (run.summary()["plugin_errors"], run.summary()["warnings"]) == ([], [])
+    assert jobs.fkat("sync", run.folder, **tracker.env).stdout == "mlflow: up to date\n"
+    assert (tracker.series("loss"), tracker.run.info.status) == ([(1, 1)], "FINISHED")
+
+
+@pytest.fixture
+def late_start(tracker, monkeypatch):
+    """A function that starts the script's run, once the sink has looked for one in vain and given up waiting."""
+    import mlflow
+
+    def start():
+        with mock.patch.object(_destination, "_active_run", return_value=None) as looks:
+            wait_until(lambda: looks.call_count > 2 or tracker.runs())
+        return mlflow.start_run(experiment_id=experiment)
+
+    monkeypatch.setattr(_destination, "_WAIT_AT_START", 0)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", tracker.uri)
+    experiment = tracker.client.create_experiment(tracker.experiment)
+    yield start
+    mlflow.end_run()
+
+
+def test_a_run_that_the_script_opens_late_gets_what_came_before(tracker, late_start, tmp_path):
+    with FakeRun(tmp_path, {"mlflow": None}) as run:
+        run.log_metrics({"early": 1}, step=0)
+        run.set_tags({"note": "hello"})
+        run.log_artifact("a.txt", b"a")
+        late_start()
+    assert (tracker.series("early"), tracker.run.data.tags["note"]) == ([(0, 1)], "hello")
+    assert tracker.artifact("a.txt") == b"a"
+    assert run.summary()["warnings"] == []
+
+
+def test_our_own_run_is_ended_though_the_script_opens_one_later(tracker, late_start, tmp_path):
+    with FakeRun(tmp_path, {"mlflow": None}, mlflow=tracker.options) as run:
+        wait_until(tracker.runs)
+        theirs = late_start().info.run_id
+        run.simulate(1)
+    statuses = {found.info.run_id == theirs: found.info.status for found in tracker.runs()}
+    assert statuses == {True: "RUNNING", False: "FINISHED"}
+
+
+def test_all_ranks_join_a_run_that_only_rank_0_imports_mlflow_for(tracker, jobs):
+    script = Path(__file__).parent / "jobs" / "imports_late.py"
+    jobs.run_ranks(2, script, tracker.uri, tracker.experiment, FKAT_PLUGINS="mlflow")
+    assert tracker.run.data.metrics == {"early": 0, "early/rank1": 1}
+
+
+@pytest.mark.usefixtures("either_client")
+def test_a_deleted_experiment_is_asked_for_once_and_sync_delivers_later(tracker, gateway, tmp_path, jobs):
+    asked = []
+    gateway.rule = lambda request, _: asked.append(request.path)
+    experiment = tracker.client.create_experiment(tracker.experiment)
+    tracker.client.delete_experiment(experiment)
+    with FakeRun(tmp_path, {"mlflow": None}, mlflow=gateway.options) as run:
+        run.log_metrics({"loss": 1}, step=1)
+    (warning,) = run.summary()["warnings"]
+    assert f'experiment "{tracker.experiment}" has been deleted' in warning["message"]
+    assert len([path for path in asked if "/experiments/" in path or "/runs/" in path]) == 1
+    assert run.summary()["plugin_errors"] == []
+    tracker.client.restore_experiment(experiment)
+    jobs.fkat("sync", run.folder, **tracker.env | {"MLFLOW_TRACKING_AWS_SIGV4": None})
+    assert tracker.series("loss") == [(1, 1)]
+
+
+def test_a_run_that_is_deleted_is_given_up_and_sync_sends_only_the_rest(tracker, gateway, tmp_path, jobs):
+    sent = []
+    gateway.rule = lambda _, body: sent.append(body) if b'"metrics"' in body else None
+    with FakeRun(tmp_path, {"mlflow": None}, mlflow=gateway.options) as run:
+        run.log_metrics({"before": 1}, step=1)
+        wait_until(lambda: tracker.runs() and tracker.series("before"))
+        run_id = tracker.run.info.run_id
+        tracker.client.delete_run(run_id)
+        run.log_metrics({"after": 2}, step=2)
+    assert (len(sent), run.summary()["plugin_errors"]) == (2, [])
+    assert f"run {run_id} has been deleted" in run.summary()["warnings"][0]["message"]
+    tracker.client.restore_run(run_id)
+    jobs.fkat("sync", run.folder, FKAT_PLUGINS="mlflow")
+    assert tracker.run.data.metrics == {"before": 1, "after": 2}
+    assert b"before" not in b"".join(sent[1:])
+
+
+def test_a_deleted_run_does_not_hold_up_the_scripts_next(tracker, late_start, tmp_path):
+    import mlflow
+
+    first = mlflow.start_run(experiment_id=tracker.client.get_experiment_by_name(tracker.experiment).experiment_id)
+    with FakeRun(tmp_path, {"mlflow": None}) as run:
+        mlflow.end_run()
+        tracker.client.delete_run(first.info.run_id)
+        run.log_metrics({"first": 1}, step=1)
+        wait_until(lambda: run.summary()["warnings"])
+        mlflow.start_run(experiment_id=first.info.experiment_id)
+        for _ in run.steps([1]):
+            run.log_metrics({"second": 2})
+    assert {"first", "second"} & set(tracker.run.data.metrics) == {"second"}
+
+
+def test_a_run_that_is_gone_for_good_counts_as_deleted(tracker):
+    with contextlib.closing(RestClient(tracker.uri)) as client, pytest.raises(Refused) as refused:
+        client.set_tags("0" * 32, {"note": "hello"})
+    assert refused.value.is_about_deletion
+
+
+def test_a_large_file_is_offered_in_parts(tracker, gateway, tmp_path, monkeypatch):
+    paths = []
+    gateway.rule = lambda request, _: paths.append(request.path)
+    monkeypatch.setenv("MLFLOW_ENABLE_PROXY_MULTIPART_UPLOAD", "true")
+    monkeypatch.setenv("MLFLOW_MULTIPART_UPLOAD_MINIMUM_FILE_SIZE", "1000")
+    with FakeRun(tmp_path, {"mlflow": None}, mlflow=gateway.options) as run:
+        run.log_artifact("small/a.bin", bytes(999))
+        run.log_artifact("large/a.bin", bytes(1000))
+    assert [path.rpartition("/")[2] for path in paths if "/mpu/create/" in path] == ["large"]
+    assert tracker.artifact("large/a.bin") == bytes(1000)  # whole after all, as this server's store takes no parts
+
+
+def test_mlflows_timeout_is_followed(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        client = RestClient(f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "soon")
+        with pytest.raises(ValueError, match='MLFLOW_HTTP_REQUEST_TIMEOUT must be a whole number, and is "soon"'):
+            client.describe("run")
+        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
+        with pytest.raises(ConnectionError, match="timed out") as failure:
+            client.describe("run")
+        client.close()
+    assert "read timeout=1)" in str(failure.value.__context__)
 
 
 def test_a_server_that_never_answers_does_not_keep_the_job(jobs):

@@ -1,4 +1,4 @@
-"""Makes the job's own text inert in Slack, Mattermost and Discord."""
+"""Makes the job's own text inert in a chat service."""
 
 import html
 import re
@@ -26,3 +26,14 @@ def compose(run_id: str, headline: str, rows: dict[str, object]) -> str:
         f"{label:<7}{inert(text, 400 if label in ('cause', 'what') else 240)}" for label, text in rows.items() if text
     ]
     return "\n".join([f"Run `{inert(run_id, 100)}`{headline}", *(["```", *lines, "```"] if lines else [])])
+
+
+def without_entities(text: str) -> str:
+    """A composed text, for a service that would show `&lt;` as it is. A `<` still opens no mention and no link."""
+    return html.unescape(text).replace("<", f"<{_BREAK}")
+
+
+def plain_parts(text: str) -> tuple[str, list[str]]:
+    """The headline and the rows of a composed text, for a service that takes no markup."""
+    headline, *rows = without_entities(text).split("\n")
+    return headline.replace("`", ""), [row for row in rows if row != "```"]

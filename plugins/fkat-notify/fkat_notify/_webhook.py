@@ -12,6 +12,7 @@ import urllib.parse
 import urllib.request
 
 from fkat_core import Rejected
+from fkat_notify._services import shaped_for
 
 _LONGEST_PAUSE = 3600.0
 
@@ -47,7 +48,7 @@ def _request(url: str, body: bytes) -> urllib.request.Request:
     headers = {"Content-Type": "application/json", "User-Agent": "fkat-notify"}  # Discord refuses urllib's own
     if login:
         headers["Authorization"] = f"Basic {base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()}"
-    return urllib.request.Request(parts._replace(netloc=host).geturl(), body, headers)
+    return urllib.request.Request(parts._replace(netloc=host).geturl(), shaped_for(url, body), headers)
 
 
 def _refusal(answer: urllib.error.HTTPError, url: str) -> Exception:

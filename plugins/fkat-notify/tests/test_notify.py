@@ -258,6 +258,48 @@ def test_the_jobs_text_mentions_nobody_and_keeps_its_secrets(webhook):
     assert TOKEN not in json.dumps(summary)
 
 
+def told_at(webhook, path):
+    """What a webhook with this path gets about an error that is full of markup."""
+    url = f"http://127.0.0.1:{webhook.server_port}{path}"
+    crash_here(ValueError("a & b <users/all> **c** ``` &lt;"), notify={"url": url})
+    (message,) = webhook.messages
+    return message
+
+
+PLAIN_CAUSE = "cause  ValueError: a & b <\u200busers/all> **c** ''' &lt;"
+
+
+def test_google_chat_gets_nothing_but_the_text(webhook):
+    message = told_at(webhook, "/v1/spaces/AAAA/messages?key=k&token=t")
+    assert list(message) == ["text"]
+    assert PLAIN_CAUSE in message["text"].splitlines()
+
+
+def test_discord_gets_content_that_may_mention_nobody(webhook):
+    message = told_at(webhook, "/api/webhooks/123/token")
+    assert PLAIN_CAUSE in message["content"].splitlines()
+    assert message["allowed_mentions"] == {"parse": []}
+
+
+@pytest.mark.parametrize("start", ["", "/powerautomate/automations/direct"])
+def test_teams_gets_a_card_without_markdown(webhook, start):
+    message = told_at(webhook, f"{start}/workflows/0a1b/triggers/manual/paths/invoke?api-version=1&sig=s")
+    (attachment,) = message["attachments"]
+    card = attachment["content"]
+    assert (message["type"], message["event"]) == ("message", "crash")
+    assert (attachment["contentType"], card["type"]) == ("application/vnd.microsoft.card.adaptive", "AdaptiveCard")
+    assert {block["type"] for block in card["body"]} == {"RichTextBlock"}
+    headline, cause, *rest = [block["inlines"][0]["text"] for block in card["body"]]
+    assert headline.startswith(f"Run {message['run']} has crashed")
+    assert cause == PLAIN_CAUSE
+    assert rest[-1].startswith("next   fkat summary")
+
+
+@pytest.mark.parametrize("path", ["/hooks/abc", "/api/webhooks/123/token/slack", "/x?to=/v1/spaces/AAAA/messages"])
+def test_any_other_webhook_gets_the_documented_json(webhook, path):
+    assert list(told_at(webhook, path)) == ["text", "event", "run", "rank", "step"]
+
+
 def test_a_busy_webhook_is_tried_again_after_its_pause(webhook):
     webhook.answers += [(500, {}), (429, {"Retry-After": "1"})]
     summary = crash_here(notify={"url": webhook.url.replace("//", "//me:p%40ss@")})

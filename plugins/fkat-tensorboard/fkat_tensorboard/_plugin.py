@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import attrs
 
-from fkat_core import Artifact, Crash, Finding, Metrics, Run, StandAside, hookimpl, option, redact
+from fkat_core import Artifact, Crash, Finding, Metrics, NoDestination, Run, StandAside, hookimpl, option, redact
 from fkat_core.toolkit import crash_text, finding_tags
 from fkat_tensorboard import _records
 from fkat_tensorboard._folders import Folder, LocalFolder, RemoteFolder
@@ -81,8 +81,8 @@ class TensorBoardSink:
             run.shared(_JOINED)  # which leaves it in this rank's record, for the watcher
         records = defaultdict(list)
         for metrics in batch:
-            if folder := self._folder(run, metrics.time):
-                records[folder].append(_records.scalars(metrics.by_rank, metrics.step, metrics.time))
+            folder = self._folder(run, metrics.time)
+            records[folder].append(_records.scalars(metrics.by_rank, metrics.step, metrics.time))
         for folder, parts in records.items():
             if folder not in self._arrived:
                 since = min(metrics.time for metrics in batch)
@@ -114,7 +114,8 @@ class TensorBoardSink:
     def publish_artifact(self, run: Run, artifact: Artifact) -> None:
         wanted = self._options.artifacts
         is_wanted = wanted == "all" or (wanted == "traces" and artifact.key.endswith(_TRACES))
-        if is_wanted and (folder := self._folder(run, artifact.path.stat().st_mtime)):
+        if is_wanted:
+            folder = self._folder(run, artifact.path.stat().st_mtime)
             folder.put(f"artifacts/{artifact.key}", artifact.path)
 
     @hookimpl
@@ -123,20 +124,20 @@ class TensorBoardSink:
             folder.close()
 
     def _write_texts(self, run: Run, texts: Mapping[str, str], step: int) -> None:
-        if folder := self._folder(run, time.time()):
-            folder.append(b"".join(_records.text(f"fkat/{name}", text, step) for name, text in texts.items()))
+        folder = self._folder(run, time.time())
+        folder.append(b"".join(_records.text(f"fkat/{name}", text, step) for name, text in texts.items()))
 
-    def _folder(self, run: Run, when: float) -> Folder | None:
+    def _folder(self, run: Run, when: float) -> Folder:
         """The one that was in use at that time."""
         path = self._own
         if self._has_logger and (joined := self._joined or run.shared(_JOINED)):
             path = next((entry for entry in reversed(joined) if entry["since"] <= when), joined[0])["folder"]
         elif self._has_logger:
             self._wait_for_rank_0(run)
-        if path and path not in self._folders:
+        if path not in self._folders:
             owner = f"{run.process_folder.name}.rank{run.rank}"
             self._folders[path] = (RemoteFolder if "://" in path else LocalFolder)(path, owner)
-        return self._folders.get(path)
+        return self._folders[path]
 
     def _wait_for_rank_0(self, run: Run) -> None:
         """It may have died, or be running without fkat, and that must not hold up the exit."""
@@ -144,8 +145,9 @@ class TensorBoardSink:
             self._gives_up_at = self._gives_up_at or time.monotonic() + _WAIT_AT_EXIT * bool(run.rank)
         if self._gives_up_at is None or time.monotonic() < self._gives_up_at:
             raise StandAside
-        if run.rank and not self._own:
-            run.warn("rank 0 never named its logger's folder, so this rank's record is in the run folder only.")
+        if not self._own:
+            reason = "rank 0 never named its logger's folder. `fkat sync` can deliver this rank's record later."
+            raise NoDestination(reason if run.rank else "")
 
 
 def _written_since(folder: Folder, since: float) -> Counter[bytes]:

@@ -1,4 +1,7 @@
-"""Decides which W&B run gets the record: the job's, or one of our own."""
+"""Decides which W&B run gets the record: the job's, or one of our own.
+
+The job's run dies with the job, and is never opened again. So after a kill, a companion of ours gets the end.
+"""
 
 import contextlib
 import os
@@ -9,15 +12,23 @@ import time
 import zlib
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-from fkat_core import Process, Run, RunFolder, StandAside
+from fkat_core import NoDestination, Process, Run, RunFolder, StandAside
 from fkat_wandb._detached import DetachedWriter
 from fkat_wandb._jobs_run import JobsRun, call_before_ending, has_ended
 from fkat_wandb._writer import Writer
 
 _RUNS = "wandb"  # shared by rank 0: each run, and since when it is in use
-_PASSED_OVER = "wandb.passed_over"  # shared by rank 0: part of the record came while there was no run
-_WAIT_AT_START = 10.0  # for a script that has imported wandb to start its run
+_WAIT_AT_START = 10.0  # for a script that has imported wandb to start its run, before we make our own
+_HELD_BY_WANDB = 300.0  # how long we assume that an entry may be only in the memory of the job's W&B service
+
+
+def may_have_run(run: Run) -> bool:
+    """Whether the job shows any sign of using W&B. A script may import it late, and on rank 0 alone."""
+    if run.reopened:
+        return bool(run.shared(_RUNS))
+    return "wandb" in sys.modules or run.has_heard(_RUNS) or _logger(run) is not None
 
 
 class Destination:
@@ -26,21 +37,18 @@ class Destination:
         self._own_rows = own_rows
         self._lock = lock
         self._own = _own_run(run, project) if project else None
-        self._may_join = bool(run.shared(_RUNS)) if run.reopened else "wandb" in sys.modules or bool(_logger(run))
         self._began, self._opened = time.monotonic(), Process(run.process_folder).opened
         self._announced = list(run.shared(_RUNS) or []) if run.rank == 0 else []  # read now: the folder may freeze
         self._joined: dict[str, JobsRun] = {}
         self._joining = threading.RLock()  # a signal handler may finish the run
         self._patches: contextlib.ExitStack | None = None
         self._seen_open_at = 0.0
-        self._has_passed_over = False
+        self._was_killed: dict[str, bool] = {}  # by the name of a process of rank 0
         self._detached: dict[str, DetachedWriter] = {}
 
     def check(self) -> None:
         """Raises StandAside if this process has nowhere to deliver, so that `fkat sync` does not claim that it has."""
         run = self._run
-        if not (self._may_join or self._own):
-            raise StandAside
         if not run.reopened:
             return
         runs, first = run.shared(_RUNS), RunFolder(run.folder).ranks.get(0)
@@ -48,29 +56,34 @@ class Destination:
             raise StandAside("only a run folder that has rank 0's record can be delivered.")
         if run.rank and first and first.alive:
             return  # it will pass our entries on
-        if runs and not any(_is_ours(entry["init"]) for entry in runs):
+        if runs and not any(_is_ours(entry["init"]) or self._needs_companion(entry) for entry in runs):
             reason = f"the script's W&B run is never opened again, so whatever it lacks is only in {run.folder}."
-        elif not runs and run.shared(_PASSED_OVER):
-            reason = "the job imported wandb but opened no run, and such a job's record cannot be sent afterwards."
-        else:
-            return
-        raise StandAside("" if run.rank else reason)
+            raise StandAside("" if run.rank else reason)
+
+    def require_run(self) -> None:
+        """Raises StandAside while the script may be about to start a run, and NoDestination while there is none."""
+        run = self._run
+        if not self.is_known:
+            raise NoDestination
+        is_early = time.monotonic() < self._began + _WAIT_AT_START and not run.closing and not run.step
+        is_settled = self._joined or (run.rank and run.shared(_RUNS))
+        if is_early and not is_settled and may_have_run(run):
+            raise StandAside
 
     @property
     def is_known(self) -> bool:
-        return bool(self._own or self._run.shared(_RUNS))
+        """For rank 0 of a requeued job, the runs of earlier attempts do not count."""
+        run = self._run
+        return bool(self._own or (run.shared(_RUNS) if run.rank or run.reopened else self._joined))
 
     @property
     def may_be_our_own(self) -> bool:
         return bool(self._own)
 
     @property
-    def is_undecided(self) -> bool:
-        """The script may be about to start a run."""
-        run = self._run
-        is_early = time.monotonic() < self._began + _WAIT_AT_START and not run.closing
-        is_settled = self._joined or (self._own and run.step) or (run.rank and run.shared(_RUNS))
-        return self._may_join and is_early and not is_settled
+    def safe_after(self) -> float:
+        """Seconds until a kill can no longer lose what is written now. A run of our own outlives the job."""
+        return _HELD_BY_WANDB if any(jobs_run.is_open for jobs_run in list(self._joined.values())) else 0.0
 
     @property
     def ending(self) -> list[JobsRun]:
@@ -95,29 +108,31 @@ class Destination:
                 self._join(found, is_safe=is_loggers or run.bridge.name == "transformers")
             self._seen_open_at = time.time()
 
-    def pass_over(self) -> None:
-        """Note that something is not sent, as there is no run."""
-        if self._run.rank == 0 and not self._has_passed_over:
-            self._run.share(_PASSED_OVER, True)
-        self._has_passed_over = True
-
     def writer_at(self, when: float) -> Writer | DetachedWriter | None:
-        """For the run that was in use at that time. None if that is the job's, and is not open in this process."""
+        """For the run that was in use at that time. None if that is the job's, and the job has finished it."""
         run = self._run
         is_first = not (run.shared(_RUNS) if run.reopened or run.rank else self._joined or self._detached)
         if self._own and is_first:
-            self._announce(self._own, self._opened)
+            self._announce({"init": self._own}, self._opened)
         if not (runs := run.shared(_RUNS)):
             raise StandAside
-        arguments = next((entry for entry in reversed(runs) if entry["since"] <= when), runs[0])["init"]
+        in_use = next((entry for entry in reversed(runs) if entry["since"] <= when), runs[0])
+        arguments = in_use["init"]
         if joined := self._joined.get(arguments["id"]):
             return joined.writer if joined.is_open else None
+        if self._needs_companion(in_use):
+            name = in_use["companion"]["name"]
+            run.warn(f'the job was killed, so the end of its record goes to the W&B run "{name}".')
+            return self._detached_writer(in_use["companion"])
         if any(entry["init"]["id"] == arguments["id"] and not _is_ours(entry["init"]) for entry in runs):
             return None
-        if arguments["id"] not in self._detached:
-            self.finish_own_runs()
-            self._detached[arguments["id"]] = DetachedWriter(arguments, self._lock)
-        return self._detached[arguments["id"]]
+        return self._detached_writer(arguments)
+
+    def finish_jobs_runs(self, exit_code: int) -> None:
+        """For a process that is about to end without W&B's exit handler, and would take its last rows along."""
+        for jobs_run in list(self._joined.values()):
+            if jobs_run.is_open:
+                jobs_run.wandb_run.finish(exit_code)
 
     def finish_own_runs(self) -> None:
         while self._detached:
@@ -139,14 +154,34 @@ class Destination:
         is_first_here = not (self._joined or self._detached)
         since = self._opened if is_first_here else max(found.start_time, self._seen_open_at)
         self._joined[found.id] = JobsRun(found, is_safe if self._own_rows is None else self._own_rows)
-        self._announce({"id": found.id, "project": found.project or None, "entity": found.entity or None}, since)
-        if self._has_passed_over:
-            self._run.warn("what was recorded before the script opened its W&B run is only in the run folder.")
+        announcement = {
+            "init": {"id": found.id, "project": found.project or None, "entity": found.entity or None},
+            "process": self._run.process_folder.name,
+            "companion": _companion_of(found),
+        }
+        self._announce(announcement, since)
 
-    def _announce(self, arguments: dict[str, Any], since: float) -> None:
-        if not self._announced or self._announced[-1]["init"] != arguments:
-            self._announced = [*self._announced, {"init": arguments, "since": since}]
+    def _announce(self, announcement: dict[str, Any], since: float) -> None:
+        is_repeated = self._announced and announcement.items() <= self._announced[-1].items()
+        if not is_repeated:
+            self._announced = [*self._announced, announcement | {"since": since}]
             self._run.share(_RUNS, self._announced)
+
+    def _needs_companion(self, announcement: dict[str, Any]) -> bool:
+        """Whether this is a run of the job's whose process died without closing its record."""
+        name = announcement.get("process")
+        if name is None:
+            return False
+        if name not in self._was_killed:
+            owners = [process for process in RunFolder(self._run.folder).processes if process.folder.name == name]
+            self._was_killed[name] = any(not (owner.alive or owner.last_event("end")) for owner in owners)
+        return self._was_killed[name]
+
+    def _detached_writer(self, arguments: dict[str, Any]) -> DetachedWriter:
+        if arguments["id"] not in self._detached:
+            self.finish_own_runs()
+            self._detached[arguments["id"]] = DetachedWriter(arguments, self._lock)
+        return self._detached[arguments["id"]]
 
 
 def _is_ours(arguments: dict[str, Any]) -> bool:
@@ -163,6 +198,22 @@ def _own_run(run: Run, project: str) -> dict[str, Any]:
     folder = os.path.abspath(os.environ.get("WANDB_DIR") or ".")
     mode = os.environ.get("WANDB_MODE") or None
     return {"id": run_id, "name": run.id, "project": name, "entity": entity or None, "dir": folder, "mode": mode}
+
+
+def _companion_of(jobs_run: Any) -> dict[str, Any]:
+    """The arguments of a run beside the job's, which is made only if the job is killed."""
+    settings = jobs_run.settings
+    return {
+        "id": f"{jobs_run.id[:50]}-fkat",
+        "name": f"{jobs_run.name or jobs_run.id} (fkat)",
+        "project": jobs_run.project or None,
+        "entity": jobs_run.entity or None,
+        "group": settings.run_group,
+        "job_type": "fkat",
+        "dir": os.path.abspath(settings.root_dir),
+        "mode": "offline" if jobs_run.offline else "online",
+        "host": urlsplit(settings.base_url).hostname,
+    }
 
 
 def _has_failed(run: Run) -> bool:

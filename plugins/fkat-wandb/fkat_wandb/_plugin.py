@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 
 import attrs
 
-from fkat_core import Artifact, Crash, Finding, Metrics, Run, RunFolder, StandAside, hookimpl, option, redact
+from fkat_core import Artifact, Crash, Finding, Metrics, NoDestination, Run, RunFolder, hookimpl, option, redact
 from fkat_core.toolkit import crash_tags, finding_tags
-from fkat_wandb._destination import Destination
+from fkat_wandb._destination import Destination, may_have_run
 from fkat_wandb._detached import DetachedWriter
 from fkat_wandb._spool import Entry, Spool
 
@@ -41,6 +41,8 @@ class WandbSink:
 
     @hookimpl
     def on_start(self, run: Run) -> None:
+        if not (self._options.project or may_have_run(run)):
+            raise NoDestination
         self._spool = Spool(run)
         lock = self._spool.folder / "worker.lock"
         self._destination = Destination(run, self._options.project, self._options.own_rows, lock)
@@ -52,11 +54,11 @@ class WandbSink:
         self._destination.look_for_jobs_run()
 
     @hookimpl
-    def publish_metrics(self, metrics: Metrics) -> None:
+    def publish_metrics(self, run: Run, metrics: Metrics) -> None:
         entry = {"time": metrics.time, "step": metrics.step, "values": metrics.by_rank}
         if not metrics.is_automatic:
             self._buffer.append(entry)
-        elif self._destination.may_be_our_own:
+        elif run.rank == 0 or self._destination.may_be_our_own:  # rank 0's loss is for a companion too
             self._buffer.append(entry | {"is_automatic": True})
 
     @hookimpl
@@ -81,12 +83,7 @@ class WandbSink:
     def flush_sink(self, run: Run) -> None:
         batch, self._buffer = self._buffer, []
         self._destination.look_for_jobs_run()
-        if self._destination.is_undecided:
-            raise StandAside
-        if not self._destination.is_known:
-            if batch:
-                self._destination.pass_over()
-            return
+        self._destination.require_run()
         self._spool.append(batch)
         if batch or run.reopened:
             return  # a failure after this point would bring the batch again, so the next call delivers
@@ -96,14 +93,16 @@ class WandbSink:
         if run.rank:
             self._spool.post()
         else:
-            self._deliver(run)
+            self._deliver(run, self._destination.safe_after)
+            self._spool.remove_delivered(is_last=False)
         self._due = time.monotonic() + _pace(run) - 1
         for jobs_run in ending:
             jobs_run.note_round()
 
     @hookimpl
     def read_tags(self) -> Mapping[str, str] | None:
-        if self._destination.is_undecided or not self._destination.is_known or self._destination.ending:
+        self._destination.require_run()
+        if self._destination.ending:
             return None
         writer = self._destination.writer_at(time.time())
         return writer.read_tags() if writer else None
@@ -113,6 +112,8 @@ class WandbSink:
         try:
             if self._destination.is_known and self._spool.folder.exists():
                 self._deliver_the_rest(run)
+            if run.crash and run.crash.stuck and run.crash.exit_code is not None:  # fkat is ending a stuck job
+                self._destination.finish_jobs_runs(run.crash.exit_code)
         finally:
             self._destination.remove_patches()
 
@@ -128,8 +129,8 @@ class WandbSink:
             return
         with self._turn():
             try:
-                self._deliver(run)
-                self._spool.remove_delivered()
+                self._deliver(run, safe_after=0)
+                self._spool.remove_delivered(is_last=True)
             finally:
                 self._destination.finish_own_runs()
                 self._spool.release()
@@ -151,8 +152,8 @@ class WandbSink:
             return False
         return self._spool.is_released(first) or (run.reopened and not first.is_running)
 
-    def _deliver(self, run: Run) -> None:
-        with self._spool.reading() as entries:
+    def _deliver(self, run: Run, safe_after: float) -> None:
+        with self._spool.reading(safe_after) as entries:
             for entry in entries:
                 writer = self._destination.writer_at(entry["time"])
                 if entry.get("is_automatic") and not isinstance(writer, DetachedWriter):

@@ -1,44 +1,51 @@
 """Brings every rank's record to the one process that may write to the W&B run.
 
-Each process appends entries to a file of its own, and the writer notes how far it has read each. Where it
-cannot see a rank's file, it gets the file's tail through torch.distributed's store.
+Each process appends entries to files of its own. The writer notes how far it has read each, and removes those that
+it is done with. Where it cannot see a rank's files, it gets their tail through torch.distributed's store.
 """
 
 import contextlib
 import json
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from fkat_core import Artifact, Process, Run
 from fkat_core.toolkit import copy_atomically
+from fkat_wandb._ledger import Ledger
 
 Entry = dict[str, Any]
 
 _POSTED = "wandb"
 _ALL_TAILS, _MIN_TAIL, _MAX_TAIL = 4_000_000, 16_000, 256_000
+_FULL_SIZE = 1_000_000  # a file that has reached it gets no more entries
+_KEPT_WHEN_RELAYED = 16  # files, in case rank 0 is only late and will see them after all
 
 
 class Spool:
     def __init__(self, run: Run) -> None:
         self._run = run
         self.folder = run.folder / ".wandb"
-        self._own = self._path(run.process_folder, ".jsonl")
-        self._ledger = self.folder / "read.json"
-        self._posted = 0
-        self._read: dict[str, int] = {}
+        self._own_files = [self._new_file()]
+        self._ledger = Ledger(self.folder / "read.json")
+        self._has_news = False
 
     # Every rank
 
     def append(self, entries: Sequence[Entry]) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        with self._own.open("ab", buffering=0) as file:
+        with self._own_files[-1].open("ab", buffering=0) as file:
             size = file.tell()
             data = "".join(json.dumps(entry) + "\n" for entry in entries).encode()
             if file.write(data) < len(data):
                 file.truncate(size)
                 raise OSError(f"no room in {self.folder}")
+        self._has_news |= bool(data)
+        if size + len(data) >= _FULL_SIZE:
+            self._own_files.append(self._new_file())
+            self._own_files[-1].touch()
 
     def entry_for(self, artifact: Artifact) -> Entry:
         """A file that is staged on this node reaches the run folder late, so the writer gets a copy."""
@@ -49,22 +56,25 @@ class Spool:
         return entry
 
     def post(self, is_last: bool = False) -> None:
-        size = self._own.stat().st_size
-        if (size == self._posted and not is_last) or any(self.folder.glob("0-*.jsonl")):
+        """For a rank 0 that does not share our folder."""
+        if not (self._has_news or is_last) or any(self.folder.glob("0-*.jsonl")):
             return
-        length = min(max(_ALL_TAILS // self._run.world_size, _MIN_TAIL), _MAX_TAIL)
-        with self._own.open("rb") as file:
-            if size > length:
-                file.seek(size - length)
-                file.readline()
-            tail = {"name": self._own.name, "start": file.tell(), "text": file.read().decode(), "is_last": is_last}
-        self._run.post(_POSTED, tail)
-        self._posted = size
+        room = min(max(_ALL_TAILS // self._run.world_size, _MIN_TAIL), _MAX_TAIL)
+        parts: list[dict[str, Any]] = []
+        for path in filter(Path.exists, reversed(self._own_files[-2:])):  # rank 0 may have come and gone
+            parts.insert(0, _end_of(path, room))
+            room -= len(parts[0]["text"])
+            if parts[0]["start"]:
+                break
+        self._run.post(_POSTED, {"parts": parts, "is_last": is_last})
+        self._has_news = False
+        while len(self._own_files) > _KEPT_WHEN_RELAYED:
+            self._own_files.pop(0).unlink(missing_ok=True)
 
     def close(self) -> None:
-        if self._run.rank and not self._run.reopened and self._own.exists():
+        if self._run.rank and not self._run.reopened and self._own_files[-1].exists():
             self.post(is_last=True)
-        self._own.with_suffix(".closed").touch()
+        self._path(self._run.process_folder, ".closed").touch()
 
     # The writer
 
@@ -85,38 +95,37 @@ class Spool:
 
     def release(self) -> None:
         """Say that this process no longer has the W&B run open."""
-        self._own.with_suffix(".released").touch()
+        self._path(self._run.process_folder, ".released").touch()
 
     def is_released(self, process: Process) -> bool:
         return self._path(process.folder, ".released").exists()
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[Iterator[Entry]]:
-        """The entries that are waiting. One counts as delivered when the next is asked for."""
-        with contextlib.suppress(OSError, ValueError):
-            self._read = json.loads(self._ledger.read_bytes())
-        before = dict(self._read)
+    def reading(self, safe_after: float) -> Iterator[Iterator[Entry]]:
+        """The entries that are waiting. One counts as delivered when the next is asked for.
+
+        If this process dies within `safe_after` seconds of that, the one that takes over gets the entry again.
+        """
+        self._ledger.load()
         try:
             yield self._waiting()
         finally:
-            if self._read != before:
-                self._save_ledger()
+            self._ledger.save(safe_after)
 
-    def remove_delivered(self) -> None:
-        for name, offset in list(self._read.items()):
+    def remove_delivered(self, is_last: bool) -> None:
+        """Until the last call each process keeps a file, which shows that it shares this folder."""
+        for name, offset in list(self._ledger.safe.items()):
             path = self.folder / name
-            if path.with_suffix(".closed").exists() and path.exists() and path.stat().st_size == offset:
+            is_closed = is_last and (self.folder / f"{name.partition('.')[0]}.closed").exists()
+            if (offset >= _FULL_SIZE or is_closed) and path.exists() and path.stat().st_size == offset:
                 path.unlink()
-                del self._read[name]
-        self._save_ledger()
+                self._ledger.forget(name)
 
     def _path(self, process_folder: Path, suffix: str) -> Path:
         return self.folder / f"{process_folder.parent.name}-{process_folder.name}{suffix}"
 
-    def _save_ledger(self) -> None:
-        scratch = self._ledger.with_suffix(f".{os.getpid()}")
-        scratch.write_text(json.dumps(self._read))
-        scratch.replace(self._ledger)
+    def _new_file(self) -> Path:
+        return self._path(self._run.process_folder, f".{time.time_ns()}.jsonl")
 
     def _tails(self) -> list[dict[str, Any]]:
         """Of the ranks whose files cannot be seen from here."""
@@ -127,27 +136,40 @@ class Spool:
 
     def _waiting(self) -> Iterator[Entry]:
         for path in sorted(self.folder.glob("*.jsonl")):
-            if path.stat().st_size > self._read.get(path.name, 0):
+            if path.stat().st_size > self._ledger.handed_over.get(path.name, 0):
                 yield from self._from_file(path)
         for tail in self._tails():
-            yield from self._from_tail(tail)
+            for part in tail["parts"]:
+                yield from self._from_tail(part)
 
     def _from_file(self, path: Path) -> Iterator[Entry]:
+        read = self._ledger.handed_over
         with path.open("rb") as file:
-            file.seek(self._read.get(path.name, 0))
+            file.seek(read.get(path.name, 0))
             while (line := file.readline()).endswith(b"\n"):
                 yield from _parsed(line)
-                self._read[path.name] = file.tell()
+                read[path.name] = file.tell()
 
-    def _from_tail(self, tail: Mapping[str, Any]) -> Iterator[Entry]:
-        name, offset = tail["name"], tail["start"]
-        if offset > self._read.get(name, 0):
+    def _from_tail(self, part: Mapping[str, Any]) -> Iterator[Entry]:
+        read = self._ledger.handed_over
+        name = part["name"]
+        offset = part["start"]
+        if offset > read.get(name, 0):
             self._run.warn("a rank on another node logs faster than it can be relayed, so W&B lacks some points.")
-        for line in tail["text"].encode().splitlines(keepends=True):
+        for line in part["text"].encode().splitlines(keepends=True):
             offset += len(line)
-            if offset > self._read.get(name, 0):
+            if offset > read.get(name, 0):
                 yield from _parsed(line)
-                self._read[name] = offset
+                read[name] = offset
+
+
+def _end_of(path: Path, length: int) -> dict[str, Any]:
+    """The whole lines among a file's last bytes, and where they start."""
+    with path.open("rb") as file:
+        if (size := path.stat().st_size) > length:
+            file.seek(size - length)
+            file.readline()
+        return {"name": path.name, "start": file.tell(), "text": file.read().decode()}
 
 
 def _parsed(line: bytes) -> list[Entry]:

@@ -4,15 +4,18 @@
 `random` stream.
 """
 
+import contextlib
 import os
 import time
+from collections.abc import Mapping
 from typing import Any
 
 _QUERY = """query RunTags($entity: String!, $project: String!, $name: String!) {
   project(name: $project, entityName: $entity) { run(name: $name) { tags } }
 }"""
 _TIMEOUT = 10
-_PAUSE_WHEN_BUSY, _LONGEST_PAUSE = "30", 3600.0
+_PAUSE_WHEN_BUSY = 30.0
+_LONGEST_PAUSE = 3600.0
 
 
 class TagList:
@@ -31,7 +34,6 @@ class TagList:
 
     def _fetch(self) -> list[str]:
         import requests
-        import urllib3
 
         run, settings = self._run, self._run.settings
         url = f"{settings.base_url}/graphql"
@@ -49,9 +51,30 @@ class TagList:
             verify=not settings.insecure_disable_ssl,
             timeout=_TIMEOUT,
         )
-        if response.status_code in (429, 503):
-            pause = urllib3.Retry().parse_retry_after(response.headers.get("Retry-After", _PAUSE_WHEN_BUSY))
-            self._not_before = time.monotonic() + min(pause, _LONGEST_PAUSE)
+        is_busy = response.status_code in (429, 503)
+        if is_busy or response.headers.get("RateLimit-Remaining") == "0":
+            self._not_before = time.monotonic() + min(_pause(response.headers), _LONGEST_PAUSE)
+        if is_busy:
             return self.latest
         response.raise_for_status()
-        return list(response.json()["data"]["project"]["run"]["tags"])
+        return self._tags_in(response.json())
+
+    def _tags_in(self, answer: Mapping[str, Any]) -> list[str]:
+        project = (answer.get("data") or {}).get("project") or {}
+        if run := project.get("run"):
+            return list(run["tags"] or ())
+        if errors := answer.get("errors"):
+            raise RuntimeError(f"W&B does not show the run's tags: {errors[0].get('message')}")
+        return self.latest  # the server does not have the run yet, or it has been deleted
+
+
+def _pause(headers: Mapping[str, str]) -> float:
+    """The seconds that W&B asks for in `RateLimit-Reset`, or a gateway in front of it in `Retry-After`."""
+    import urllib3
+
+    pauses = []
+    with contextlib.suppress(KeyError, ValueError):
+        pauses.append(float(headers["RateLimit-Reset"]))
+    with contextlib.suppress(KeyError, ValueError, OverflowError, urllib3.exceptions.InvalidHeader):
+        pauses.append(urllib3.Retry().parse_retry_after(headers["Retry-After"]))
+    return max((pause for pause in pauses if pause >= 0), default=_PAUSE_WHEN_BUSY)

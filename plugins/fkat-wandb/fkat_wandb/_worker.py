@@ -11,6 +11,7 @@ import json
 import os
 import sys
 from typing import Any
+from urllib.parse import urlsplit
 
 from fkat_core.toolkit import serve
 from fkat_wandb._writer import Writer
@@ -28,8 +29,13 @@ _NOTHING_ABOUT_THIS_PROCESS = {
 
 
 def _open(arguments: dict[str, Any]) -> Any:
+    """`arguments` are those of `wandb.init`, and perhaps the `host` that the run belongs on."""
     import wandb
 
+    host = arguments.pop("host", None)
+    # The script may have named its server in code. A run folder is not trusted with where our key is sent.
+    if host and arguments["mode"] == "online" and host != urlsplit(wandb.setup().settings.base_url).hostname:
+        raise ValueError(f"the job's W&B server is {host}. Name it in WANDB_BASE_URL")
     settings = wandb.Settings(init_timeout=20, **_NOTHING_ABOUT_THIS_PROCESS)
     try:
         return wandb.init(**arguments, resume="allow", settings=settings)

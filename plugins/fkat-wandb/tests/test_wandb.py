@@ -2,6 +2,7 @@ import contextlib
 import http.server
 import json
 import signal
+import socket
 import struct
 import threading
 from pathlib import Path
@@ -10,9 +11,11 @@ import pytest
 
 from fkat_core import Crash, Finding, Metrics, RunFolder, SettingsError, report_crash
 from fkat_core.testing import Delivered, FakeRun, check_sink
+from fkat_wandb._detached import DetachedWriter
 from harness.jobs import wait_until
 
 BLOCK, HEADER = 32768, 7
+JOBS = Path(__file__).parent / "jobs"
 
 pytestmark = pytest.mark.usefixtures("patient_exit")
 
@@ -261,25 +264,68 @@ def test_a_run_that_is_finished_at_exit_gets_everything(jobs):
     assert "fkat: wandb" not in job.stderr
 
 
-def test_a_killed_jobs_own_run_is_not_reopened(jobs):
-    script = """
-        import os, wandb, fkat_core
-        wandb.init(project="theirs")
-        with fkat_core.Run() as run:
-            run.log_metrics({"loss": 1})
-            os.kill(os.getpid(), 9)
-    """
-    jobs.run(script, fresh=True, expect=-signal.SIGKILL, FKAT_PLUGINS="wandb,crash")
+@pytest.mark.parametrize("plugins", ["wandb,crash", "wandb"])
+def test_a_killed_jobs_run_is_not_reopened_and_a_companion_gets_the_end(jobs, plugins):
+    jobs.run(JOBS / "killed.py", fresh=True, expect=-signal.SIGKILL, FKAT_PLUGINS=plugins)
     wait_until(lambda: not jobs.survivors())
-    assert len(list(Path("wandb").glob("offline-run-*"))) == 1
-    assert "never opened again" in str(jobs.summary()["warnings"])
+    if "crash" in plugins:
+        assert "SIGKILL" in Offline("mine-fkat").summary["crash/rank0"]
+    assert jobs.fkat("sync", jobs.run_folder, FKAT_PLUGINS="wandb").stdout == "wandb: up to date\n"
+    companion = Offline("mine-fkat")
+    assert companion.series("ours") == [(step, step) for step in range(1, 5)]
+    assert companion.series("loss")[0] == (1, 0.5)
+    assert (companion.ids, companion.exits) == ({("theirs", "mine-fkat")}, [1])
+    assert companion.files["artifacts/handed.txt"] == b"over"
+    assert len(list(Path("wandb").glob("offline-run-*-mine"))) == 1
+    assert 'goes to the W&B run "sunny (fkat)"' in str(jobs.summary()["warnings"])
 
 
-def test_sync_does_not_claim_a_record_that_was_passed_over(jobs):
-    script = "import wandb, fkat_core\nwith fkat_core.Run() as run: run.log_metrics({'loss': 1})"
-    jobs.run(script, fresh=True, FKAT_PLUGINS="wandb")
-    synced = jobs.fkat("sync", jobs.run_folder, expect=1, FKAT_PLUGINS="wandb", FKAT_WANDB_PROJECT="demo")
-    assert "opened no run" in synced.stderr
+def test_a_companion_is_made_only_on_the_jobs_own_server(tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as other_server:
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{other_server.getsockname()[1]}")
+        writer = DetachedWriter({"id": "mine-fkat", "mode": "online", "host": "localhost"}, tmp_path / "lock")
+        with pytest.raises(RuntimeError, match=r"server is localhost\. Name it in WANDB_BASE_URL"):
+            writer.write({"summary": {"crash/rank0": "killed"}})
+        writer.finish(1)
+
+
+def test_a_stuck_job_that_fkat_ends_has_its_run_finished(jobs):
+    jobs.run(JOBS / "aborted.py", fresh=True, expect=7)
+    found = Offline()
+    assert (found.series("last"), found.exits) == ([(1, 1)], [7])
+    assert "no progress" in found.summary["crash/rank0"]
+
+
+def test_a_run_that_is_opened_late_and_on_rank_0_alone_gets_what_came_before(jobs):
+    jobs.run_ranks(2, JOBS / "imports_late.py", FKAT_PLUGINS="wandb")
+    found = Offline("late")
+    assert (found.series("early"), found.series("early/rank1")) == ([(0, 0)], [(0, 1)])
+    assert found.texts == {"tags/note0": "hello", "tags/note1": "hello"}
+    assert (jobs.summary()["warnings"], jobs.summary()["plugin_errors"]) == ([], [])
+
+
+def test_sync_delivers_the_record_of_a_job_that_opened_no_run(jobs):
+    script = "import wandb, fkat_core\nwith fkat_core.Run() as run: run.log_metrics({'loss': 1}, step=1)"
+    assert jobs.run(script, fresh=True, FKAT_PLUGINS="wandb").complaints == []
+    jobs.fkat("sync", jobs.run_folder, FKAT_PLUGINS="wandb", FKAT_WANDB_PROJECT="demo")
+    assert (Offline().series("loss"), Offline().exits) == ([(1, 1)], [0])
+
+
+def read_if_there(path):
+    with contextlib.suppress(FileNotFoundError):
+        return path.read_bytes()
+    return b""
+
+
+def test_what_has_been_delivered_leaves_the_disk_while_the_job_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr("fkat_wandb._spool._FULL_SIZE", 1000)
+    with FakeRun(tmp_path, {"wandb": None}, wandb={"project": "check"}) as run:
+        for step in range(1, 21):
+            run.log_metrics({"loss": step}, step=step)
+        spool = run.folder / ".wandb"
+        wait_until((spool / "read.json").exists)
+        wait_until(lambda: sum(len(read_if_there(path)) for path in spool.glob("*.jsonl")) < 1000)
+    assert Offline().series("loss") == [(step, step) for step in range(1, 21)]
 
 
 def test_a_large_job_adds_no_keys_or_files_for_its_ranks(tmp_path, monkeypatch):

@@ -1,0 +1,57 @@
+"""Gives a message the shape that the chat service behind a webhook takes.
+
+A service is known by its URL's path, which stays the same across its regions, its new hosts and a relay.
+"""
+
+import json
+import re
+import urllib.parse
+from collections.abc import Callable
+from typing import Any
+
+from fkat_notify._markup import plain_parts, without_entities
+
+Json = dict[str, Any]
+
+
+def _for_google_chat(message: Json) -> Json:
+    """It refuses any key that it does not know."""
+    return {"text": without_entities(message["text"])}
+
+
+def _for_discord(message: Json) -> Json:
+    return message | {"content": without_entities(message["text"]), "allowed_mentions": {"parse": []}}
+
+
+def _for_teams(message: Json) -> Json:
+    """Its workflow accepts anything, but posts only a card. Other workflows have such URLs, and read our own keys."""
+    headline, rows = plain_parts(message["text"])
+    card = {
+        "$schema": "http://adaptivecards.io/schemas/adaptive-card.json",
+        "type": "AdaptiveCard",
+        "version": "1.2",
+        "body": [_paragraph(headline, weight="Bolder"), *(_paragraph(row, fontType="Monospace") for row in rows)],
+    }
+    attachment = {"contentType": "application/vnd.microsoft.card.adaptive", "contentUrl": None, "content": card}
+    return message | {"type": "message", "attachments": [attachment]}
+
+
+def _paragraph(text: str, **style: str) -> Json:
+    """A card's TextBlock would read the text as Markdown, which a TextRun does not."""
+    return {"type": "RichTextBlock", "spacing": "Small", "inlines": [{"type": "TextRun", "text": text, **style}]}
+
+
+_SHAPES: dict[str, Callable[[Json], Json]] = {
+    r"/v1/spaces/[^/]+/messages": _for_google_chat,
+    r"/api(/v\d+)?/webhooks/\d+/[^/]+": _for_discord,
+    r"/workflows/[^/]+/triggers/[^/]+/paths/invoke": _for_teams,
+}
+
+
+def shaped_for(url: str, body: bytes) -> bytes:
+    """`body` is the documented JSON, which Slack, Mattermost and any other webhook get as it is."""
+    path = urllib.parse.urlsplit(url).path
+    for ending, shape in _SHAPES.items():
+        if re.search(f"{ending}/?$", path):
+            return json.dumps(shape(json.loads(body))).encode()
+    return body
