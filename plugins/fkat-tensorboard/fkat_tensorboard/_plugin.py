@@ -52,7 +52,7 @@ class TensorBoardSink:
         self._own = f"{given.rstrip('/')}/{run.id}" if given else ""
         self._has_logger = bool(_logger(run) or (run.reopened and run.shared(_JOINED)))
         if not (self._has_logger or self._own):
-            raise StandAside
+            raise NoDestination  # a later Trainer may bring a logger
         # Read now, as training must not wait for the run folder's disk.
         self._earlier = (run.rank == 0 and run.shared(_JOINED)) or []
         self.on_stage_start(run)

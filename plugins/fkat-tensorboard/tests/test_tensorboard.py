@@ -163,11 +163,31 @@ def test_installing_it_does_not_bring_tensorboard():
     assert [name for name in manifest["project"]["dependencies"] if "tensorboard" in name] == []
 
 
-def test_each_trainer_of_a_script_gets_its_own_points(tmp_path):
-    class TensorBoardLogger(Bridge):
-        name = "framework"
-        loggers = property(lambda self: [self])
+class TensorBoardLogger(Bridge):
+    name = "framework"
+    loggers = property(lambda self: [self])
 
+
+def test_a_logger_that_comes_late_gets_what_came_before(tmp_path):
+    with FakeRun(tmp_path, {"tensorboard": None}) as run:
+        run.log_metrics({"early": 1}, step=0)
+        bridge = TensorBoardLogger()
+        bridge.log_dir = "late"
+        run.driver.attach(bridge)
+        wait_until(lambda: "tensorboard" in run.plugins, 30)
+    assert series(read("late"), "early") == [(0, 1)]
+
+
+def test_sync_delivers_for_a_logger_that_never_named_its_folder(tmp_path, jobs):
+    with FakeRun(tmp_path, {"tensorboard": None}) as run:
+        run.driver.attach(TensorBoardLogger())
+        wait_until(lambda: "tensorboard" in run.plugins, 30)
+        run.log_metrics({"ours": 1}, step=1)
+    jobs.fkat("sync", run.folder, FKAT_PLUGINS="tensorboard", FKAT_TENSORBOARD_LOG_DIR="board")
+    assert series(read(f"board/{run.id}"), "ours") == [(1, 1)]
+
+
+def test_each_trainer_of_a_script_gets_its_own_points(tmp_path):
     Path("fold2").touch()
     with board(tmp_path) as run:
         for fold in (1, 2):
