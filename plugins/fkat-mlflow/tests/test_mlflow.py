@@ -556,7 +556,8 @@ def test_a_deleted_experiment_is_asked_for_once_and_sync_delivers_later(tracker,
     assert tracker.series("loss") == [(1, 1)]
 
 
-def test_a_run_that_is_deleted_is_given_up_and_sync_sends_only_the_rest(tracker, gateway, tmp_path, jobs):
+def test_a_run_that_is_deleted_is_given_up_and_sync_sends_only_the_rest(tracker, gateway, tmp_path, jobs, monkeypatch):
+    monkeypatch.setattr(_destination, "_WAIT_AT_START", 0)
     sent = []
     gateway.rule = lambda _, body: sent.append(body) if b'"metrics"' in body else None
     with FakeRun(tmp_path, {"mlflow": None}, mlflow=gateway.options) as run:
@@ -565,12 +566,12 @@ def test_a_run_that_is_deleted_is_given_up_and_sync_sends_only_the_rest(tracker,
         run_id = tracker.run.info.run_id
         tracker.client.delete_run(run_id)
         run.log_metrics({"after": 2}, step=2)
-    assert (len(sent), run.summary()["plugin_errors"]) == (2, [])
+    assert run.summary()["plugin_errors"] == []
     assert f"run {run_id} has been deleted" in run.summary()["warnings"][0]["message"]
     tracker.client.restore_run(run_id)
     jobs.fkat("sync", run.folder, FKAT_PLUGINS="mlflow")
-    assert tracker.run.data.metrics == {"before": 1, "after": 2}
-    assert b"before" not in b"".join(sent[1:])
+    assert (tracker.series("before"), tracker.series("after")) == ([(1, 1)], [(2, 2)])
+    assert [sum(name in body for body in sent) for name in (b'"before"', b'"after"')] == [1, 2]
 
 
 def test_a_deleted_run_does_not_hold_up_the_scripts_next(tracker, late_start, tmp_path):
@@ -584,6 +585,7 @@ def test_a_deleted_run_does_not_hold_up_the_scripts_next(tracker, late_start, tm
         wait_until(lambda: run.summary()["warnings"])
         mlflow.start_run(experiment_id=first.info.experiment_id)
         for _ in run.steps([1]):
+            time.sleep(0.002)  # a point's time is kept to the millisecond
             run.log_metrics({"second": 2})
     assert {"first", "second"} & set(tracker.run.data.metrics) == {"second"}
 

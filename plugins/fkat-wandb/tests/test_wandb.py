@@ -320,8 +320,8 @@ def read_if_there(path):
 def test_what_has_been_delivered_leaves_the_disk_while_the_job_runs(tmp_path, monkeypatch):
     monkeypatch.setattr("fkat_wandb._spool._FULL_SIZE", 1000)
     with FakeRun(tmp_path, {"wandb": None}, wandb={"project": "check"}) as run:
-        for step in range(1, 21):
-            run.log_metrics({"loss": step}, step=step)
+        for step in run.steps(range(1, 21)):
+            run.log_metrics({"loss": step})
         spool = run.folder / ".wandb"
         wait_until((spool / "read.json").exists)
         wait_until(lambda: sum(len(read_if_there(path)) for path in spool.glob("*.jsonl")) < 1000)
