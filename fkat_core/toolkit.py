@@ -11,13 +11,15 @@ from fkat_core._system.accelerator import device_of, initialized_cuda, is_captur
 from fkat_core._system.data_workers import WorkerStack, busy_workers, in_dataloader_workers
 from fkat_core._system.files import copy_atomically, write_atomically
 from fkat_core._system.patches import around_teardown, patch
-from fkat_core._system.processes import exit_with_parent
+from fkat_core._system.processes import exit_with_parent, set_helper_variable
 from fkat_core._system.remote import connect, upload
 from fkat_core._system.signals import reraise_if_from_handler
+from fkat_core._system.sources import redacted_sources
 from fkat_core._system.threads import own_threads, start_thread, switch_interval
 from fkat_core._system.worker import serve
+from fkat_core._text.json_secrets import move_redacted, redact_json
 from fkat_core._text.messages import describe, name_ranks, name_trial
-from fkat_core._text.secrets import redact_command, redact_json
+from fkat_core._text.secrets import declare_secret, redact_command
 
 if TYPE_CHECKING:
     from fkat_core._runtime.run import Run
@@ -30,20 +32,24 @@ __all__ = [
     "copy_atomically",
     "crash_tags",
     "crash_text",
+    "declare_secret",
     "device_of",
     "exit_with_parent",
     "finding_tags",
     "in_dataloader_workers",
     "initialized_cuda",
     "is_capturing",
+    "move_redacted",
     "name_ranks",
     "never_compiled",
     "own_threads",
     "patch",
     "redact_command",
     "redact_json",
+    "redacted_sources",
     "reraise_if_from_handler",
     "serve",
+    "set_helper_variable",
     "start_thread",
     "switch_interval",
     "upload",

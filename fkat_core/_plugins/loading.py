@@ -110,7 +110,7 @@ def configure(name: str, target: Any, given: Mapping[str, Setting]) -> Loaded:
     valid = [field.name for cls in (options_class, scheduled and WindowOptions) for field in _fields(cls)]
     for key, setting in given.items():
         if key not in valid:
-            raise setting.error(unknown("option", key, valid), key)
+            raise setting.name_error(unknown("option", key, valid))
     window = None
     if scheduled:
         schedule = getattr(target, "default_schedule", EARLY_WINDOW)

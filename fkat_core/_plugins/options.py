@@ -14,7 +14,7 @@ import attrs
 
 from fkat_core._text.messages import SettingsError, quote, unknown
 from fkat_core._text.schedule_parser import parse_ranks
-from fkat_core._text.secrets import redact_value
+from fkat_core._text.secrets import HIDDEN, declare_secrets_in, redact_value
 from fkat_core._text.units import parse_bytes, parse_seconds
 from fkat_core.schedule import Schedule
 
@@ -24,6 +24,8 @@ MAX_VALUE_LENGTH = 100_000
 MAX_NESTING = 16
 TRUE_WORDS = ("true", "yes", "on", "1", "y", "t")
 FALSE_WORDS = ("false", "no", "off", "0", "n", "f")
+_PLAIN_WORD = re.compile(r"[A-Z]?[a-z]{0,12}|[\d.-]{1,7}[A-Za-z]{0,3}")
+_TABLE_ENTRY = re.compile(r"([\w-]+)=([^,]+)")
 
 
 def _ranks(value: object) -> tuple[int, ...] | None:
@@ -57,12 +59,18 @@ class Setting:
     """The folder that a relative path starts from, if not the working directory."""
 
     def error(self, problem: object, name: str = "") -> SettingsError:
-        value = self.value
-        if isinstance(value, str) and "=" in value:
-            value = re.sub(r"([\w-]+)=([^,]+)", lambda m: f"{m[1]}={redact_value(m[2], m[1])}", value[:500])
-        elif isinstance(value, str) and value.lstrip().startswith("{"):
+        """For a value that the option `name` cannot take."""
+        value = redact_value(self.value, name)
+        if isinstance(value, str) and value.lstrip().startswith("{"):
             value = "{...}"  # a table that could not be read may hold a secret anywhere
-        return SettingsError(f"{self.source}={quote(redact_value(value, name))}: {problem}")
+        elif isinstance(value, str):
+            value = _TABLE_ENTRY.sub(lambda entry: f"{entry[1]}={redact_value(entry[2], entry[1])}", value[:500])
+        return SettingsError(f"{self.source}={quote(value)}: {problem}")
+
+    def name_error(self, problem: object) -> SettingsError:
+        """For a name that is no option's. Nothing says whether its value is a secret, so only plain words are shown."""
+        is_plain = all(map(_PLAIN_WORD.fullmatch, re.split("[ ,]+", str(self.value))))
+        return attrs.evolve(self, value=self.value if is_plain else HIDDEN).error(problem, self.source)
 
 
 def normal(name: object) -> str:
@@ -80,6 +88,7 @@ def build(cls: type[T], given: Mapping[str, Setting], defaults: Mapping[str, obj
             continue
         try:
             value = values[field.name] = convert(setting.value, hints[field.name], setting.base)
+            declare_secrets_in(value, field.name)
             minimum = field.metadata.get("minimum")
             if minimum is not None and value is not None and value < minimum:
                 raise ValueError(f"it must be at least {minimum:,}")

@@ -191,9 +191,9 @@ def _add_tables(given: dict[str, Given], tables: Given) -> None:
         if name not in given:
             if isinstance(table.value, Mapping) or name in discovery.first_party():
                 raise SettingsError(f"{table.source}: {discovery.no_such_plugin(name, given)}")
-            raise table.error(unknown("option", name, [*_CORE_NAMES, *given]), name)
+            raise table.name_error(unknown("option", name, [*_CORE_NAMES, *given]))
         if not isinstance(table.value, Mapping):
-            raise table.error("expected a table of this plugin's options")
+            raise table.name_error("expected a table of this plugin's options")
         for option_name, value in _by_name(table.value, table.source).items():
             given[name][option_name] = Setting(value, f"{table.source}.{option_name}", table.base)
 
@@ -208,13 +208,13 @@ def _add_variables(given: dict[str, Given], environment: Given, known: Mapping[s
             continue
         head = key.partition("_")[0]
         if key in given:
-            raise setting.error(f"name an option, as in {setting.source}_SCHEDULE, or select with FKAT_PLUGINS")
+            raise setting.name_error(f"name an option, as in {setting.source}_SCHEDULE, or select with FKAT_PLUGINS")
         if match := nearest(key, [*_CORE_NAMES, "config"], cutoff=0.75):
-            raise setting.error(f"unknown variable. Did you mean {_PREFIX}{match.upper()}?", key)
+            raise setting.name_error(f"unknown variable. Did you mean {_PREFIX}{match.upper()}?")
         alike = [name for name in given if name[:1] == head[:1]]  # "service" is no slip for "device"
         is_meant_for_us = head in discovery.first_party() or nearest(head, alike, cutoff=0.7)
         if not owners and (is_meant_for_us or key.endswith("_schedule")):
-            raise setting.error(discovery.no_such_plugin(head, given), key)
+            raise setting.name_error(discovery.no_such_plugin(head, given))
         # Others use the prefix too: Kubernetes sets FKAT_SERVICE_HOST if it has a service of that name.
         warnings.append(f"{setting.source} is not a setting of fkat or of an installed plugin, and is ignored.")
     return warnings

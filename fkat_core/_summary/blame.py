@@ -27,7 +27,7 @@ def from_exception(error: BaseException, **where: Any) -> Crash:
     elif isinstance(error, SystemExit):
         code = error.code if isinstance(error.code, int) else 1
         cause, details = "exit", {"exit_code": code}
-        message = f"exited with code {code}" + (f": {error.code}" if isinstance(error.code, str) else "")
+        message = f"exited with code {code}" + (f": {redact(error.code)}" if isinstance(error.code, str) else "")
     elif (
         isinstance(error, MemoryError)
         or type(error).__name__ == "OutOfMemoryError"
@@ -37,7 +37,7 @@ def from_exception(error: BaseException, **where: Any) -> Crash:
         )
     ):
         cause = "oom"
-    stack = redact("".join(traceback.format_exception(error))[-_MAX_STACK:])
+    stack = redact("".join(traceback.format_exception(error)))[-_MAX_STACK:]
     # A DataLoader worker's error is raised again in the trainer, with the worker's stack in its message.
     raised = [Frame(f.f_code.co_filename, n, f.f_code.co_name) for f, n in traceback.walk_tb(error.__traceback__)]
     frame = user_frame(raised + parse_stack(message))

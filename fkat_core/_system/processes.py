@@ -13,10 +13,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fkat_core._text.secrets import secrets_as_variables
+
 LAUNCH_ID = "_FKAT_LAUNCH_ID"
 """Set by `fkat run`, to the id that it proposes for the run."""
 _IMPORTED_AT = time.time()
 _PIDFD_OPEN = 434
+_helper_variables: dict[str, str] = {}
 
 
 def start_behind(command: Sequence[str | Path], niceness: int, **options: Any) -> subprocess.Popen[bytes]:
@@ -31,9 +34,15 @@ def start_behind(command: Sequence[str | Path], niceness: int, **options: Any) -
     return process
 
 
+def set_helper_variable(name: str, value: str) -> None:
+    """Set a variable for the watcher and fkat's other helper processes. The job and its children do not get it."""
+    _helper_variables[name] = value
+
+
 def child_environment() -> dict[str, str]:
     """For a process of our own: it finds the same modules, and is not itself observed."""
     environment = {name: value for name, value in os.environ.items() if name != LAUNCH_ID}
+    environment |= secrets_as_variables() | _helper_variables
     script_folder = os.path.dirname(os.path.abspath(sys.argv[0])) if sys.argv else ""
     # Not the script's folder, where a file of the user's may hide a module that a report needs.
     paths = [path for path in sys.path if path not in ("", script_folder)]

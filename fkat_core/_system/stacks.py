@@ -115,7 +115,7 @@ def user_frame(frames: Sequence[Frame]) -> Frame | None:
     """
     for wanted in ("own", "installed"):
         for frame in reversed(frames):
-            if _whose(frame.file) == wanted:
+            if whose(frame.file) == wanted:
                 return frame
     return None
 
@@ -125,8 +125,15 @@ def without_ours(frames: Iterable[Frame]) -> list[Frame]:
     return [frame for frame in frames if not (_OURS.search(frame.file) or _INSTALLED_PLUGIN.search(frame.file))]
 
 
+def installed_package(file: str) -> str:
+    """The path of the package that an installed file is part of."""
+    installed = _INSTALLED.search(file)
+    return file[: installed.end()] if installed else file
+
+
 @functools.lru_cache(maxsize=4096)
-def _whose(file: str) -> str:
+def whose(file: str) -> str:
+    """`own`, `library` for Python's, ours and the frameworks', or `installed` for any other package's."""
     if installed := _INSTALLED.search(file):
         return "library" if _FRAMEWORKS.match(installed[1]) else "installed"
     generated = file.startswith("<") and not file.startswith(("<stdin", "<ipython"))

@@ -1,32 +1,42 @@
-"""Keeps credentials out of all that fkat writes, and leaves ordinary text as it is."""
+"""Keeps credentials out of all that fkat writes, and leaves ordinary text as it is.
 
-import contextlib
+A secret is found by its look, which is the business of `secret_forms`, or because this process holds it: in its
+arguments, its environment or its settings. One that it holds is hidden wherever it appears.
+
+The `sitecustomize` of `fkat run` loads both modules into a Python that may be older and may lack fkat. So they have to
+run on Python 3.8 with only the standard library.
+"""
+
+from __future__ import annotations
+
 import functools
 import json
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+from .secret_forms import find_secrets, is_secret, looks_random
 
 HIDDEN = "***"
 
-_ALWAYS = r"secret|passw|passphrase|credential|api.?key|authorization|connection.?string|webhook"
-_AT_THE_END = r"(token|pwd|auth|signature|(\b|_)(sig|pass)|(access|private|account|license|wandb|app|client).?key)$"
-_SPECIAL_TOKEN = r"(\b|_)(eos|bos|pad|unk|sep|cls|mask|special|start|end|stop|next|last|first|image|per).?token$"
-_RANDOM = r"(?=.*\d)(?=.*[a-z])[\w+/=-]{16,}"
-_NAME = rf"(?<![\w.-])(?P<name>[\w.-]{{0,60}}(?:{_ALWAYS}|token|pwd|auth|sig|pass|key)[\w.-]{{0,40}})"
-_QUOTE = r"""\\?["']"""
-_UNQUOTED = r"""(?:(?!%3B|%26)[^\s"'\\&;,()\[\]{}])++(?![(\[])"""  # before a bracket, it is code
-_VALUE = rf"""(?P<quote>[bfr]?{_QUOTE})?(?:(?:Bearer|Basic|Token) )?(?P<value>(?(quote)[^"'\\\n]+|{_UNQUOTED}))"""
-_AFTER_NAME = rf"(?:{_QUOTE}\]?|: str[\w |]*?(?= =))?"  # the end of a key, or an annotation
-# After "=" with spaces comes code, unless it is quoted. Only a flag takes its value after a bare space.
-_ASSIGNED = rf"{_NAME}{_AFTER_NAME}(?:=|%3D|: *| *= *(?=[bfr]?{_QUOTE})){_VALUE}"
-_FLAGGED = rf"(?=--){_NAME} +(?!-){_VALUE}"
-_SELF_EVIDENT = (
-    # A password may hold a raw "/" or "@", so after "user:" everything up to the last "@" goes.
-    r"(?<=://)(?:[^\s/:@]*:(?!\d+/)\S{0,2000}|[^\s/]{1,2000})(?=@)|(?<=[?&;]key=)[^\s&;\"']+|(?<=Bearer )[\w.~+/=-]{8,}"
-    r"|\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abpr]-|dapi|AKIA|ASIA)(?=[\w-]*[A-Z\d])[\w-]{16,}"
-)
+_FLAG = re.compile(r"-[\w.-]+")
+_NAMED = re.compile(r"(?:[\w.+-]+=)*?([\w.+-]+)=(?![\w.-]+=[^=])")  # `--lr=` and `--env=HF_TOKEN=`
+_PATH_OF_URL = re.compile(r"""://[^\s/]+(/[^\s"']*)""")
+_SHORTEST = 8
+_SHORTEST_OF_LETTERS = 16
+
+_declared: set[str] = set()
+
+
+class _Argument(NamedTuple):
+    """A word of a command line, which is `lead + value`. The name may come from the word before it."""
+
+    lead: str
+    name: str
+    value: str
 
 
 def redact(text: str) -> str:
@@ -35,77 +45,148 @@ def redact(text: str) -> str:
     They are known by their place in a URL, by a telling name before them, by their own form, or as the value
     of a telling variable or argument of this process.
     """
-    environment = tuple((name, os.environ.get(name, "")) for name in os.environ)  # another thread may change it
-    for secret in _secrets_of(tuple(sys.argv), environment):
-        text = text.replace(secret, HIDDEN)
-    text = re.sub(_SELF_EVIDENT, HIDDEN, text)
-    for pattern in (_ASSIGNED, _FLAGGED):
-        text = re.sub(pattern, _hide_value, text, flags=re.IGNORECASE)
-    return text
+    spans = list(find_secrets(text))
+    for secret in held_secrets():
+        start = text.find(secret)
+        while start >= 0:
+            spans.append((start, start + len(secret)))
+            start = text.find(secret, start + len(secret))
+    return _hide(text, spans)
 
 
 def redact_value(value: object, name: str = "") -> object:
     """A setting's value without secrets."""
     if isinstance(value, Mapping):
         return {key: redact_value(item, str(key)) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [redact_value(item, name) for item in value]
     if isinstance(value, str):
-        return HIDDEN if name.strip("-").lower() == "key" or _is_secret(name, value) else redact(value)
+        return HIDDEN if name.strip("-").lower() == "key" or is_secret(name, value) else redact(value)
     return value
 
 
 def redact_command(command: Sequence[str]) -> list[str]:
     """A command line without secrets."""
-    return [f"{lead}{redact_value(value, name)}" for lead, name, value in _arguments(command)]
+    return [f"{argument.lead}{redact_value(argument.value, argument.name)}" for argument in _arguments(command)]
 
 
-def redact_json(text: bytes, in_lists: bool = True) -> bytes:
-    """A piece of JSON, cut between two strings, without secrets. Leaving out strings `in_lists` is thrice as fast."""
-    pattern = rb'(?:"([\w .-]*+)": ?' + rb"|[\[,] ?" * in_lists + rb')"((?:[^"\\\n]++|\\.)*+)"(?!:)'
-    found = {f"{name.decode()}={_unescaped(raw)}": raw for name, raw in set(re.findall(pattern, text))}
-    if redact(whole := "\n".join(found)) != whole:  # strings repeat and secrets are rare, so mostly one call is all
-        for named, raw in found.items():
-            if (hidden := redact(named)) != named:
-                text = text.replace(b'"%b"' % raw, json.dumps(hidden.partition("=")[2]).encode())
-    return text
+def declare_secret(value: str) -> None:
+    """Have this value hidden from now on, in all that this process and fkat's own helper processes write."""
+    _declared.add(value)
 
 
-def _unescaped(raw: bytes) -> str:
-    text = raw.decode(errors="replace")
-    with contextlib.suppress(ValueError):
-        return str(json.loads(f'"{text}"', strict=False)) if "\\" in text else text
-    return text
+def declare_secrets_in(value: object, name: str) -> None:
+    """Declare whatever is secret in a setting's value."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            declare_secrets_in(item, str(key))
+    elif isinstance(value, str):
+        _declared.update(secrets_in(name, value))
 
 
-def _arguments(command: Sequence[str]) -> list[tuple[str, str, str]]:
-    """For each word: the text before its value, the value's name, and the value."""
-    found = []
-    for previous, word in zip(["", *command], command, strict=False):
-        flag = previous if re.fullmatch(r"-[\w.-]+", previous) and not word.startswith("--") else ""
-        named = None if _is_secret(flag, word) else re.match(r"(?:[\w.+-]+=)*?([\w.+-]+)=(?![\w.-]+=[^=])", word)
-        found.append((named[0], named[1], word[named.end() :]) if named else ("", flag, word))
-    return found
+def held_secrets() -> tuple[str, ...]:
+    """The secrets that this process holds, in each spelling in which they may turn up."""
+    environment = tuple((name, os.environ.get(name, "")) for name in os.environ)  # another thread may change it
+    return _held(tuple(map(str, sys.argv)), environment, frozenset(_declared))
 
 
-def _is_secret(name: str, value: str) -> bool:
-    name = name.lower()
-    if re.search(rf"(file|path|dir)$|{_SPECIAL_TOKEN}", name) or re.fullmatch(r"(?i)true|false|none|null|", value):
-        return False
-    if re.search(_AT_THE_END, name) and not re.fullmatch(r"[\d.]{1,5}", value):
-        return True
-    return bool(re.search(_ALWAYS, name) or (name.endswith("key") and re.fullmatch(_RANDOM, value, re.IGNORECASE)))
+def secrets_as_variables() -> dict[str, str]:
+    """For the environment of a process of our own: it inherits neither our arguments nor what was declared."""
+    secrets = _declared | _in_command(sys.argv) | _given_at_start()
+    return {f"_FKAT_SECRET_{number}": secret for number, secret in enumerate(secrets) if secret.isprintable()}
 
 
-def _hide_value(match: re.Match[str]) -> str:
-    lead = match[0].removesuffix(match["value"])
-    is_prose = re.fullmatch(r"\w+: [a-z]{1,10}", match[0]) and not re.search(_ALWAYS, match["name"], re.IGNORECASE)
-    return lead + (HIDDEN if _is_secret(match["name"], match["value"]) and not is_prose else redact(match["value"]))
+def secrets_in(name: str, value: str) -> Iterator[str]:
+    """What is secret in a named value: all of it, or some parts."""
+    if is_secret(name, value):
+        yield value
+    for start, end in find_secrets(value):
+        found = value[start:end]
+        if not value.endswith("://", 0, start):
+            yield found
+        elif ":" in found or looks_random(found):  # a user's name is in many paths, so only the password counts
+            yield found.split(":", 1)[-1]
+
+
+def is_distinctive(secret: str) -> bool:
+    """Whether it can be looked for in any text. A short or plain word would be found in much that is no secret."""
+    return len(secret) >= (_SHORTEST_OF_LETTERS if secret.isalpha() else _SHORTEST)
+
+
+def _hide(text: str, spans: Iterable[tuple[int, int]]) -> str:
+    pieces: list[str] = []
+    position = 0
+    for start, end in sorted(spans):
+        if start > position or not pieces:
+            pieces += [text[position:start], HIDDEN]
+        pieces.append("\n" * text.count("\n", max(start, position), end))  # source keeps its line numbers
+        position = max(position, end)
+    return "".join(pieces) + text[position:]
+
+
+def _arguments(command: Sequence[str]) -> Iterator[_Argument]:
+    previous = ""
+    for word in map(str, command):
+        flag = previous if _FLAG.fullmatch(previous) and not word.startswith("--") else ""
+        named = None if is_secret(flag, word) else _NAMED.match(word)
+        if named is None:
+            yield _Argument("", flag, word)
+        else:
+            yield _split_argument(word, named)
+        previous = word
+
+
+def _split_argument(word: str, named: re.Match[str]) -> _Argument:
+    """In `--cookie=id=1` the first name is the telling one, and in `--env=HF_TOKEN=1` the last."""
+    first_name, _, rest = word.partition("=")
+    if is_secret(first_name, rest):
+        return _Argument(f"{first_name}=", first_name, rest)
+    return _Argument(named[0], named[1], word[named.end() :])
+
+
+def _in_command(command: Sequence[str]) -> set[str]:
+    return {secret for argument in _arguments(command) for secret in secrets_in(argument.name, argument.value)}
+
+
+def _in_environment(variables: Iterable[tuple[str, str]]) -> set[str]:
+    return {secret for name, value in variables for secret in secrets_in(name, value)}
 
 
 @functools.lru_cache(maxsize=1)
-def _secrets_of(command: tuple[str, ...], environment: tuple[tuple[str, str], ...]) -> list[str]:
-    """Longest first. A short or plain word is left out, as it would be found in much that is no secret."""
-    named = [*(argument[1:] for argument in _arguments(command)), *environment]
-    secrets = {value for name, value in named if _is_secret(name, value) and not value.startswith("/")}
-    return sorted((one for one in secrets if len(one) >= (16 if one.isalpha() else 8)), key=len, reverse=True)
+def _given_at_start() -> frozenset[str]:
+    """A careful script takes a secret out of `os.environ` or `sys.argv` as it reads it."""
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            entries = os.fsdecode(file.read()).split("\0")
+    except OSError:
+        entries = []
+    variables = [entry.partition("=")[::2] for entry in entries]
+    return frozenset(_in_environment(variables) | _in_command(getattr(sys, "orig_argv", ())))
+
+
+@functools.lru_cache(maxsize=1)
+def _held(
+    command: tuple[str, ...], environment: tuple[tuple[str, str], ...], declared: frozenset[str]
+) -> tuple[str, ...]:
+    secrets = _in_command(command) | _in_environment(environment) | declared | _given_at_start()
+    parts = {part for secret in secrets for part in _parts(secret) if is_distinctive(part)}
+    spellings = {spelling for part in parts for spelling in _spellings(part) if is_distinctive(spelling)}
+    return tuple(sorted(spellings, key=len, reverse=True))
+
+
+def _parts(secret: str) -> Iterator[str]:
+    """The secret, and the pieces of it that programs take out: a header's token, a cookie's value, a URL's path."""
+    yield secret.strip()
+    for piece in re.split(r"[\s:;,=&?]", secret):
+        if "/" not in piece and looks_random(piece):
+            yield piece
+    for path in _PATH_OF_URL.findall(secret):
+        if re.search(r"\d.*\d", path):  # unlike /api/v1/alerts
+            yield path
+        yield from filter(looks_random, re.split(r"[/?]", path))
+
+
+def _spellings(secret: str) -> set[str]:
+    """As it is, in a URL or out of one, in a Python literal and in JSON."""
+    in_url = quote(secret, safe="", errors="replace")
+    return {secret, in_url, in_url.replace("%2F", "/"), unquote(secret), repr(secret)[1:-1], json.dumps(secret)[1:-1]}

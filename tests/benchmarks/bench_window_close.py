@@ -34,10 +34,10 @@ def longest_step(is_ours):
     import torch
 
     import fkat_core
-    from fkat_torchprof import _secrets
+    from fkat_torchprof import _capture
 
     parts = dict.fromkeys(PARTS, 0)
-    for owner, name in zip([torch.profiler.profile] * 2 + [_secrets], PARTS, strict=True):
+    for owner, name in zip([torch.profiler.profile] * 2 + [_capture], PARTS, strict=True):
         timed(owner, name, parts)
     layers = (part for _ in range(LAYERS) for part in (torch.nn.Linear(8, 8), torch.nn.SiLU()))
     model, batch, ends = torch.nn.Sequential(*layers), torch.randn(4, 8), []

@@ -52,13 +52,23 @@ def _tell_launcher_of_error():
     import traceback
 
     try:
-        stack = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-        told = {"message": f"{type(error).__name__}: {error}"[:2000], "stack": stack[-50_000:], "time": time.time()}
+        redact = _load_redact()  # here, as the launcher does not know what the script has put into os.environ
+        message = redact(f"{type(error).__name__}: {error}")
+        stack = redact("".join(traceback.format_exception(type(error), error, error.__traceback__)))
+        told = {"message": message[:2000], "stack": stack[-50_000:], "time": time.time()}
         told.update(rank=os.environ.get("RANK", ""), world_size=os.environ.get("WORLD_SIZE", ""))
         listing = os.open(os.environ["_FKAT_LAUNCH_LIST"], os.O_WRONLY | os.O_APPEND)
         os.write(listing, json.dumps(told).encode() + b"\n")
     except Exception:  # the launcher is on another node
         pass
+
+
+def _load_redact():
+    """From the launcher's own files, as this Python may lack fkat."""
+    core = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    spec = importlib.util.spec_from_file_location("_fkat_text", os.path.join(core, "_text", "__init__.py"))
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    return importlib.import_module("_fkat_text.secrets").redact
 
 
 def _hand_on():

@@ -85,7 +85,7 @@ class Memray:
         finally:
             tracking.close()
         if tracking.was_displaced:
-            run.warn("the job's own memray tracker has started, so our window ends there.")
+            run.warn("a profiler of the job's has started, so our window ends there.")
         if tracking.was_too_large:
             run.warn(
                 "a batch made too many allocations for the default window, which ends early. "

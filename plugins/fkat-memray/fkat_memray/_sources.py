@@ -1,6 +1,6 @@
 """The source lines that reports quote, without secrets.
 
-Only the job's process knows the secrets in its arguments and environment, so it saves its main script redacted.
+Only the job's process knows the secrets in its arguments and environment, so it saves clean copies of its files.
 """
 
 import contextlib
@@ -9,25 +9,23 @@ import io
 import json
 import linecache
 import os
-import sys
 from pathlib import Path
 
 from fkat_core import Frame, redact, user_frame
+from fkat_core.toolkit import redacted_sources
 
 _SAVED = ".script.json"
-_LARGEST_SCRIPT = 500_000
 
 
 def save(folder: Path) -> None:
-    script, path = {}, getattr(sys.modules.get("__main__"), "__file__", None)
-    if path and os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_SCRIPT:
-        script[path] = redact("".join(linecache.getlines(path)))
-    (folder / _SAVED).write_text(json.dumps({"script": script, "cwd": os.path.realpath("/proc/self/cwd")}))
+    saved = {"script": redacted_sources(), "cwd": os.path.realpath("/proc/self/cwd")}
+    (folder / _SAVED).write_text(json.dumps(saved))
 
 
 def load(folder: Path) -> None:
     """In a report's process, which from now on sees files as the job did."""
-    saved, read = json.loads((folder / _SAVED).read_bytes()), linecache.getlines
+    saved = json.loads((folder / _SAVED).read_bytes())
+    read = linecache.getlines
 
     @functools.cache
     def lines(name: str) -> list[str]:

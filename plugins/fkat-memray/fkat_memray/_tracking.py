@@ -1,6 +1,7 @@
 """Starts and stops memray's tracker, without disturbing the job's own profilers."""
 
 import contextlib
+import cProfile
 import ctypes
 import functools
 import gc
@@ -64,6 +65,8 @@ class Tracking:
         # A process can have one tracker, and each takes this lock before it looks for another.
         if lock := getattr(memray._memray, "tracker_creation_lock", None):
             self._undo.enter_context(patch(memray._memray, "tracker_creation_lock", _Announced(lock, self._give_way)))
+        for profiler, method in _profilers_on_the_hook():
+            self._undo.enter_context(patch(profiler, method, self._after_giving_way(getattr(profiler, method))))
 
     def limit_size(self, limit: int, on_half_full: Callable[[], None]) -> None:
         """memray maps the capture into memory, so its size counts as the job's."""
@@ -96,6 +99,14 @@ class Tracking:
         self.was_displaced = True
         self.close()
 
+    def _after_giving_way(self, start: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(start)
+        def give_way_and_start(*arguments: object, **keywords: object) -> object:
+            self._give_way()
+            return start(*arguments, **keywords)
+
+        return give_way_and_start
+
     def _stop(self) -> None:
         try:
             tracker = self._running.pop()
@@ -107,6 +118,17 @@ class Tracking:
             _keeping_the_jobs_profiler(functools.partial(tracker.__exit__, None, None, None))
         if thread_hook is not memray.start_thread_trace:  # type: ignore[attr-defined]
             threading.setprofile(thread_hook)
+
+
+def _profilers_on_the_hook() -> Iterator[tuple[type, str]]:
+    """Those that need Python's profile hook, each with the method that starts it.
+
+    memray takes the hook back whenever native code calls `PyGILState_Ensure`, as a ctypes callback and VizTracer do.
+    """
+    if not hasattr(sys, "monitoring"):  # which both use from Python 3.12 on
+        yield cProfile.Profile, "enable"
+        if "viztracer" in sys.modules:
+            yield sys.modules["viztracer"].VizTracer, "start"
 
 
 @contextlib.contextmanager

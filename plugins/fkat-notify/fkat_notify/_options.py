@@ -8,11 +8,11 @@ from typing import Annotated, Literal
 import attrs
 
 from fkat_core import Seconds, option
+from fkat_core.toolkit import declare_secret, set_helper_variable
 
 Event = Literal["crash", "hang", "recovered", "finding", "stopped", "finished"]
 
 _URL, _COMMAND = "_FKAT_NOTIFY_URL", "_FKAT_NOTIFY_COMMAND"
-_HIDDEN = "_FKAT_NOTIFY_WEBHOOK"
 
 
 @attrs.frozen
@@ -25,33 +25,22 @@ class Secret:
         return "***"
 
 
-def hide(url: str | None) -> None:
-    """The core redacts the value of a variable with such a name in all that it writes, as in a traceback's source."""
-    _set(_HIDDEN, url)
-
-
-def _set(variable: str, value: str | None) -> None:
-    if value:
-        os.environ[variable] = value
-    else:
-        os.environ.pop(variable, None)
-
-
 def _url(value: object) -> Secret:
     url = str(value)
+    declare_secret(url)  # first, or the core's error about a wrong one would quote it
     try:
         parts = urllib.parse.urlsplit(url)
         is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         is_valid = False
     if not (is_valid and url.isascii() and url.isprintable() and " " not in url):
-        hide(url.replace("\0", ""))  # or the core's error would quote it
         raise ValueError("expected an http or https URL, in ASCII with no spaces. For another service, set a command")
     return Secret(url)
 
 
 def _command(value: object) -> Secret:
     command = shlex.join(map(str, value)) if isinstance(value, list | tuple) else value
+    declare_secret(str(command))
     if not isinstance(command, str) or not command or "\0" in command:
         raise ValueError("expected a shell command, or a list of a program and its arguments")
     return Secret(command)
@@ -79,12 +68,12 @@ class Destination:
 
     @classmethod
     def inherited(cls) -> "Destination":
-        return cls(os.environ.get(_URL), os.environ.get(_COMMAND))
+        return cls(os.environ.get(_URL) or None, os.environ.get(_COMMAND) or None)
 
     def __bool__(self) -> bool:
         return bool(self.url or self.command)
 
     def hand_down(self) -> None:
-        """To the processes that this one starts from now on."""
-        _set(_URL, self.url)
-        _set(_COMMAND, self.command)
+        """To the watcher that is about to start."""
+        set_helper_variable(_URL, self.url or "")
+        set_helper_variable(_COMMAND, self.command or "")

@@ -24,15 +24,11 @@ class Notify:
         self._events = set(options.events)
         self._inherited, self._destination = Destination.inherited(), Destination.of(options)
         self._has_failed = self._has_ended = False
-        if self._destination:
-            self._destination.hand_down()  # here, as the watcher is started before our `on_start`
-        if self._destination.url:
-            _options.hide(self._destination.url)
+        self._destination.hand_down()  # here, as the watcher is started before our `on_start`
 
     @hookimpl(trylast=True)
     def on_start(self, run: Run) -> None:
         self._run = run
-        self._inherited.hand_down()
         if run.reopened:
             self._reopen(Process(run.process_folder))
         if not (self._destination and self._events):
@@ -90,5 +86,3 @@ class Notify:
     def on_finish(self) -> None:
         if "_notifier" in vars(self):
             self._notifier.close()
-        if self._destination.url:
-            _options.hide(None)

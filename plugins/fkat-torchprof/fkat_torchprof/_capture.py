@@ -18,8 +18,8 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from fkat_core import Run, Window
-from fkat_core.toolkit import device_of, is_capturing
-from fkat_torchprof import _categories, _files, _rivals, _secrets
+from fkat_core.toolkit import device_of, is_capturing, move_redacted
+from fkat_torchprof import _categories, _files, _rivals
 from fkat_torchprof._budget import Budget
 from fkat_torchprof._cupti import Cupti
 from fkat_torchprof._options import Options
@@ -158,9 +158,9 @@ class Capture:
         if not raw.exists():  # Kineto raises nothing
             self._run.warn("a trace could not be written. Is the disk full?")
             return
-        _secrets.move_redacted(raw, trace, has_inputs=profiler.record_shapes or profiler.with_flops)
+        move_redacted(raw, trace, in_lists=profiler.record_shapes or profiler.with_flops)
         if (graph := folder / _files.RAW_EXECUTION_TRACE).exists():
-            _secrets.move_redacted(graph, folder / _files.EXECUTION_TRACE, has_inputs=True)
+            move_redacted(graph, folder / _files.EXECUTION_TRACE)
         self.is_exported = True
         if profiler.with_flops:  # the trace leaves them out
             events = profiler.profiler.kineto_results.events()

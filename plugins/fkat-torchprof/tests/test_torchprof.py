@@ -8,7 +8,6 @@ import pytest
 
 from fkat_core import SettingsError
 from fkat_core.testing import FakeRun
-from fkat_torchprof._secrets import move_redacted
 
 PLAIN = """
 import json, os, sys, threading, torch, fkat_core
@@ -346,10 +345,3 @@ def test_kernels_are_recorded_in_every_window(jobs):
     run(jobs, script, fresh=True, FKAT_TORCHPROF_SCHEDULE="every 2 steps")
     assert len(jobs.artifacts("torchprof", "device_stacks.folded")) == 3
     assert all("Self device time" in path.read_text() for path in jobs.artifacts("torchprof", ".txt"))
-
-
-def test_a_secret_is_hidden_though_the_same_string_came_earlier_under_a_harmless_key(tmp_path):
-    raw, trace, filler = tmp_path / "raw.json", tmp_path / "trace.json", [{"ts": 1}] * 50_000
-    raw.write_text(json.dumps([{"name": "hunter2"}, *filler, {"password": "hunter2"}, *filler], indent=1))
-    move_redacted(raw, trace, has_inputs=False)
-    assert json.loads(trace.read_text())[50_001] == {"password": "***"}

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import attrs
 
 from fkat_core import Run, Section, StandAside, Window, hookimpl, option
+from fkat_core.toolkit import redacted_sources
 
 _ENTRIES, _ENTRY_SIZE = 250_000, 80
 _RING_SHARE = 0.2  # of a default window's allowance, as the ring cannot be freed
@@ -68,7 +69,7 @@ class VizTracer:
     @hookimpl
     @contextlib.contextmanager
     def on_schedule_fire(self, run: Run, window: Window) -> Iterator[None]:
-        from fkat_viztracer import _children, _reports, _secrets, _tracing
+        from fkat_viztracer import _children, _reports, _tracing
 
         options, folder = self._options, window.folder
         if _tracing.hook_is_taken():
@@ -93,7 +94,7 @@ class VizTracer:
                     run.warn("another profiler took Python's profile hook during a window, so its trace ends early.")
         tracing.dump(folder / _reports.TRACE, torch_path=folder / _reports.TORCH_TRACE)
         if with_sources := bool(self._arguments.get("file_info", True)):
-            (folder / _reports.SCRIPT).write_text(json.dumps(_secrets.redacted_script()))
+            (folder / _reports.SCRIPT).write_text(json.dumps(redacted_sources()))
         window.report_with(
             _reports.make_reports,
             formats=options.formats,

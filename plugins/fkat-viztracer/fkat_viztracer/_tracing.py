@@ -1,6 +1,8 @@
 """Starts and stops a VizTracer so that nothing of it stays active in between."""
 
 import builtins
+import contextlib
+import re
 import sys
 import threading
 from pathlib import Path
@@ -8,10 +10,12 @@ from typing import Any
 
 import viztracer
 
-from fkat_core.toolkit import start_thread
-from fkat_viztracer._secrets import move_redacted
+from fkat_core.toolkit import move_redacted, start_thread
+from fkat_viztracer import _giving_way
 
 _GLOBAL = "__viz_tracer__"  # where viztracer.get_tracer looks
+# Most events are calls with nothing but a function's name, and searching them for secrets would be slow.
+_PLAIN_CALL = re.compile(rb'\{"pid":\d++,"tid":\d++,"ts":[\d.]++,"ph":"X","cat":"fee","dur":[\d.]++,"name":"[^"]*+"\}')
 
 # A tracer is reused and never freed. Each takes one of a process's 1,024 pthread keys for good, threads that it has
 # seen write into it when they end, and freeing it clears the threading module's profile hook, whoever's that is.
@@ -36,6 +40,8 @@ class Tracing:
         self._thread_hook: Any = threading.getprofile()
         self._global = vars(builtins).get(_GLOBAL)
         self._tracer = _tracer(arguments)
+        self._patches = contextlib.ExitStack()
+        self._has_given_way = False
 
     @property
     def base_time(self) -> int:
@@ -49,18 +55,24 @@ class Tracing:
             tracer.register_global()
         if self._threads:
             threading.setprofile(tracer.threadtracefunc)
+        self._patches = _giving_way.when_another_starts(tracer, self._give_way)
         if not tracer.log_sparse:
             tracer.start()
 
     def stop(self) -> bool:
         """False if another profiler has taken the hook meanwhile."""
-        tracer, hook = self._tracer, sys.getprofile()
+        if self._has_given_way:
+            return False
+        self._patches.close()
+        tracer = self._tracer
+        hook = sys.getprofile()
         is_ours = hook is tracer or hasattr(sys, "monitoring") or not tracer.enable
         if is_ours or hook is None or tracer.log_torch:
             tracer.stop("flush_as_finish")
         else:
             # Stopping clears the calling thread's hook, which is now the other profiler's.
             start_thread("viztracer", tracer.stop, "flush_as_finish").join()
+        _giving_way.forget_callbacks()
         tracer.log_gc = False
         if self._threads:
             threading.setprofile(self._thread_hook)
@@ -69,6 +81,10 @@ class Tracing:
             if self._global is not None:
                 vars(builtins)[_GLOBAL] = self._global
         return bool(is_ours)
+
+    def _give_way(self) -> None:
+        self.stop()
+        self._has_given_way = True
 
     def forget(self) -> None:
         self._tracer.clear()
@@ -95,7 +111,7 @@ class Tracing:
             tracer.data = {}
         else:
             tracer.dump(str(raw), sanitize_function_name=True)
-        move_redacted(raw, path)
+        move_redacted(raw, path, skip=_PLAIN_CALL)
 
 
 def _tracer(arguments: dict[str, Any]) -> Any:

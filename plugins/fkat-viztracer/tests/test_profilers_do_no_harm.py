@@ -1,14 +1,12 @@
 """What holds for memray, torchprof and viztracer alike: no secret in their files, and the job runs as without them."""
 
-import base64
-import gzip
 import json
 import re
 import sys
-import zlib
 
-import lz4.frame
 import pytest
+
+from harness.payloads import unpacked
 
 PROFILERS = ("memray", "torchprof", "viztracer")
 ALL = {"FKAT_PLUGINS": ",".join(PROFILERS)}
@@ -28,23 +26,12 @@ LEAKY = f"""
         for step in run.steps(range(8)):
             log_in(sys.argv[1].partition("=")[2] + " " + os.environ["MY_TOKEN"])
 """
-HELPER = f"kept = []\ndef keep():\n    kept.append((bytearray(1_000_000), dict(token='{SECRETS[3]}')))  # é\n"
+HELPER = f"""
+    kept = []
+    def keep():
+        kept.append((bytearray(1_000_000), dict(token='{SECRETS[3]}'), "{SECRETS[0]}", "{SECRETS[1]}"))  # é
+"""
 ASCII = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
-
-
-def unpacked(data):
-    if data[:2] == b"\x1f\x8b":
-        data = gzip.decompress(data)
-    elif data[:4] == b"\x04\x22\x4d\x18":
-        data = lz4.frame.decompress(data)
-    for found in re.findall(rb"[A-Za-z0-9+/]{200,}", data):
-        data += base64.b64decode(found[: len(found) // 4 * 4])
-    for start in [match.start() for match in re.finditer(rb"\x78[\x01\x9c\xda]", data)]:
-        try:
-            data += zlib.decompressobj().decompress(memoryview(data)[start:])
-        except zlib.error:
-            continue
-    return data
 
 
 def contents(folder):
@@ -209,8 +196,7 @@ def test_the_job_runs_as_without_it(jobs, plugin):
             assert ": work" in open("theirs.json").read()
 
         gc.disable()
-        cases = [deleted_model, blocked_signal, hook_put_back, own_memray, own_torch_profiler]
-        cases += [own_cprofile] * (sys.version_info < (3, 12))
+        cases = [deleted_model, blocked_signal, hook_put_back, own_memray, own_torch_profiler, own_cprofile]
         for case in cases:
             with fkat_core.Run(run_id=case.__name__) as run:
                 for step in run.steps(range(1, 6)):
