@@ -1,8 +1,7 @@
 """What work that nobody asked for may cost: in time, memory, disk and address space."""
 
-import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from fkat_core._cluster.ranks import Place, local_world_size
 from fkat_core._engine.progress import Progress
@@ -49,15 +48,6 @@ class Account:
         saved = self._seconds + (now - self._updated) * self._share
         self._seconds = min(saved, self._most) - seconds
         self._updated = now
-
-    @contextlib.contextmanager
-    def paying(self) -> Iterator[None]:
-        """Pay for this thread's CPU time in the block. A busy machine does not make that dearer."""
-        began = time.thread_time()
-        try:
-            yield
-        finally:
-            self.spend(time.thread_time() - began)
 
 
 class Budget:

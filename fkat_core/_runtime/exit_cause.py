@@ -4,7 +4,7 @@ Exit handlers are told nothing. Python keeps the main thread's uncaught exceptio
 thread's exception or that of a multiprocessing child, so those are overheard as they happen.
 """
 
-import builtins
+import _sitebuiltins
 import contextlib
 import opcode
 import sys
@@ -42,8 +42,8 @@ class ExitCause:
         self._undo = undo
         if hasattr(sys, "ps1"):
             return
-        for owner, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
-            self._overhear(owner, name, self._exiting)
+        self._overhear(sys, "exit", self._exiting)
+        self._overhear(_sitebuiltins.Quitter, "__call__", self._quitting)  # the built-ins `exit` and `quit`
         self._overhear(threading, "excepthook", self._thread_failed)
         if _bootstrap_frame():
             self._overhear(traceback, "print_exc", self._printing_error)
@@ -66,8 +66,7 @@ class ExitCause:
                 caller = sys._getframe(2)  # beyond the wrapper's own frame
                 listener(caller, *args, **kwargs)
 
-        if hasattr(owner, name):
-            self._undo.enter_context(wrap(owner, name, before))
+        self._undo.enter_context(wrap(owner, name, before))
 
     def _exiting(self, caller: FrameType, code: object = None) -> None:
         if threading.current_thread() is not threading.main_thread():
@@ -77,6 +76,9 @@ class ExitCause:
             # Hydra and torch's `spawn` catch the job's exception, print it and exit.
             error = sys.exception() or SystemExit(code).with_traceback(_as_traceback(caller))
             self._note(error, _child_has_failed if _bootstrap_frame() else _never_got_past(caller))
+
+    def _quitting(self, caller: FrameType, _: object, code: object = None) -> None:
+        self._exiting(caller, code)
 
     def _thread_failed(self, _: FrameType, failure: threading.ExceptHookArgs) -> None:
         error = failure.exc_value

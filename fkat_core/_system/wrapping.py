@@ -86,16 +86,22 @@ def _install(
         _disguised[replacement] = target
     target.patches.enter_context(patch(owner, name, replacement))
     if inspect.ismodule(owner):
-        _patch_home(target, owner, replacement)
+        for module, alias in _aliases(owner, original):
+            target.patches.enter_context(patch(module, alias, replacement))
     return target
 
 
-def _patch_home(target: Target, owner: object, replacement: object) -> None:
-    """pickle looks for `torch.save` in `torch.serialization`, where it was defined, and must find the same object."""
-    home = sys.modules.get(getattr(target.original, "__module__", ""))
-    name = getattr(target.original, "__name__", "")
-    if home is not None and home is not owner and vars(home).get(name) is target.original:
-        target.patches.enter_context(patch(home, name, replacement))
+def _aliases(module: types.ModuleType, function: Any) -> list[tuple[types.ModuleType, str]]:
+    """Its other names in its package. pickle must find the same `torch.save` in `torch.serialization`."""
+    package = module.__name__.partition(".")[0]
+    home = getattr(function, "__module__", None)
+    name = getattr(function, "__name__", "")
+    relatives = [other for path, other in sys.modules.copy().items() if path == home or path.startswith(f"{package}.")]
+    found = [(module, alias) for alias, value in vars(module).copy().items() if value is function]
+    for other in [*relatives, sys.modules.get(package)]:
+        if other is not module and type(other) is types.ModuleType and vars(other).get(name) is function:
+            found.append((other, name))
+    return found
 
 
 def _unsubscribe(target: Target, leaving: Subscriber) -> None:

@@ -31,6 +31,9 @@ from fkat_torch.ranks import has_peers
 _MAX_BATCHES_IN_A_STEP = 64
 _HOOKED_BATCHES = 12
 _SECONDS_IN_ADVANCE = 0.2
+# What a census costs. It is not timed, as ranks are compared only at the steps at which they have all taken one.
+_SECONDS_A_PARAMETER = 30e-6
+_SECONDS_A_MODULE = 5e-6
 _LAST_PATIENCE = 0.5  # seconds, for samples that are still on their way when training is over
 
 
@@ -103,11 +106,8 @@ class Auditor:
     # Audited steps
 
     def after_batch(self, batch: Any, loss: Any) -> None:
-        if not is_capturing():
-            with self._account.paying():
-                self._see_batch(batch, loss)
-
-    def _see_batch(self, batch: Any, loss: Any) -> None:
+        if is_capturing():
+            return
         run = self._run
         if self._data.wanted > 0:
             self._data.see(batch, loss, run.step + 1, self.batches)
@@ -138,7 +138,7 @@ class Auditor:
         if is_capturing():
             self._copies.then(self._gradients.interrupt)
             return
-        with self._run.driver.own_work(), self._account.paying():
+        with self._run.driver.own_work():
             if phase == "backward":
                 self._before_backward()
             elif self._window:
@@ -228,6 +228,9 @@ class Auditor:
             return
         self._last_census = step, self.batches
         inventory, record = self._take_inventory(), self._record
+        self._account.spend(
+            _SECONDS_A_PARAMETER * len(inventory.parameters) + _SECONDS_A_MODULE * len(inventory.entries)
+        )
         if self._window:
             self._note_modes(self._window)
         layout = read_layout(inventory) if record and has_peers(self._run) else None

@@ -40,13 +40,14 @@ def test_weights_and_random_numbers_are_the_same_and_nothing_is_kept(jobs, sched
     assert [finding["kind"] for finding in jobs.summary()["findings"]] == ["non_finite_loss", "non_finite_operation"]
 
 
-def test_a_healthy_step_costs_few_python_calls(jobs):
+def test_a_healthy_steps_python_calls_do_not_grow_with_the_model(jobs):
     script = """
         import sys
         import fkat_core, torch
         from harness.tiny import loader, network
 
-        model, calls = network(), []
+        layers = [torch.nn.Identity(), *(torch.nn.Linear(1, 1) for _ in range(int(sys.argv[1])))]
+        model, calls = torch.nn.Sequential(network(), *layers), []
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         with fkat_core.Run(plugins="loop,numerics") as run:
             for step, (x, y) in enumerate(run.steps(loader(30)), 1):
@@ -56,9 +57,10 @@ def test_a_healthy_step_costs_few_python_calls(jobs):
                     sys.setprofile(None)
                 model(x).mean().backward()
                 optimizer.step()
-        print(sum("fkat_numerics" in file for file in calls))
+        print(sum("fkat_" in file for file in calls))
     """
-    assert int(jobs.run(script).stdout) == 10 * 4
+    small, large = (int(jobs.run(script, layers, FKAT_RUN_ID=layers).stdout) for layers in (0, 12))
+    assert small == large > 0
 
 
 DEVICE_JOB = """

@@ -35,7 +35,7 @@ def wrap(
 
     @never_compiled
     def begin(args: Args, kwargs: Kwargs) -> Any:
-        if is_compiling():
+        if is_compiling() or (isinstance(owner, type) and not args):  # with no `self`, the call is about to fail
             return None
         return args if before is None else before(args, kwargs)
 

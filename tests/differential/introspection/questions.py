@@ -26,7 +26,7 @@ QUESTIONS = {
     "isbuiltin": inspect.isbuiltin,
     "ismethod": inspect.ismethod,
     "isgeneratorfunction": inspect.isgeneratorfunction,
-    "getsource": lambda function: zlib.crc32(inspect.getsource(function).encode()),
+    "getsource": lambda function: source_digest(function),
     "pickle": lambda function: pickle.loads(pickle.dumps(function)) is function,
     "copy": lambda function: copy.copy(function) is function,
     "deepcopy": lambda function: copy.deepcopy(function) is function,
@@ -73,6 +73,13 @@ def ask(name, aliases):
     if levels := stack_levels(function):
         answers["warns at"] = answer(warning_locations, function, levels)
     return answers
+
+
+def source_digest(function):
+    try:
+        return zlib.crc32(inspect.getsource(function).encode())
+    except TypeError:  # its text names `type(function)`, which alone may differ
+        return "it has no source"
 
 
 def stack_levels(function):

@@ -11,13 +11,14 @@ from torch.utils.data import DistributedSampler, IterableDataset, RandomSampler
 
 from fkat_audit._evidence.origins import Origin, origins
 from fkat_audit._evidence.samples import Copies, Samples, digest
-from fkat_core import Frame, user_frame
+from fkat_core import Budget, Frame, user_frame
 from fkat_torch.batches import contents, is_array
 from fkat_torch.loaders import number_of_batches
 from fkat_torch.objects import attributes, is_a
 
 _ELEMENTS = 512
 _MAX_PARTS = 64
+_ARRAY_BYTES = Budget.bytes // 8
 
 
 def fingerprint(batch: Any, copies: Copies, then: Callable[[int | None], object]) -> bool:
@@ -41,7 +42,10 @@ def fingerprint(batch: Any, copies: Copies, then: Callable[[int | None], object]
 def _excerpt(value: Any) -> object:
     if not is_array(value):
         return value[:_ELEMENTS] if type(value) is str else value
-    return None if value.dtype.hasobject else value.flat[:: value.size // _ELEMENTS | 1].tobytes()
+    if value.dtype.hasobject:
+        return None
+    start = min(value.size, _ARRAY_BYTES // max(value.itemsize, 1))  # as it may be mapped from a file
+    return value.flat[: start : start // _ELEMENTS | 1].tobytes()
 
 
 @attrs.frozen

@@ -136,9 +136,9 @@ def _constructs(frame: FrameType, made: object) -> bool:
     return is_own and not is_a(made, torch.nn.Module)
 
 
-def _call_began(args: patching.Args, kwargs: patching.Kwargs) -> tuple[Any, bool] | None:
+def _call_began(args: patching.Args, kwargs: patching.Kwargs) -> tuple[Any, bool]:
     """The object whose method it is, and whether that is a module in train mode."""
-    return (args[0], attributes(args[0]).get("training", False)) if args else None
+    return args[0], attributes(args[0]).get("training", False)
 
 
 def _take_note(note: Callable[..., None], call: tuple[Any, bool], outcome: object) -> None:

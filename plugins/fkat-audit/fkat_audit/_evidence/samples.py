@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 
 import torch
 
+from fkat_core import Budget
 from fkat_torch.device import Transfer
-from fkat_torch.tensors import field, local, shard, spread, unobserved
+from fkat_torch.tensors import bounded, field, footprint, local, shard, spread, unobserved
 
 Sample: TypeAlias = "array[float]"
 Samples: TypeAlias = "list[array[float] | None]"
@@ -43,7 +44,7 @@ class Copies:
             for index, tensor in enumerate(tensors):
                 dense = None if tensor is None else local(tensor)
                 if dense is not None and dense.dtype in _DTYPES and _is_dense(tensor):
-                    groups[dense.device, dense.dtype].append((index, spread(dense, size)))
+                    groups[dense.device, dense.dtype].append((index, spread(_start_if_large(dense), size)))
             transfers = [Transfer(torch.cat([view for _, view in views])) for views in groups.values()]
             layouts = [[(index, view.numel()) for index, view in views] for views in groups.values()]
         samples: Samples = [None] * len(tensors)
@@ -74,6 +75,11 @@ class Copies:
         while self.pending and time.monotonic() < deadline:
             time.sleep(0.001)
             self.hand_over()
+
+
+def _start_if_large(tensor: torch.Tensor) -> torch.Tensor:
+    """One on the host may be mapped from a file, and each element that is read brings many more into memory."""
+    return bounded(tensor, Budget.bytes // 8) if tensor.is_cpu and footprint(tensor) > Budget.bytes else tensor
 
 
 def _is_dense(tensor: Any) -> bool:

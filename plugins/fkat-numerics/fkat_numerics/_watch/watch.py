@@ -17,7 +17,7 @@ from fkat_numerics._watch.parameters import Parameters
 from fkat_numerics._watch.pending import Pending, Scan
 from fkat_torch.backward import BackwardEnd
 from fkat_torch.models import part_left_out
-from fkat_torch.tensors import field, shard, unobserved
+from fkat_torch.tensors import PLAIN, field, shard, unobserved
 
 _LONGEST_BETWEEN_REVIEWS = 256  # batches
 _READ_IN_FULL = 512  # batches, however short they are. Most faults come early
@@ -127,8 +127,12 @@ class Watch:
             self._scans.append(self._take_scan(self._parameters.trained if is_whole else chosen))
 
     def _pass_quick_test(self, chosen: dict[str, Any]) -> bool:
-        gradients = [*map(gradient_of, chosen.values()), *self._plan.samples().values()]
-        weights = {name: weight for name, weight in chosen.items() if name not in self._masks}
+        gradients = [weight.grad if type(weight) in PLAIN else gradient_of(weight) for weight in chosen.values()]
+        if self._plan.in_turn:
+            gradients += self._plan.samples().values()
+        weights = chosen
+        if self._masks:
+            weights = {name: weight for name, weight in chosen.items() if name not in self._masks}
         if self._plan.has_large_weights:
             weights = dict(readable_weights(weights.items()))
         return is_sum_finite([*gradients, *weights.values()])
