@@ -36,14 +36,15 @@ def wrap(
 
     `before(args, kwargs)` comes first. Unless it returns None, `after` follows, with what it returned and the call's
     result or exception. Without `before`, `after` gets the `args`. What either raises, the caller gets.
-    Listeners may leave in any order. To `inspect`, pickle and warnings, the callable stays as it was.
+    The latest listener hears first of a call and last of its end, and they may leave in any order.
+    To `inspect`, pickle and warnings, the callable stays as it was.
     For torch's functions use `fkat_torch.patching.wrap`, which explains the last two arguments.
     """
     target = _target_behind(vars(owner).get(name))
     if target is None:
         target = _install(owner, name, in_subclasses, disguise)
     subscriber = Subscriber(before, after)
-    target.subscribers += (subscriber,)
+    target.subscribers = (subscriber, *target.subscribers)
     undo = contextlib.ExitStack()
     undo.callback(_unsubscribe, target, subscriber)
     return undo

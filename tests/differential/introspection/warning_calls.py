@@ -63,7 +63,12 @@ def locations(call):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         answer(call)
-    return [f"{Path(warning.filename).name}:{warning.lineno}" for warning in caught]
+    return [place(Path(warning.filename).name, warning.lineno) for warning in caught]
+
+
+def place(file, line):
+    """While there is a global forward hook, as in an audit, torch calls `forward` from another of its own lines."""
+    return file if file == "module.py" else f"{file}:{line}"
 
 
 def all_locations():
