@@ -126,3 +126,24 @@ def test_passes_that_accumulate_within_one_batch_are_recorded_whole(jobs):
     assert "torchprof:" not in jobs.run(script, FKAT_PLUGINS="torchprof").stderr
     assert 100 <= calls(jobs, "aten::tanh") == calls(jobs, "TanhBackward0") < 1000
     assert "ends in the middle of step 2" in jobs.artifacts("torchprof", ".txt")[0].read_text()
+
+
+@pytest.mark.parametrize(("setting", "recorded"), [({}, "CPU"), ({"FKAT_TORCHPROF_SCHEDULE": "steps 2"}, "CPU CUDA")])
+def test_only_a_window_that_was_asked_for_records_the_device(jobs, setting, recorded):
+    script = """
+        import torch, fkat_core
+        from torch.profiler import ProfilerActivity
+        from fkat_device.testing import SimulatedDevice
+
+        def without_cupti(self, activities, **arguments):
+            print(*sorted(activity.name for activity in activities))
+            make(self, activities=[ProfilerActivity.CPU], **arguments)
+
+        make, torch.profiler.profile.__init__ = torch.profiler.profile.__init__, without_cupti
+        torch.profiler.supported_activities = lambda: {ProfilerActivity.CPU, ProfilerActivity.CUDA}
+        with SimulatedDevice(), fkat_core.Run() as run:
+            for _ in run.steps(range(5)):
+                torch.ones(2).sum()
+    """
+    assert jobs.run(script, FKAT_PLUGINS="torchprof", **setting).stdout.strip() == recorded
+    assert [part["plugin"] for part in jobs.summary()["left_out"]] == ["torchprof"] * (not setting)

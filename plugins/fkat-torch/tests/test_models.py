@@ -1,0 +1,53 @@
+"""Walking a model gives what torch's own methods would, without calling them."""
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from fkat_core import Budget
+from fkat_torch import models
+
+TREES = st.recursive(
+    st.builds(nn.Linear, st.just(1), st.just(1)),
+    lambda children: st.lists(children, max_size=4).map(nn.ModuleList),
+    max_leaves=30,
+)
+
+
+@given(TREES)
+def test_modules_and_weights_come_as_torch_has_them(model):
+    modules = models.modules_of(model)
+    assert [(name, module) for name, module, _ in modules] == list(model.named_modules())
+    assert [weight.name for weight in models.weights_of(modules)] == [name for name, _ in model.named_parameters()]
+
+
+@given(TREES, st.integers(2, 20))
+def test_of_a_larger_model_the_two_ends_come_in_order_and_with_their_parents(model, most):
+    names = [name for name, _ in model.named_modules()]
+    modules = models.modules_of(model, most)
+    taken = [submodule.name for submodule in modules]
+    assert taken == [name for name in names if name in taken]
+    assert len(taken) <= most
+    assert taken[: most // 2] == names[: most // 2]
+    assert {id(submodule.parent) for submodule in modules[1:]} <= {id(submodule.module) for submodule in modules}
+
+
+def test_a_look_at_very_many_parameters_has_the_first_and_the_last():
+    model = nn.ModuleList(nn.Linear(1, 1) for _ in range(3 * Budget.tensors))
+    seen = models.parameters_of(model)
+    assert len(seen) <= Budget.tensors
+    assert (seen[0] is model[0].weight, seen[-1] is model[-1].bias, models.is_too_large(model)) == (True, True, True)
+
+
+def test_an_optimizer_that_wraps_another_has_its_groups():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, inner):
+            self.inner = inner
+
+        @property
+        def param_groups(self):
+            raise SystemExit("the job's code was run")
+
+    inner = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=0.1)
+    assert models.param_groups(Wrapper(inner)) is inner.param_groups

@@ -1,0 +1,83 @@
+"""Work that nobody asked for keeps to one budget, and says what it left out. See test_admission.py too."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from fkat_core import Account, hookimpl, summary_text
+from fkat_core.testing import FakeRun
+
+JOBS = Path(__file__).with_name("jobs")
+WITHOUT_PROFILE_HOOK = "-memray,-viztracer"  # the job counts calls with that hook
+
+
+def test_an_account_pays_for_first_work_and_then_for_its_share(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    account = Account(share=0.01, advance=0.5)
+    assert account.has_time
+    account.spend(1.5)
+    now[0] = 99
+    assert not account.has_time
+    now[0] = 101
+    assert account.has_time
+
+
+def test_the_cost_does_not_grow_with_the_parameters_or_the_heap_and_the_summary_says_what_was_left_out(jobs):
+    printed = {}
+    for experts in (2500, 10_000):
+        job = jobs.run(JOBS / "experts.py", experts, FKAT_PLUGINS=WITHOUT_PROFILE_HOOK, FKAT_RUN_ID=experts)
+        printed[experts] = job.stdout.split()
+    assert int(printed[10_000][0]) < 1.2 * int(printed[2500][0])
+    assert printed[10_000][1:] == ["True", "[]"]
+    summary = jobs.summary(jobs.run_folder.with_name("10000"))
+    assert (summary["findings"], summary["plugin_errors"]) == ([], [])
+    assert {part["plugin"] for part in summary["left_out"]} == {"audit", "memprofiler", "numerics"}
+    assert "numerics left out the middle of the model" in summary_text(summary)
+
+
+def test_a_look_inside_the_jobs_phase_is_booked_as_ours(tmp_path):
+    class Looker:
+        @hookimpl
+        def on_start(self, run):
+            def look(phase):
+                if phase == "optimizer":
+                    with run.driver.own_work():
+                        run.clock.advance(5)
+
+            run.watch_phases(look)
+
+    with FakeRun(tmp_path, {"looker": Looker}) as run:
+        feed = run.step_feed()
+        run.simulate(1, optimizer=1)
+    (step,) = feed.read()
+    assert (step.phases["optimizer"], step.phases["fkat"]) == (1, 5)
+
+
+def skipped(summary, reason):
+    return {warning["message"].partition(":")[0] for warning in summary["warnings"] if reason in warning["message"]}
+
+
+def test_under_a_limit_on_addresses_the_job_still_gets_them(jobs):
+    jobs.run(JOBS / "late_need.py", "addresses", fresh=True, FKAT_PLUGINS="all")
+    assert (jobs.summary()["steps"], jobs.summary()["plugin_errors"]) == (40, [])
+    assert skipped(jobs.summary(), "address space is short") >= {"memray", "torchprof", "viztracer"}
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    if os.geteuid():
+        pytest.skip("needs root, to mount")
+    (disk := tmp_path / "disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], check=True)
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_the_last_of_a_disk_is_left_to_the_checkpoint(small_disk, jobs):
+    jobs.run(JOBS / "late_need.py", "disk", small_disk / "model.pt", FKAT_PLUGINS="all", FKAT_DIR=small_disk)
+    summary = jobs.summary(small_disk / "run")
+    assert (summary["status"], summary["steps"]) == ("finished", 40)
+    assert skipped(summary, "disk space is short") >= {"memray", "torchprof", "viztracer"}
