@@ -75,6 +75,10 @@ class Bridge:
         """
         raise NotImplementedError
 
+    def is_frameworks_handler(self, handler: object) -> bool:
+        """Whether a signal handler is the framework's alone. Any other is the job's, and decides what SIGTERM does."""
+        return False
+
     def settle(self) -> None:
         """Complete a step whose end is only known in hindsight. Called before the bridge is detached."""
 

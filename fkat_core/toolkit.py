@@ -10,6 +10,7 @@ from fkat_core._events import Crash, Finding
 from fkat_core._system.accelerator import device_of, initialized_cuda, is_capturing
 from fkat_core._system.data_workers import WorkerStack, busy_workers, in_dataloader_workers
 from fkat_core._system.files import copy_atomically, write_atomically
+from fkat_core._system.helpers import run_command
 from fkat_core._system.patches import around_teardown, patch
 from fkat_core._system.processes import exit_with_parent
 from fkat_core._system.remote import connect, upload
@@ -43,6 +44,7 @@ __all__ = [
     "redact_command",
     "redact_json",
     "reraise_if_from_handler",
+    "run_command",
     "serve",
     "start_thread",
     "switch_interval",

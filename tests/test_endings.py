@@ -95,7 +95,8 @@ def test_a_pool_that_ends_its_workers_is_no_crash(jobs, plugins):
     """
     jobs.fkat("run", jobs.write(script), FKAT_PLUGINS=plugins)
     summary = jobs.summary()
-    assert (summary["status"], summary["crash"], summary["steps"]) == ("finished", None, 7)
+    assert (summary["status"], summary["crash"]) == ("finished", None)
+    assert [(own["status"], own["steps"]) for own in summary["subprocesses"]] == [("finished", 7)]
 
 
 def test_an_exception_before_any_run_has_begun(jobs):

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ from fkat_core._text.messages import SettingsError, describe, say, unknown
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for an accent in an ASCII locale
     parser = argparse.ArgumentParser(
         prog="fkat",
         description="A flight recorder for PyTorch training.",

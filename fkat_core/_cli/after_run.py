@@ -13,7 +13,7 @@ from fkat_core._events import Crash
 from fkat_core._plugins import discovery
 from fkat_core._plugins.settings import Settings
 from fkat_core._runtime import identity
-from fkat_core._runtime.postmortem import report_crash
+from fkat_core._runtime.postmortem import announce_crash, report_crash
 from fkat_core._store import staging
 from fkat_core._store.process import Process
 from fkat_core._store.reader import RunFolder
@@ -48,8 +48,11 @@ def conclude(launch: Launch) -> None:
     if not all(staging.catch_up(folder, launch.settings.core.exit_deadline) for folder in written):
         say("the run folder is slow to answer. `fkat summary` has the summary once it has caught up.")
         return
-    folders = [folder for line in launch.told if "folder" in line and (folder := Path(line["folder"])).is_dir()]
-    folders += _record_the_unrecorded(launch, folders)
+    for folder in _told_folders(launch, "subprocess") if not launch.status else ():
+        _dismiss_workers(settled(RunFolder(folder.parents[2])), [folder])
+    folders = _told_folders(launch, "folder")
+    unrecorded = _record_the_unrecorded(launch, folders)
+    folders += unrecorded
     for path in dict.fromkeys(folder.parents[2] for folder in folders):
         run = settled(RunFolder(path))
         if not launch.status:
@@ -57,11 +60,19 @@ def conclude(launch: Launch) -> None:
         ours = [process for process in current_processes(run) if process.folder in folders]
         if ours and path == folders[-1].parents[2]:
             _explain(run, ours, launch)
+        for process in ours:
+            if process.folder in unrecorded:
+                announce_crash(process.folder)
         if _speaks_for_the_job(path, ours):
             summary = summarize(path)
             write_to_stderr("\n" + summary_text(summary))
-            if not any(summary["batches"].values()) and not launch.status:
+            if not (any(summary["batches"].values()) or summary["subprocesses"] or launch.status):
                 say(_NO_STEP.format(why=_why_no_step()))
+
+
+def _told_folders(launch: Launch, role: str) -> list[Path]:
+    folders = [Path(line[role]) for line in launch.told if role in line]
+    return [folder for folder in folders if folder.is_dir()]
 
 
 def _wait_for_stragglers(folders: list[Path], settings: Settings) -> None:
@@ -98,7 +109,9 @@ def _record(launch: Launch, run_id: str, place: Place, error: dict[str, Any] | N
         "command": redact_command(launch.command),
         "started": launch.began,
     }
-    writer = identity.open_writer(launch.settings, run_id, description)
+    writer = identity.open_writer(launch.settings, launch.settings.core.dir / run_id, description)
+    if launch.status:  # so that these hear of the failure, and no sink is taken to have had it
+        writer.event("plugins", active=[plugin.name for plugin in launch.settings.selected], sinks=[])
     if error:
         crash = blame.from_traceback(error["message"], error["stack"], rank=place.rank, step=0, time=error["time"])
         writer.event("crash", **attrs.asdict(crash))

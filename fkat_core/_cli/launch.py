@@ -18,8 +18,9 @@ from fkat_core._cluster import ranks
 from fkat_core._plugins import discovery
 from fkat_core._plugins.loading import import_plugins
 from fkat_core._plugins.settings import Settings, load_settings
-from fkat_core._runtime import identity
+from fkat_core._runtime import identity, lineage
 from fkat_core._store import layout
+from fkat_core._system.launch_folder import LAUNCH_FOLDER
 from fkat_core._system.processes import LAUNCH_ID
 from fkat_core._text.messages import SettingsError, describe, say
 
@@ -54,12 +55,19 @@ def _command(words: list[str], is_module: bool) -> list[str]:
 
 def launch(command: list[str]) -> int:
     """Returns the command's exit status, negative for a signal."""
+    # This is a job of its own, even if another has started us.
+    os.environ.pop(lineage.OWNER, None)
+    os.environ[LAUNCH_FOLDER] = os.getcwd()
     settings = load_settings()
     configured = [candidate for candidate in settings.selected if settings.given[candidate.name]]
     import_plugins(configured, settings.given)
     run_id, began = ranks.fresh_run_id(), time.time()
-    with tempfile.NamedTemporaryFile(prefix="fkat-launch-") as listing:
-        status = run_and_relay(command, _environment(run_id, listing.name, settings))
+    with (
+        tempfile.NamedTemporaryFile(prefix="fkat-launch-") as listing,
+        tempfile.NamedTemporaryFile(prefix="fkat-lock-") as lock,
+    ):
+        files = {identity.LAUNCH_LIST: listing.name, lineage.LAUNCH_LOCK: lock.name}
+        status = run_and_relay(command, _environment(run_id, settings) | files)
         told = [line for line, _ in layout.read_lines(Path(listing.name)) if line]
     try:
         with interruptible():
@@ -82,17 +90,16 @@ def end_like(status: int) -> int:
     return status if status >= 0 else 128 - status
 
 
-def _environment(run_id: str, listing: str, settings: Settings) -> dict[str, str]:
+def _environment(run_id: str, settings: Settings) -> dict[str, str]:
     wanted = {_package(one.origin) for one in (*settings.selected, *discovery.candidates(discovery.BRIDGES))}
     left_out = {_package(one.origin) for one in settings.known.values() if one.group == discovery.PLUGINS} - wanted
-    waiting: dict[str, list[str]] = {}
+    waiting = {module: [f"{lineage.__name__}:claim_job"] for module in lineage.OWNERS_MODULES}
     for entry in discovery.entry_points(discovery.ON_IMPORT):
         if _package(entry.value) not in left_out:
             waiting.setdefault(entry.name, []).append(entry.value)
     boot = str(Path(__file__).with_name("_boot"))
     return os.environ | {
         LAUNCH_ID: run_id,
-        identity.LAUNCH_LIST: listing,
         "_FKAT_ON_IMPORT": json.dumps(waiting),
         "PYTHONPATH": os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")])),
     }

@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import json
+import sys
 import textwrap
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -93,4 +94,10 @@ def _as_toml(value: object, name: str) -> str:
     value = redact_value(plain(value), name)
     if isinstance(value, dict):
         return "{" + ", ".join(f"{json.dumps(key)} = {_as_toml(item, key)}" for key, item in value.items()) + "}"
-    return "none" if value is None else json.dumps(value, ensure_ascii=False)
+    return "none" if value is None else "".join(map(_showable, json.dumps(value, ensure_ascii=False)))
+
+
+def _showable(character: str) -> str:
+    """TOML's escape for a character that the terminal lacks. Python's own would not read back."""
+    can_show = character.encode(sys.stdout.encoding or "utf-8", "ignore")
+    return character if can_show else f"\\U{ord(character):08X}"

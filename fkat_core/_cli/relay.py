@@ -1,4 +1,4 @@
-"""Runs a command as if we were not there: each signal reaches it exactly once."""
+"""Runs a command as if we were not there: each signal reaches it exactly once, and we stop and go on when it does."""
 
 import contextlib
 import os
@@ -8,20 +8,18 @@ import sys
 import time
 from collections.abc import Iterator
 
-_RELAYED = {getattr(signal, f"SIG{name}") for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU")}
+from fkat_core._cli.witness import Witness
+
+_CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+_JOB_CONTROL = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT, signal.SIGCHLD}
+_SCHEDULERS_ROUND = 0.05  # seconds in which it signals the job's processes one after another
 _PR_SET_PDEATHSIG = 1
 
 
 def run_and_relay(command: list[str], environment: dict[str, str]) -> int:
-    """The command shares our terminal and process group, so a signal to the group needs no relaying.
-
-    A signal does not say whom it was sent to. So a witness, an idle process in the same group, holds them
-    pending: what it has too went to the whole group.
-    """
-    relayed = {number for number in _RELAYED if signal.getsignal(number) is not signal.SIG_IGN}
-    earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, relayed | {signal.SIGCHLD})
+    """The command shares our terminal and process group, so a signal to the group needs no relaying."""
+    earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CATCHABLE)
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, we would never hear of the end
-    witness = _Witness()
 
     def prepare_child() -> None:
         _die_with_parent()
@@ -29,15 +27,13 @@ def run_and_relay(command: list[str], environment: dict[str, str]) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
 
     try:
-        child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare_child)
-        while child.poll() is None:
-            number = signal.sigwait(relayed | {signal.SIGCHLD})
-            if number != signal.SIGCHLD and not witness.has_seen(number):
-                child.send_signal(number)
-        return child.returncode
+        with contextlib.closing(Witness()) as witness:
+            child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare_child)
+            witness.follow(child.pid)
+            child.returncode = _relay_until_the_end(child.pid, witness)
+            return child.returncode
     finally:
-        witness.end()
-        for number in relayed:
+        for number in _CATCHABLE - _JOB_CONTROL:
             signal.signal(number, signal.SIG_IGN)  # the command has ended, and so has its say in our status
         signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
 
@@ -53,35 +49,47 @@ def interruptible() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-class _Witness:
-    def __init__(self) -> None:
-        questions, self._ask = os.pipe()
-        self._hear, answers = os.pipe()
-        self._pid = os.fork()
-        if self._pid == 0:
-            try:
-                for descriptor in (self._ask, 0, 1, 2):
-                    os.close(descriptor)
-                while asked := os.read(questions, 1):
-                    seen = asked[0] in signal.sigpending() and signal.sigwait([asked[0]])
-                    os.write(answers, bytes([bool(seen)]))
-            finally:
-                os._exit(0)
-        os.close(questions)
-        os.close(answers)
+def _relay_until_the_end(job: int, witness: Witness) -> int:
+    while True:
+        # Any child, as the first process of a container also has to collect the orphans.
+        pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED)
+        if pid == 0:
+            _relay_next_signal(job, witness)
+        elif pid == job and os.WIFSTOPPED(status):
+            _stop_too(os.WSTOPSIG(status), witness)
+        elif pid == job:
+            return os.waitstatus_to_exitcode(status)
 
-    def has_seen(self, number: int) -> bool:
-        time.sleep(0.05)  # a scheduler signals the job's processes one after another
-        try:
-            os.write(self._ask, bytes([number]))
-            return os.read(self._hear, 1) == b"\1"
-        except OSError:
-            return False
 
-    def end(self) -> None:
-        os.close(self._ask)
-        os.close(self._hear)
-        os.waitpid(self._pid, 0)
+def _relay_next_signal(job: int, witness: Witness) -> None:
+    number = _next_signal()
+    if number is None:
+        return
+    time.sleep(_SCHEDULERS_ROUND)
+    went_to_our_group = witness.has_seen(number)
+    with contextlib.suppress(OSError):
+        if not went_to_our_group or os.getpgid(job) != os.getpgrp():
+            os.kill(job, number)
+
+
+def _next_signal() -> int | None:
+    """None for the kernel's news of a child of ours."""
+    if sys.platform == "darwin":  # which does not say who has sent it
+        number = signal.sigwait(_CATCHABLE)
+        return None if number == signal.SIGCHLD else number
+    received = signal.sigwaitinfo(_CATCHABLE)
+    is_from_kernel = received.si_code > 0
+    return None if received.si_signo == signal.SIGCHLD and is_from_kernel else received.si_signo
+
+
+def _stop_too(number: int, witness: Witness) -> None:
+    """By the same signal, so that the shell hears of it as it would from the job. Returns when we are continued."""
+    if signal.SIGCONT in signal.sigpending():
+        return  # the job is about to go on, and a stop would discard that signal
+    witness.note_job_has_stopped()
+    signal.raise_signal(number)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    signal.pthread_sigmask(signal.SIG_BLOCK, [number])
 
 
 def _die_with_parent() -> None:

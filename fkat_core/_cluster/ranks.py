@@ -52,13 +52,24 @@ def _local_rank(rank: int) -> int:
     """From the innermost launcher. SLURM's variables may be inherited from the task that started it."""
     if (told := _number("LOCAL_RANK")) is not None:
         return told
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "_wrap" and frame.f_globals.get("__name__") == "torch.multiprocessing.spawn":
-            return int(frame.f_locals["i"])
+    if (told := _index_in_spawn()) is not None:
+        return told
     if (told := _number("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")) is not None:
         return told
     told = _number("SLURM_LOCALID") if _number("SLURM_PROCID") in (rank, None) else None
     return rank if told is None else told
+
+
+def is_started_as_rank() -> bool:
+    """Even if it is the only one, or has yet to join the others."""
+    return _distributed() is not None or _index_in_spawn() is not None
+
+
+def _index_in_spawn() -> int | None:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "_wrap" and frame.f_globals.get("__name__") == "torch.multiprocessing.spawn":
+            return int(frame.f_locals["i"])
+    return None
 
 
 def slurm_task() -> Place:

@@ -7,7 +7,6 @@ import contextlib
 import importlib
 import json
 import os
-import signal
 import sys
 from pathlib import Path
 
@@ -34,7 +33,6 @@ def serve(trainer: int) -> None:
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, take us and not the job
     exit_with_parent(trainer)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the job ignores it, a report would leave no status
     for job_file in map(json.loads, sys.stdin):
         if not (child := os.fork()):
             output = os.open(Path(job_file).with_name(OUTPUT), os.O_WRONLY)

@@ -4,9 +4,6 @@ import contextlib
 import json
 import os
 import queue
-import select
-import signal
-import subprocess
 import sys
 import threading
 import time
@@ -19,7 +16,8 @@ from fkat_core._plugins.guard import Plugins
 from fkat_core._store import layout
 from fkat_core._store.record import Record
 from fkat_core._system.files import copy_atomically
-from fkat_core._system.processes import child_environment, start_behind
+from fkat_core._system.helpers import Helper
+from fkat_core._system.processes import await_readable, child_environment
 from fkat_core._system.threads import start_thread
 from fkat_core._text.messages import say
 from fkat_core._window import Capture
@@ -38,7 +36,7 @@ class Reporter:
         self._queue: queue.SimpleQueue[Capture | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Helper | None = None
         self._is_live = False
         self._patience = self._closed_at = float("inf")
         self._last_stamp = 0
@@ -107,8 +105,7 @@ class Reporter:
     def end_process(self) -> None:
         process, self._process = self._process, None
         if process:
-            with contextlib.suppress(OSError), process:
-                os.killpg(process.pid, signal.SIGKILL)
+            process.end()
 
     def _work(self) -> None:
         while True:
@@ -154,22 +151,19 @@ class Reporter:
         """The report's exit status, or None if it was cut short."""
         if self._process is None:
             command = [sys.executable, "-X", "utf8", "-P", "-m", report_process.__name__, str(os.getpid())]
-            streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-            self._process = start_behind(command, niceness=10, env=child_environment(), bufsize=0, **streams)
-        process, answers = self._process, select.poll()
-        assert process.stdin
-        assert process.stdout
+            self._process = Helper(command, child_environment(), has_pipes=True, niceness=10)
+        process = self._process
         with contextlib.suppress(BrokenPipeError):
             process.stdin.write(json.dumps(str(job)).encode() + b"\n")
-        answers.register(process.stdout)
-        while not answers.poll(100):
+            process.stdin.flush()
+        while not await_readable(process.stdout.fileno(), 0.1):
             if is_overdue():
                 self.end_process()
                 return None
         if answer := process.stdout.readline():
             return int(answer)
         self.end_process()
-        return process.returncode or 1
+        return process.status or 1
 
     def _name(self, window: Capture, path: Path) -> str:
         # One folder for a window's ranks and `worker.digits.name` files: what TensorBoard and HTA expect.

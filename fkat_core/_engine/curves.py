@@ -1,5 +1,7 @@
 """The loss, the learning rate and what the framework logs, as metrics that no script has to ask for."""
 
+import itertools
+import math
 import threading
 import time
 import weakref
@@ -12,6 +14,8 @@ from fkat_core._engine.thinning import WHOLE, Point, Thinner
 from fkat_core._events import Stage
 from fkat_core._plugins.guard import Plugins
 from fkat_core._store.record import Record
+from fkat_core._store.writer import Writer
+from fkat_core._system.last_losses import LastLosses, unwritten_losses
 from fkat_core._system.scalars import Scalars
 from fkat_core._system.signals import reraise_if_from_handler
 
@@ -20,13 +24,24 @@ _STEADY_RATE = 0.02  # seconds between readings of a learning rate that has long
 _ON_A_DEVICE = 0.2  # seconds between copies of what is logged, as each costs a launch
 
 
+def write_last_losses(writer: Writer, descriptor: int, last_step: int) -> None:
+    """Complete a dead process's curve from its `LastLosses`, up to the last step that it completed."""
+    for step, points in itertools.groupby(unwritten_losses(descriptor), key=lambda point: point[0]):
+        _, times, losses = zip(*points, strict=True)
+        if step <= last_step:
+            writer.metrics({"loss": float(f"{sum(losses):.7g}")}, step, time=round(times[-1], 3), auto=1)
+
+
 class Curves:
     """The training thread reads the numbers, and the heartbeat's thins and writes them."""
 
-    def __init__(self, progress: Progress, record: Record, plugins: Plugins, is_on: bool) -> None:
+    def __init__(self, progress: Progress, record: Record, plugins: Plugins, last: LastLosses, is_on: bool) -> None:
         self._progress = progress
         self._record = record
         self._plugins = plugins
+        self._last = last
+        if not is_on:
+            last.note_written(math.inf)
         self._scalars = Scalars(self._arrived)
         self._values: deque[tuple[str, Point]] = deque(maxlen=_BACKLOG * is_on)
         self._optimizer: weakref.ref[Any] | None = None
@@ -64,6 +79,7 @@ class Curves:
             if number - number == 0:
                 self._last_finite = number
                 self._values.append(("loss", (step, now, number)))
+                self._last.put(next(self._last.places), step, now, number)
             else:
                 self._arrived(step, "loss", number)
         if type(rate) is float:
@@ -103,6 +119,10 @@ class Curves:
                 lines.setdefault(step, (at, {}))[1][name] = float(f"{value:.7g}")
             for step, (at, values) in lines.items():
                 self._record.add_automatic_metrics(values, step, at)
+            if self._record.is_logged_by_hand("loss"):
+                self._last.note_written(math.inf)
+            elif written := [at for name, (_, at, _) in kept if name == "loss"]:
+                self._last.note_written(max(written))
 
     def _add_up(self, batches: list[Point], is_last: bool) -> list[Point]:
         """Frameworks divide each accumulated batch's loss by their number. Returns the steps that are complete."""
@@ -122,7 +142,10 @@ class Curves:
             self._arrived(step, name, number)
 
     def _arrived(self, step: int, name: str, value: float) -> None:
-        self._values.append((name, (step, time.time(), value)))
+        now = time.time()
+        self._values.append((name, (step, now, value)))
+        if name == "loss":
+            self._last.put(next(self._last.places), step, now, value)
         if name == "loss" and value - value == 0:
             self._last_finite = value
         elif name == "loss":

@@ -89,7 +89,7 @@ class Driver:
         return self._progress.phase
 
     def attach(self, bridge: Bridge) -> None:
-        """Take over from any other bridge. Call it before the framework installs its signal handlers."""
+        """Take over from any other bridge."""
         self.detach()
         self._progress.bridge, self._progress.thread = bridge, threading.get_ident()
         self._requests.driven_by(bridge)

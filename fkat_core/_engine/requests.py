@@ -59,7 +59,7 @@ class Requests:
         self.agreement.poll()
 
     def driven_by(self, bridge: Bridge) -> None:
-        self.signals.note_jobs_handlers()
+        self.signals.is_frameworks = bridge.is_frameworks_handler
         self.agreement.alone = bridge.single_process or self._place.world_size == 1
 
     def request_stop(self, reason: str, signal: str | None = None) -> None:

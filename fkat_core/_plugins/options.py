@@ -36,6 +36,8 @@ Seconds = Annotated[float, parse_seconds]
 """An option's type that takes `90`, `90s`, `1.5m` or `2 min`."""
 Bytes = Annotated[int, parse_bytes]
 """An option's type that takes `4096`, `500MB` or `2 GiB`."""
+Location = Annotated[str, "a URL or a path"]
+"""An option's type that takes a URL, or a path, which is made absolute as a `Path` is."""
 Ranks = Annotated[tuple[int, ...] | None, _ranks]
 
 
@@ -102,6 +104,9 @@ def convert(value: object, kind: Any, base: Path | None = None) -> Any:
             raise ValueError(f"a value may have {MAX_VALUE_LENGTH:,} characters")
         value = value.strip()
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind == Location:
+        text = convert(value, str)
+        return text if "://" in text or not text else str(convert(text, Path, base))
     if origin is Annotated:
         return arguments[1](value)
     if origin in (types.UnionType, typing.Union):

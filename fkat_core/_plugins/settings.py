@@ -14,6 +14,7 @@ from fkat_core._plugins import discovery
 from fkat_core._plugins.discovery import Candidate, plugin_name
 from fkat_core._plugins.options import Bytes, Seconds, Setting, build, convert, normal, option, plain
 from fkat_core._store.process import Process
+from fkat_core._system.launch_folder import launch_folder
 from fkat_core._text.messages import SettingsError, nearest, unknown
 
 MAX_FILE_BYTES = 1_000_000
@@ -80,7 +81,7 @@ def load_settings(arguments: Mapping[str, object] | None = None, recorded: Mappi
         for name in _CORE_NAMES
         if name in layer
     }
-    core = build(CoreOptions, core_given, {"dir": Path.cwd() / "fkat-runs"})
+    core = build(CoreOptions, core_given, {"dir": launch_folder() / "fkat-runs"})
     known = discovery.installed() | _local_plugins(core, core_given)
     try:
         selected = discovery.select(core.plugins, known)
@@ -122,17 +123,17 @@ def _environment() -> Given:
             if len(value) > 1 and value[0] == value[-1] in "\"'" and value[0] not in value[1:-1]:
                 value = value[1:-1].strip()
             if value:
-                found[normal(variable[len(_PREFIX) :])] = Setting(value, variable)
+                found[normal(variable[len(_PREFIX) :])] = Setting(value, variable, launch_folder())
     return found
 
 
 def _read_file(named: Setting | None) -> Given:
     if named:
-        path: Path = convert(named.value, Path)
+        path: Path = convert(named.value, Path, named.base)
         if not path.is_file():
             raise named.error("there is no such file")
-    elif not (path := Path.cwd() / "fkat.toml").is_file():
-        path = Path.cwd() / "pyproject.toml"
+    elif not (path := launch_folder() / "fkat.toml").is_file():
+        path = launch_folder() / "pyproject.toml"
         if not path.is_file() or b"fkat" not in path.read_bytes().lower():
             return {}
     table = _parse_toml(path)
@@ -141,7 +142,7 @@ def _read_file(named: Setting | None) -> Given:
         table = (tools if isinstance(tools, dict) else {}).get("fkat", {})
     if not isinstance(table, dict):
         raise SettingsError(f"{path}: tool.fkat must be a table")
-    shown = path.name if path.parent == Path.cwd() else path
+    shown = path.name if path.parent == launch_folder() else path
     return {name: Setting(value, f"{shown}: {name}", path.parent) for name, value in _by_name(table, shown).items()}
 
 

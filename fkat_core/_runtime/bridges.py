@@ -66,7 +66,7 @@ def script_run(
         run, now, before = current.run, load_settings(settings), current.session.settings
         if place.world_size > run.world_size or (now.core, now.given) != (before.core, before.given):
             same_folder = (now.core.dir, now.core.run_id) == (before.core.dir, before.core.run_id)
-            proposed_id, step = run.id if before.core.run_id is None else None, run.step * same_folder
+            proposed_id, step = current.job_id if before.core.run_id is None else None, run.step * same_folder
             current.give_way()
             current = None
     if current:

@@ -1,5 +1,6 @@
 """Finds or makes the run folder that a starting process belongs to."""
 
+import contextlib
 import errno
 import os
 import socket
@@ -9,6 +10,8 @@ import threading
 import time
 from pathlib import Path
 
+import attrs
+
 from fkat_core._cluster.ranks import Place
 from fkat_core._plugins.loading import Loaded
 from fkat_core._plugins.settings import CoreOptions, Settings
@@ -16,6 +19,7 @@ from fkat_core._store import layout, staging
 from fkat_core._store.reader import RunFolderError, read_format
 from fkat_core._store.writer import Writer
 from fkat_core._system import processes
+from fkat_core._system.launch_folder import launch_folder
 from fkat_core._system.stacks import frames_of
 from fkat_core._text.secrets import redact_command
 
@@ -24,7 +28,7 @@ LAUNCH_LIST = "_FKAT_LAUNCH_LIST"
 _POOL = os.path.join("multiprocessing", "pool.py")
 
 
-def describe_process(place: Place, loaded: list[Loaded]) -> dict[str, object]:
+def describe_process(place: Place, loaded: list[Loaded], is_subprocess: bool = False) -> dict[str, object]:
     return {
         "rank": place.rank,
         "local_rank": place.local_rank,
@@ -36,10 +40,11 @@ def describe_process(place: Place, loaded: list[Loaded]) -> dict[str, object]:
         "parent": os.getppid(),
         "in_pool": any(frame.file.endswith(_POOL) for frame in frames_of(sys._getframe())),
         "is_worker": _is_worker(),
+        "is_subprocess": is_subprocess,
         "user": os.geteuid(),
         "thread": threading.get_ident(),
         "command": redact_command(sys.argv),
-        "cwd": os.getcwd(),
+        "cwd": str(launch_folder()),
         "started": _start_of_this_record(),
         "opened": time.time(),
         "options": {plugin.name: options for plugin in loaded if (options := plugin.recordable())},
@@ -64,8 +69,7 @@ def note_end_of_record() -> None:
     _recorded_until[os.getpid()] = time.time()
 
 
-def open_writer(settings: Settings, run_id: str, process: dict[str, object]) -> Writer:
-    folder = settings.core.dir / run_id
+def open_writer(settings: Settings, folder: Path, process: dict[str, object]) -> Writer:
     try:
         if (folder / layout.RUN_FILE).exists():
             read_format(folder)
@@ -75,17 +79,23 @@ def open_writer(settings: Settings, run_id: str, process: dict[str, object]) -> 
             raise settings.core_given["run_id"].error(problem) from None
         raise
     except OSError as problem:
-        if "dir" in settings.core_given and problem.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if "dir" in settings.core_given and _is_a_mistake(settings.core.dir, problem):
             raise settings.core_given["dir"].error(f"cannot write there ({problem.strerror})") from None
-        writer = _elsewhere(settings, run_id, process)
+        writer = _elsewhere(settings, folder.name, process)
         writer.warn(f"cannot write to {folder} ({problem.strerror}), so the run is kept in {writer.run_folder}.")
     if listing := os.environ.get(LAUNCH_LIST):
         try:
             with open(os.open(listing, os.O_WRONLY | os.O_APPEND), "wb") as file:
-                file.write(layout.encode({"folder": str(writer.target), "staged": str(writer.folder)}))
+                role = "subprocess" if process["is_subprocess"] else "folder"
+                file.write(layout.encode({role: str(writer.target), "staged": str(writer.folder)}))
         except OSError:
             pass  # this rank is on another node than the launcher
     return writer
+
+
+def _is_a_mistake(runs: Path, problem: OSError) -> bool:
+    """A full disk is none, and neither is a folder that another user has made first."""
+    return problem.errno not in (errno.ENOSPC, errno.EDQUOT) and not os.path.isdir(runs)
 
 
 def _staging_folder(options: CoreOptions) -> Path | None:
@@ -98,6 +108,11 @@ def _staging_folder(options: CoreOptions) -> Path | None:
 
 
 def _elsewhere(settings: Settings, run_id: str, process: dict[str, object]) -> Writer:
+    """In the usual place if the settings name another, as that outlasts the node. Or else in a temporary folder."""
+    usual = attrs.evolve(settings.core, dir=launch_folder() / CoreOptions().dir)
+    if usual.dir != settings.core.dir:
+        with contextlib.suppress(OSError):
+            return Writer.create(usual.dir / run_id, process, usual.max_disk, _staging_folder(usual))
     try:
         return Writer.create(Path(tempfile.mkdtemp(prefix="fkat-runs-")) / run_id, process, settings.core.max_disk)
     except OSError:

@@ -6,7 +6,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from fkat_core._bridge import Bridge
@@ -14,13 +13,14 @@ from fkat_core._cluster import ranks
 from fkat_core._cluster.ranks import Place
 from fkat_core._plugins.loading import import_selected
 from fkat_core._plugins.settings import load_settings
-from fkat_core._runtime import identity
+from fkat_core._runtime import identity, lineage
 from fkat_core._runtime.exit_cause import ExitCause
 from fkat_core._runtime.session import Session
 from fkat_core._runtime.shutdown import Shutdown
 from fkat_core._runtime.step_loop import StepLoop
 from fkat_core._system import data_workers
 from fkat_core._system.data_workers import answer_for_stacks, in_dataloader_workers
+from fkat_core._system.launch_folder import launch_folder
 from fkat_core._system.patches import around_teardown, patch
 from fkat_core._system.processes import LAUNCH_ID, reserve_standard_descriptors
 from fkat_core._system.signals import call_at_exit
@@ -61,8 +61,10 @@ class Lifetime(Generic[RunType]):
         imported = import_selected(settings)
         run_number = ranks.next_run_number() if place.world_size > 1 else 0
         agreed = ranks.agree_on_run_id(proposed_id, run_number) if run_number else None
-        description = identity.describe_process(place, imported.loaded)
-        writer = identity.open_writer(settings, settings.core.run_id or agreed or proposed_id, description)
+        self.job_id = settings.core.run_id or agreed or proposed_id
+        own_folder = lineage.folder_if_subprocess(settings.core, place, self.job_id, run_number)
+        description = identity.describe_process(place, imported.loaded, is_subprocess=own_folder is not None)
+        writer = identity.open_writer(settings, own_folder or settings.core.dir / self.job_id, description)
         self._has_own_id = not (settings.core.run_id or agreed)
         for message in settings.warnings:
             writer.warn(message)
@@ -77,12 +79,13 @@ class Lifetime(Generic[RunType]):
         self._patches.enter_context(in_dataloader_workers(answer_for_stacks, str(writer.folder / data_workers.FILE)))
         if self.is_implicit:
             self._exit_cause.listen(self._patches)
+        self._ownership = lineage.Ownership(writer.run_folder, place)
         _open.append(self)
         _install_process_hooks()
         session.driver.attach(bridge)
         session.start()
         if place.rank == 0 and LAUNCH_ID not in os.environ:
-            folder, here = writer.run_folder, Path.cwd()
+            folder, here = writer.run_folder, launch_folder()
             say(f"recording to {folder.relative_to(here) if folder.is_relative_to(here) else folder}")
 
     def join_peers(self, place: Place, bridge: Bridge) -> None:
@@ -93,7 +96,7 @@ class Lifetime(Generic[RunType]):
         if moved and place.world_size > 1 and not old.progress.has_begun:
             metrics, tags = dict(old.writer.latest), old.record.tags
             self.give_way()
-            self.start(place, old.writer.run_folder.name, bridge)
+            self.start(place, self.job_id, bridge)
             self.session.record.add_metrics(metrics, 0)
             self.session.scheduler.set_tags(self.session.record.add_tags(tags))
 
@@ -104,6 +107,7 @@ class Lifetime(Generic[RunType]):
             finally:
                 _open.remove(self)
                 self._patches.close()
+                self._ownership.give_up()
 
     def give_way(self) -> None:
         """End, and leave no trace if nothing has happened yet."""

@@ -9,6 +9,7 @@ from pathlib import Path
 import attrs
 
 from fkat_core._cluster.ranks import Place
+from fkat_core._engine.curves import write_last_losses
 from fkat_core._events import Crash
 from fkat_core._plugins.loading import import_selected
 from fkat_core._plugins.settings import load_recorded
@@ -19,19 +20,26 @@ from fkat_core._store import layout
 from fkat_core._store.process import Process
 from fkat_core._store.reader import RunFolder
 from fkat_core._store.writer import Writer
+from fkat_core._system.helpers import dismiss_keeper
 from fkat_core._system.processes import is_alive
 from fkat_core._text.messages import SettingsError, say
 from fkat_core._window import Capture, Window
 
 
 def report_crash(
-    process_folder: str | os.PathLike[str], crash: Crash, *, deliver: bool = True, idle: bool = False
+    process_folder: str | os.PathLike[str],
+    crash: Crash,
+    *,
+    deliver: bool = True,
+    idle: bool = False,
+    losses: int | None = None,
 ) -> None:
     """Record a death or a hang that was seen from outside, and call `on_crash`.
 
     If the process had explained itself, its own account stands. `deliver` runs the sinks too, which is
     needless while the process's own threads can. A rank that is `idle`, outside its training loop,
     counts as stuck only if other ranks wait for it, and as finished if it is a worker that its owner has killed.
+    A watcher passes on the descriptor `losses` that it was given, from which a dead process's curve is completed.
     """
     process = Process(Path(process_folder))
     writer = Writer(process.folder)
@@ -39,6 +47,9 @@ def report_crash(
     if idle and crash.stuck:
         writer.event("idle", **attrs.asdict(crash))
         return
+    if losses is not None and not process.is_running and not process.last_event("closing", "dead"):
+        write_last_losses(writer, losses, process.last_step or 0)
+        writer.close()
     is_news = process.crash is None and not process.last_event("end")
     if is_news and (crash.exit_code == 0 or _is_dismissed(process, crash, idle)):
         status = "stopped" if process.stop else "finished"
@@ -76,6 +87,15 @@ def report_recovery(process_folder: str | os.PathLike[str]) -> None:
     if was_stuck and (process := Process(folder)).crash is None:
         with _with_its_plugins(process) as run:
             run.hook.on_recover(run=run)
+
+
+def announce_crash(process_folder: Path) -> None:
+    """Tell the plugins and the sinks of the crash in a closed record, if it has one that none of them has seen."""
+    process = Process(process_folder)
+    if process.crash:
+        with _with_its_plugins(process) as run:
+            run.hook.on_crash(run=run, crash=process.crash)
+            run.deliver()
 
 
 def make_reports(run_folder: str | os.PathLike[str]) -> None:
@@ -142,6 +162,8 @@ class _ReopenedRun(Run):
         self._session.reporter.end_process()
         self._session.writer.close()
         self._session.shared.close()
+        self._session.last_losses.close()
+        dismiss_keeper()
 
 
 def _with_its_plugins(process: Process) -> "contextlib.closing[_ReopenedRun]":

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from fkat_core._store.writer import Writer
 from fkat_core._system.accelerator import initialized_cuda
+from fkat_core._system.helpers import run_command
+from fkat_core._system.launch_folder import launch_folder
 from fkat_core._system.threads import start_thread
 
 _GIT_PATIENCE = 30.0
@@ -26,8 +28,8 @@ class Provenance:
 
     def start(self) -> None:
         """In the background, as the checkout and the environment may be on a slow disk."""
-        script = Path(getattr(sys.modules.get("__main__"), "__file__", None) or ".").absolute()
-        self._thread = start_thread("provenance", self._record, [script, Path.cwd()])
+        script = launch_folder() / (getattr(sys.modules.get("__main__"), "__file__", None) or ".")
+        self._thread = start_thread("provenance", self._record, [script, launch_folder()])
 
     def look_for_device(self) -> None:
         """From any thread. It names only a GPU that the job has begun to use."""
@@ -55,7 +57,7 @@ class Provenance:
 def _git(checkout: Path) -> dict[str, object]:
     """Files that git does not track, as the run folder, leave a checkout clean."""
     command = ["git", "--no-optional-locks", "-C", str(checkout), "status", "--porcelain=v2", "--branch", "-uno"]
-    said = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_GIT_PATIENCE).stdout
+    said = run_command(command, _GIT_PATIENCE).stdout
     commit = re.search(rb"^# branch.oid ([0-9a-f]+)$", said, re.MULTILINE)
     return (
         {"git_commit": commit[1].decode(), "git_dirty": bool(re.search(rb"^[12u] ", said, re.MULTILINE))}

@@ -24,6 +24,7 @@ from fkat_core._runtime.watcher import Watcher
 from fkat_core._store.process import Process
 from fkat_core._store.record import Record
 from fkat_core._store.writer import Writer
+from fkat_core._system.last_losses import LastLosses
 from fkat_core._system.shared_state import SharedState
 from fkat_core._system.timers import Timers
 
@@ -50,6 +51,7 @@ class Session:
         self.reopened = False
         self.timers = Timers(writer.blame)
         self.shared = shared = SharedState()
+        self.last_losses = LastLosses()
         self.progress = progress = Progress(clock)
         self.record = record = Record(writer, place.rank)
         self.plugins = plugins = Plugins(imported.loaded, writer, hook_arguments)
@@ -64,14 +66,14 @@ class Session:
         self.trials = RunTrials(progress, writer)
         self.outcome = Outcome(progress, record, plugins, self.requests, self.trials)
         step_times = StepTimes(progress, record)
-        self.curves = curves = Curves(progress, record, plugins, settings.core.auto_metrics)
+        self.curves = curves = Curves(progress, record, plugins, self.last_losses, settings.core.auto_metrics)
         self.driver = Driver(
             progress, writer, shared, plugins, self.scheduler, self.requests, self.outcome, step_times, curves
         )
         self.heartbeat = Heartbeat(progress, record, shared, self.requests.signals, step_times)
         self.heartbeat.chores.append(curves.write)
         self.provenance = Provenance(writer)
-        self.watcher = Watcher(progress, record, shared, self.heartbeat)
+        self.watcher = Watcher(progress, record, shared, self.last_losses, self.heartbeat)
 
     def start(self) -> None:
         self.heartbeat.start(self.timers)

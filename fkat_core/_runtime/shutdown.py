@@ -12,6 +12,7 @@ from fkat_core._runtime.session import Session
 from fkat_core._store import layout
 from fkat_core._store.process import Process
 from fkat_core._system import processes
+from fkat_core._system.helpers import dismiss_keeper
 from fkat_core._system.signals import sigterm_put_off
 from fkat_core._system.stacks import format_stack, stack_of, user_frame
 
@@ -111,6 +112,8 @@ class Shutdown:
             session.heartbeat.dumps.release()
             session.writer.close(session.settings.core.exit_deadline)
             session.shared.close()
+            session.last_losses.close()
+            dismiss_keeper()
             identity.note_end_of_record()
 
     def _wait_for_child_ranks(self, patience: float) -> None:

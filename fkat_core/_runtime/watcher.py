@@ -4,8 +4,6 @@ import contextlib
 import functools
 import json
 import os
-import signal
-import subprocess
 from typing import NoReturn
 
 from fkat_core._engine.progress import Progress
@@ -14,27 +12,47 @@ from fkat_core._runtime.heartbeat import Heartbeat
 from fkat_core._store import layout
 from fkat_core._store.record import Record
 from fkat_core._system import processes
+from fkat_core._system.helpers import Helper
+from fkat_core._system.last_losses import LastLosses
+from fkat_core._system.lifeline import Lifeline
 from fkat_core._system.patches import patch
 from fkat_core._system.shared_state import EXIT_CODE, FIELDS, STACK_BYTES, SharedState
 
+_PULSE, _LOSSES, _LIFELINE, _PIDFD = range(3, 7)  # the descriptors that it gets
+
 
 class Watcher:
-    def __init__(self, progress: Progress, record: Record, shared: SharedState, heartbeat: Heartbeat) -> None:
+    def __init__(
+        self, progress: Progress, record: Record, shared: SharedState, losses: LastLosses, heartbeat: Heartbeat
+    ) -> None:
         self._progress = progress
         self._record = record
         self._shared = shared
+        self._losses = losses
         self._heartbeat = heartbeat
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Helper | None = None
         self._patches = contextlib.ExitStack()
 
     def start(self, command: list[str]) -> None:
         writer, pidfd = self._record.writer, processes.own_pidfd()  # here, as we may be dead before the watcher is up
+        lifeline = Lifeline()
+        self._patches.callback(lifeline.release)
+        descriptors = {
+            _PULSE: self._shared.descriptor,
+            _LOSSES: self._losses.descriptor,
+            _LIFELINE: lifeline.descriptor,
+        }
+        if pidfd:
+            descriptors[_PIDFD] = pidfd
         target = {
-            "pidfd": pidfd,
+            "pidfd": _PIDFD if pidfd else None,
             "pid": os.getpid(),
+            "mark": processes.birth_mark(os.getpid()),
+            "lifeline": _LIFELINE,
+            "losses": _LOSSES,
             "rank": self._record.rank,
             "folder": str(writer.folder),
-            "pulse": self._shared.descriptor,
+            "pulse": _PULSE,
             "pulse_fields": FIELDS,
             "pulse_stack_bytes": STACK_BYTES,
             "stages": STAGES,
@@ -43,21 +61,15 @@ class Watcher:
             "thread": self._progress.thread,
             **self._heartbeat.how_to_dump_stacks(),
         }
-        self._process = subprocess.Popen(
-            [*command, json.dumps(target)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,  # or whoever reads the job's output would wait for the watcher too
-            stderr=subprocess.DEVNULL,
-            pass_fds=[self._shared.descriptor, *filter(None, [pidfd])],
-            env=processes.child_environment(),
-            start_new_session=True,  # launchers signal the rank's whole process group
+        self._process = Helper(
+            [*command, json.dumps(target)], processes.child_environment(), descriptors=descriptors, own_session=True
         )
         if pidfd:
             os.close(pidfd)
         self._note_abrupt_exits()
         self._heartbeat.dumps.dump_when_fatal()
         self._heartbeat.keep_last_stack()
-        writer.event("watcher", pid=self._process.pid, mark=processes.birth_mark(self._process.pid))
+        writer.event("watcher", pid=self._process.pid, mark=self._process.mark)
 
     def _note_abrupt_exits(self) -> None:
         """Before Linux 6.15, only a process's parent can be sure of its status."""
@@ -73,8 +85,6 @@ class Watcher:
         self._patches.enter_context(patch(os, "_exit", noted))
 
     def end(self) -> None:
+        if self._process:
+            self._process.end()
         self._patches.close()
-        if self._process and self._process.poll() is None:
-            with contextlib.suppress(OSError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()

@@ -11,6 +11,7 @@ FORMAT = 1
 RUN_FILE = "run.json"
 ARTIFACTS = "artifacts"
 RANKS = "ranks"
+SUBPROCESSES = "subprocesses"
 REQUESTS = ".requests"
 
 # In each process's folder. Names with a leading dot are local business and are never mirrored.

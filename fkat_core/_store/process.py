@@ -84,6 +84,8 @@ class Process:
         self.pid: int = self._field("pid", int, 0)
         self.command: list[str] = [str(word) for word in self._field("command", list, [])]
         self.in_pool: bool = self._field("in_pool", bool, False)
+        self.is_subprocess: bool = self._field("is_subprocess", bool, False)
+        """The job has started it, and it is none of its ranks. So how it ends says nothing about the job."""
         self.opened: float = self._field("opened", float, 0.0)
         self.started: float = self._field("started", float, self.opened)
         # Asked before anything is read, so that a process which ends meanwhile is not taken for killed.

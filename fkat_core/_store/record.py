@@ -70,6 +70,9 @@ class Record:
         }:
             self.writer.metrics(ours, step, time=round(at, 3), auto=1)
 
+    def is_logged_by_hand(self, name: str) -> bool:
+        return name in self._logged_by_hand
+
     def add_tags(self, tags: Mapping[str, object], from_tracker: bool = False) -> dict[str, str]:
         """Returns those that changed."""
         texts = {str(name): str(value)[:MAX_TAG_VALUE] for name, value in tags.items()}

@@ -9,7 +9,6 @@ import re
 import shutil
 import signal
 import stat
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,6 +17,7 @@ from pathlib import Path
 from fkat_core._store import layout, mailbox
 from fkat_core._store.process import Process
 from fkat_core._system.files import copy_atomically, replacing
+from fkat_core._system.helpers import Helper
 from fkat_core._system.processes import child_environment
 
 # Beside the staged run folder. The copier touches _ALIVE while it gets on, and removes _HURRY after a copy.
@@ -45,19 +45,9 @@ def stage(folder: Path, parent: Path | str) -> tuple[Path, int]:
     (folder / layout.RESERVE).unlink()
     (top / _TARGET).write_bytes(os.fsencode(folder))
     (top / _ALIVE).touch()
-    # Through a shell, so that it is no child of ours: scripts wait for all their children.
-    detached = [
-        "/bin/sh",
-        "-c",
-        '"$@" >/dev/null 2>&1 & echo $!',
-        "sh",
-        sys.executable,
-        "-P",
-        "-m",
-        __name__,
-        str(staged),
-    ]
-    return staged, int(subprocess.check_output(detached, env=child_environment(), cwd="/", start_new_session=True))
+    copier = Helper([sys.executable, "-P", "-m", __name__, staged], child_environment(), own_session=True)
+    copier.leave()
+    return staged, copier.pid
 
 
 def target_of(folder: Path) -> Path:
@@ -159,4 +149,5 @@ class _Copier:
 if __name__ == "__main__":
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)  # schedulers signal every process of a job
+    os.chdir(os.sep)  # it may outlast the job, and must not keep a mount busy
     _Copier(Path(sys.argv[1])).run()

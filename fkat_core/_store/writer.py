@@ -270,7 +270,8 @@ class Writer:
         with contextlib.suppress(OSError):
             self.folder.parent.rmdir()
             (self.run_folder / layout.RANKS).rmdir()
-            shutil.rmtree(self.run_folder)
+            if not any(self.run_folder.glob(f"{layout.SUBPROCESSES}/*")):
+                shutil.rmtree(self.run_folder)
 
     def _release_reserve(self) -> None:
         """Make room for the last words on a full disk."""

@@ -1,5 +1,6 @@
 """A run folder boiled down to what `fkat summary --json` prints."""
 
+import contextlib
 import os
 import re
 from array import array
@@ -13,7 +14,7 @@ import attrs
 from fkat_core._events import PHASES, Crash
 from fkat_core._store import layout
 from fkat_core._store.process import Process
-from fkat_core._store.reader import RunFolder
+from fkat_core._store.reader import RunFolder, RunFolderError
 from fkat_core._store.steps import StepTable
 from fkat_core._summary.action import with_action
 from fkat_core._summary.attempts import account_for
@@ -63,6 +64,7 @@ def summarize(run: RunFolder | str | os.PathLike[str], **settings: Any) -> dict[
         "missing_ranks": [rank for rank in range(min(run.world_size, 10**6)) if rank not in run.ranks],
         "steps": _completed_steps(run),
         "trials": trials,
+        "subprocesses": _subprocesses(run),
         **_time(lead),
         **account_for(run.attempts, endings),
         "ranks": _ranks(run),
@@ -81,6 +83,23 @@ def summarize(run: RunFolder | str | os.PathLike[str], **settings: Any) -> dict[
         "sections": [],
     }
     return add_contributions(readers, summary)
+
+
+def _subprocesses(run: RunFolder) -> list[dict[str, Any]]:
+    found = []
+    for folder in run.path.glob(f"{layout.SUBPROCESSES}/*"):
+        with contextlib.suppress(RunFolderError):  # it is being made
+            found.append(RunFolder(folder))
+    recorded = sorted((own for own in found if own.processes), key=lambda own: own.processes[0].opened)
+    return [
+        {
+            "folder": str(own.path),
+            "command": own.processes[0].command,
+            "status": run_status(own, crashes_of(current_processes(own))),
+            "steps": _completed_steps(own),
+        }
+        for own in recorded
+    ]
 
 
 def _crash(crashes: list[Crash]) -> dict[str, Any]:

@@ -36,6 +36,7 @@ def summary_text(summary: dict[str, Any]) -> str:
         *(_finding(alike, summary["world_size"]) for alike in findings[:_MAX_LISTED]),
         _attempts(summary.get("attempts", []), summary.get("goodput", {})),
         _trials(summary.get("trials", [])),
+        _subprocesses(summary.get("subprocesses", [])),
         _time(summary),
         *map(_section, summary.get("sections", ())),
         _artifacts(summary["artifacts"]),
@@ -57,6 +58,16 @@ def _wrapped(text: str, label: str = "", limit: int = 6) -> Iterator[str]:
     shown = lines if len(lines) <= limit else [*lines[: limit - 2], "...", lines[-1]]
     for index, line in enumerate(shown):
         yield (first if index == 0 else " " * len(first)) + line
+
+
+def _subprocesses(subprocesses: list[dict[str, Any]]) -> Iterator[str]:
+    if not subprocesses:
+        return
+    yield "Subprocesses that trained. `fkat summary FOLDER` shows one:"
+    for own in subprocesses[:_MAX_LISTED]:
+        yield f"  {own['status']:<9}{own['steps']:>7,} steps  {os.path.relpath(own['folder'])}"
+    if len(subprocesses) > _MAX_LISTED:
+        yield f"  and {len(subprocesses) - _MAX_LISTED:,} more"
 
 
 def _headline(summary: dict[str, Any]) -> Iterator[str]:

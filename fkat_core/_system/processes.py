@@ -1,34 +1,28 @@
-"""Starting our helper processes, and what the system says about a process. Without /proc, it says less."""
+"""What the system says about a process, and what our helper processes need. Without /proc, it says less."""
 
 import contextlib
 import os
 import resource
+import select
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 LAUNCH_ID = "_FKAT_LAUNCH_ID"
 """Set by `fkat run`, to the id that it proposes for the run."""
 _IMPORTED_AT = time.time()
 _PIDFD_OPEN = 434
+_LONGEST_POLL = 2**31 - 1  # milliseconds
 
 
-def start_behind(command: Sequence[str | Path], niceness: int, **options: Any) -> subprocess.Popen[bytes]:
-    """A process that gives way to training, and that signals to the job's group do not reach.
-
-    It stays in our session. Linux's autogroups give each session an equal share whatever its niceness, and
-    an OpenMP team that loses a core that way takes thirty times as long over a small step.
-    """
-    process = subprocess.Popen(command, process_group=0, **options)
-    with contextlib.suppress(OSError):
-        os.setpriority(os.PRIO_PROCESS, process.pid, os.nice(0) + niceness)
-    return process
+def await_readable(descriptor: int, timeout: float | None) -> bool:
+    """False if nothing has come within `timeout` seconds, and the other end is still open."""
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(None if timeout is None else min(1000 * timeout, _LONGEST_POLL)))
 
 
 def child_environment() -> dict[str, str]:
@@ -42,9 +36,10 @@ def child_environment() -> dict[str, str]:
 
 def exit_with_parent(parent: int, linger: float = 0.0) -> None:
     """In a helper process: end `linger` seconds after the process `parent` has, with any group that we lead."""
+    mark = birth_mark(parent)
 
     def watch() -> None:
-        while os.getppid() == parent:
+        while is_alive(parent, mark):
             time.sleep(0.2)
         time.sleep(linger)
         os.kill(0 if os.getpgrp() == os.getpid() else os.getpid(), signal.SIGKILL)
@@ -124,8 +119,9 @@ def descendants(pid: int) -> list[int]:
     return found[1:]
 
 
-def is_suspended(pid: int) -> bool:
-    return (_stat(pid) or [b""])[0] in (b"T", b"t")
+def is_suspended(pid: int, by_debugger: bool = True) -> bool:
+    state = (_stat(pid) or [b""])[0]
+    return state == b"T" or (by_debugger and state == b"t")
 
 
 def started_at() -> float:

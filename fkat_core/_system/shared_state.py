@@ -17,6 +17,16 @@ _NUMBERS = 8 * len(FIELDS)
 _SIZE = _NUMBERS + STACK_BYTES
 
 
+def memory_file(name: str) -> int:
+    """The descriptor of a new, empty file that is on no disk."""
+    try:
+        return os.memfd_create(name)
+    except (AttributeError, OSError):  # conda's Pythons lack it
+        in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+        with tempfile.NamedTemporaryFile(prefix=name, dir=in_memory) as file:
+            return os.dup(file.fileno())
+
+
 class SharedState:
     """Doubles in the order of FIELDS, a recent stack, then one byte for each signal that the run has caught.
 
@@ -24,12 +34,7 @@ class SharedState:
     """
 
     def __init__(self) -> None:
-        try:
-            self.descriptor = os.memfd_create("fkat-pulse")
-        except (AttributeError, OSError):  # conda's Pythons lack it
-            in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
-            with tempfile.NamedTemporaryFile(prefix="fkat-pulse", dir=in_memory) as file:
-                self.descriptor = os.dup(file.fileno())
+        self.descriptor = memory_file("fkat-pulse")
         os.write(self.descriptor, bytes(_SIZE))
         fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_APPEND | os.O_NONBLOCK)
         self._memory = mmap.mmap(self.descriptor, _SIZE)

@@ -136,32 +136,38 @@ class StackDumps:
 
 
 class Signals:
-    """Turns chosen signals into a flag while a stage runs, and leaves them alone otherwise."""
+    """Turns chosen signals into a flag while a stage runs, and leaves them alone otherwise.
+
+    SIGTERM is left to a job that handles or ignores it, and any signal to a job that installs a handler over ours.
+    """
 
     def __init__(self, shared: SharedState, request_stop: Callable[[str, str], None]) -> None:
         self.caught: str | None = None
+        self.is_frameworks: Callable[[object], bool] = lambda handler: False
+        """Tells a framework's handler from the job's own."""
         self._shared = shared
         self._request_stop = request_stop
-        self._jobs_own: dict[int, Any] = {}
+        self._wanted: set[int] = set()
         self._displaced: dict[int, Any] = {}
+        self._watched: set[int] = set()
         self._owns_wakeup = False
         self._seen = 0
         self._held: dict[int, set[int]] = {}
 
     def want(self, number: int) -> None:
-        self._jobs_own[number] = signal.getsignal(number)
-
-    def note_jobs_handlers(self) -> None:
-        """Call before a framework adds its handlers, which unlike the job's own are not chained."""
-        for number in self._jobs_own.keys() - self._displaced.keys():
-            self.want(number)
+        self._wanted.add(number)
 
     def arm(self) -> None:
-        if self._displaced or not self._jobs_own or threading.current_thread() is not threading.main_thread():
+        if self._displaced or threading.current_thread() is not threading.main_thread():
             return
-        self._shared.watch_signals(self._jobs_own)
-        self._seen = 0
-        self._displaced = {number: signal.signal(number, self._handle) for number in self._jobs_own}
+        numbers = self._ours_to_take()
+        if not numbers:
+            return
+        self._watch(numbers)
+        for number in numbers:
+            handler = signal.getsignal(number)
+            self._displaced[number] = signal.SIG_DFL if handler == self._handle else handler
+            signal.signal(number, self._handle)
         # Python's handlers wait for the main thread, which may be stuck. This byte is written at once.
         earlier = signal.set_wakeup_fd(self._shared.descriptor, warn_on_full_buffer=False)
         self._owns_wakeup = earlier == -1
@@ -171,20 +177,24 @@ class Signals:
     def disarm(self) -> None:
         if not self._displaced or threading.current_thread() is not threading.main_thread():
             return
-        for number, handler in self._displaced.items():
-            if signal.getsignal(number) == self._handle:
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        for number in self._still_ours():
+            signal.signal(number, self._displaced[number] or signal.SIG_DFL)
         self._displaced = {}
         if self._owns_wakeup and (later := signal.set_wakeup_fd(-1)) != self._shared.descriptor:
             signal.set_wakeup_fd(later)
 
     def poll(self) -> None:
         """From another thread: notice signals that the main thread is too stuck to handle."""
-        if self._displaced:
-            fresh = self._shared.signals(self._seen)
-            self._seen += len(fresh)
-            for number in self._jobs_own.keys() & fresh:
-                self._flag(number)
+        if not self._displaced:
+            return
+        fresh = self._shared.signals(self._seen)
+        self._seen += len(fresh)
+        ours = self._still_ours()
+        if ours != self._watched and self.caught is None:
+            self._watch(ours)  # what has come meanwhile may have gone to the job's handler
+            return
+        for number in ours.intersection(fresh):
+            self._flag(number)
 
     def run_deferred_handler(self, name: str) -> None:
         """Now that all ranks are between steps, run what a framework would have run inside the signal.
@@ -193,16 +203,37 @@ class Signals:
         """
         number = signal.Signals[name]
         handler = self._displaced.get(number)
-        if number != signal.SIGTERM and callable(handler) and handler != self._jobs_own[number]:
+        if number != signal.SIGTERM and callable(handler) and self.is_frameworks(handler):
             handler(number, None)
 
+    def _ours_to_take(self) -> set[int]:
+        handler = signal.getsignal(signal.SIGTERM)
+        is_free = handler in (signal.SIG_DFL, self._handle) or self.is_frameworks(handler)
+        return set(self._wanted) if is_free else self._wanted - {signal.SIGTERM}
+
+    def _still_ours(self) -> set[int]:
+        return {number for number in list(self._displaced) if signal.getsignal(number) == self._handle}
+
+    def _watch(self, numbers: set[int]) -> None:
+        self._shared.watch_signals(numbers)
+        self._watched = numbers
+        self._seen = 0
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        displaced = self._displaced.get(number)
+        if signal.getsignal(number) != self._handle:  # the job's handler calls the one that it has replaced
+            if callable(displaced):
+                displaced(number, frame)
+            return
+        if number not in self._displaced:  # the job has put us back after the stage, where it meant the default
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+            return
         if not self._owns_wakeup:
             os.write(self._shared.descriptor, bytes([number]))
         self._flag(number)
-        own = self._jobs_own[number]
-        if callable(own) and own is not signal.default_int_handler:
-            own(number, frame)
+        if callable(displaced) and displaced is not signal.default_int_handler and not self.is_frameworks(displaced):
+            displaced(number, frame)
 
     def _flag(self, number: int) -> None:
         name = signal.Signals(number).name
@@ -220,26 +251,28 @@ class Signals:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, self._held.pop(threading.get_ident(), ()))
 
     def after_fork(self) -> None:
+        shielded = self._ours_to_take()
         self.disarm()
         loading = os.path.join("torch", "utils", "data", "dataloader.py")
         is_worker = any(frame.file.endswith(loading) for frame in frames_of(sys._getframe()))
-        if self._jobs_own and is_worker and hasattr(signal, "sigwaitinfo"):
-            signal.pthread_sigmask(signal.SIG_BLOCK, self._jobs_own)
+        if shielded and is_worker and hasattr(signal, "sigwaitinfo"):
+            signal.pthread_sigmask(signal.SIG_BLOCK, shielded)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, self._held.pop(threading.get_ident(), set()) - shielded)
             # Not yet: until memray's own fork handler has run, a new thread would write into the parent's capture.
             from multiprocessing.util import register_after_fork
 
             trainer = os.getppid()
-            register_after_fork(self, lambda _: _thread.start_new_thread(self._shield_worker, (trainer,)))
+            register_after_fork(self, lambda _: _thread.start_new_thread(self._shield_worker, (trainer, shielded)))
         else:
             self.release()
 
-    def _shield_worker(self, trainer: int) -> None:
+    def _shield_worker(self, trainer: int, shielded: set[int]) -> None:
         """Keep a DataLoader worker alive through a signal that its trainer has caught too.
 
         A signal to the whole process group would otherwise kill it, and with it the step before the checkpoint.
         """
         while True:
-            received = signal.sigwaitinfo(self._jobs_own)
+            received = signal.sigwaitinfo(shielded)
             number, from_trainer = received.si_signo, received.si_pid == trainer
             is_shared = self._trainer_catches(number, patience=0.1 if from_trainer else 1.0)
             if from_trainer and number == signal.SIGTERM:

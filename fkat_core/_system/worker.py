@@ -3,12 +3,14 @@
 import contextlib
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fkat_core._system.processes import exit_with_parent, start_behind
+from fkat_core._system.helpers import Helper
+from fkat_core._system.processes import exit_with_parent
+
+_DYING = 1.0  # seconds from the closing of its pipes to its own status
 
 
 class Worker:
@@ -22,20 +24,19 @@ class Worker:
         self._module = module
         self._arguments = arguments
         self._environment = environment
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Helper | None = None
 
     def call(self, method: str, *arguments: object) -> Any:
         """The method's result. Raises RuntimeError if it raised, and ChildProcessError if the process died."""
         process = self._process = self._process or self._start()
-        assert process.stdin
-        assert process.stdout
         try:
             process.stdin.write(_line(method, arguments))
             process.stdin.flush()
             answer = json.loads(process.stdout.readline())
         except (OSError, ValueError):
+            process.wait(_DYING)
             self.kill()
-            raise ChildProcessError(f"{self._module} ended with status {process.returncode}") from None
+            raise ChildProcessError(f"{self._module} ended with status {process.status}") from None
         if "error" in answer:
             raise RuntimeError(answer["error"])
         return answer["result"]
@@ -44,26 +45,27 @@ class Worker:
         """If it is running, make a last call and wait for it to end."""
         process, self._process = self._process, None
         if process:
-            process.communicate(_line(method, arguments))
-            if process.returncode:
-                raise ChildProcessError(f"{self._module} ended with status {process.returncode}")
+            with contextlib.suppress(BrokenPipeError), process.stdin:
+                process.stdin.write(_line(method, arguments))
+            process.stdout.read()
+            status = process.wait()
+            process.leave()
+            if status:
+                raise ChildProcessError(f"{self._module} ended with status {status}")
 
     def kill(self) -> None:
         """End it at once. The next call starts it again."""
         process, self._process = self._process, None
         if process:
-            with contextlib.suppress(OSError), process:
-                process.kill()
+            process.end()
 
-    def _start(self) -> subprocess.Popen[bytes]:
+    def _start(self) -> Helper:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("FKAT_", "_FKAT_"))}
-        return start_behind(
+        return Helper(
             [sys.executable, "-P", "-m", self._module, str(os.getpid()), *self._arguments],
+            {name: value for name, value in {**inherited, **self._environment}.items() if value is not None},
+            has_pipes=True,
             niceness=5,  # less than a report's, as the last deliveries have a deadline
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env={name: value for name, value in {**inherited, **self._environment}.items() if value is not None},
         )
 
 

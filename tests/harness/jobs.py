@@ -221,6 +221,8 @@ class Jobs:
     def _environment(self, given):
         defaults = {
             "FKAT_RUN_ID": "run",
+            "_FKAT_LAUNCH_FOLDER": None,
+            "_FKAT_OWNER": None,
             "HARNESS_FOLDER": self.folder,
             "PYTHONPATH": HERE.parent,
             "PYTHONUNBUFFERED": 1,

@@ -52,6 +52,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _own_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("_FKAT_LAUNCH_FOLDER", str(tmp_path))  # as if this process had been launched there
 
 
 @pytest.fixture

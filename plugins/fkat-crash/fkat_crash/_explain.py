@@ -31,7 +31,9 @@ def main(target: dict[str, Any], seen: dict[str, Any]) -> None:
     else:
         is_dead_or_frozen = not seen.get("responds") and seen["kind"] != "overdue"
         crash, is_idle = explain(target, seen), seen["kind"] == "idle" or bool(seen.get("is_over"))
-        fkat_core.report_crash(target["folder"], crash, deliver=is_dead_or_frozen, idle=is_idle)
+        fkat_core.report_crash(
+            target["folder"], crash, deliver=is_dead_or_frozen, idle=is_idle, losses=target["losses"]
+        )
 
 
 def explain(target: dict[str, Any], seen: dict[str, Any]) -> Crash:

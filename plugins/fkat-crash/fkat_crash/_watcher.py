@@ -15,6 +15,7 @@ import select
 import signal
 import struct
 import sys
+import threading
 import time
 from typing import Any
 
@@ -28,7 +29,8 @@ _REAPING_ATTEMPTS = 600  # of 10 ms. Lightning's launcher looks at its ranks eve
 _COMPILING = ("torch/_dynamo/convert_frame", "torch/_inductor/compile_fx", "torch/utils/cpp_extension")
 _SAVING = ("torch/serialization", "torch/distributed/checkpoint", "safetensors/")
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
-_PR_SET_PDEATHSIG, _PF_EXITING = 1, 4
+_PF_EXITING = 4
+_DYING_TICK = 0.005
 
 
 class HangLimit:
@@ -87,8 +89,10 @@ class Watcher:
         self._seen_alive, self._tick = 0.0, _LONG_TICK
         self._explainer: int | None = None
         self._pidfd: int | None = target["pidfd"]
-        self._woken = _wake_when_parent_ends()
         self._early_status: int | None = None
+        self._woken, wake = os.pipe()
+        if sys.platform == "linux":
+            threading.Thread(target=self._hold_the_lifeline, args=[wake], daemon=True).start()
 
     def watch(self) -> None:
         before = self._state()
@@ -108,8 +112,6 @@ class Watcher:
             if now - counted_at > 1:
                 counted_at = now
                 self._oom_kills.append(self._count_oom_kills())
-                if now - quiet_since > 1 and self._is_waited_for():
-                    return
             if hung_at and _has_moved_on(hung_at, state):
                 self._hang_limit.observe(hung_at, hung_at["silence"], self._phase(hung_at))
                 hung_at, is_mere_idling = None, False
@@ -181,25 +183,16 @@ class Watcher:
         if not self._wait_for_death(0):
             # A DataLoader worker that is stuck never misses its parent.
             own = _read(self._pid, "cmdline")
-            commands = {child: _read(child, "cmdline") for child in self._siblings()}
+            commands = {child: _read(child, "cmdline") for child in self._children()}
             workers = [child for child, words in commands.items() if words == own or b"--multiprocessing-fork" in words]
             for pid in (self._pid, *workers):
                 with contextlib.suppress(OSError):
                     os.kill(pid, signal.SIGKILL)
             self._wait_for_death(5)
 
-    def _siblings(self) -> list[int]:
-        """The rank's other children."""
+    def _children(self) -> list[int]:
         pids = [int(name) for name in os.listdir("/proc") if name.isdecimal()] if sys.platform == "linux" else []
-        return [pid for pid in pids if pid != os.getpid() and _stat(pid)[1:2] == [b"%d" % self._pid]]
-
-    def _is_waited_for(self) -> bool:
-        """A script that waits until it has no children left would wait for us for ever."""
-        for _ in range(3):  # it may be between two children of its own
-            if _read(self._pid, "wchan") != b"do_wait" or self._siblings():
-                return False
-            time.sleep(TICK)
-        return True
+        return [pid for pid in pids if _stat(pid)[1:2] == [b"%d" % self._pid]]
 
     def _dump_stacks(self, silence: float) -> bool:
         """Returns whether Python still runs there. A signal is safe only if not, as no stack can change then."""
@@ -229,14 +222,34 @@ class Watcher:
 
     def _wait_for_death(self, seconds: float) -> bool:
         now = time.monotonic()
-        if os.getppid() != self._pid:
+        if self._is_dead():
             return True
         self._seen_alive = now
         ready = select.select([self._woken, *filter(None, [self._pidfd])], [], [], seconds)[0]
         if self._woken in ready:
-            os.read(self._woken, 64)
-            self._early_status = self._early_status or _zombies_status(_stat(self._pid))
-        return self._pidfd in ready or os.getppid() != self._pid
+            os.read(self._woken, 1)
+        return self._is_dead()
+
+    def _is_dead(self) -> bool:
+        if self._pidfd is not None:
+            return bool(select.select([self._pidfd], [], [], 0)[0])
+        if self._target["mark"] is None:  # there is no /proc
+            return not _exists(self._pid)
+        fields = _stat(self._pid)
+        return not fields or fields[0] in b"ZX" or int(fields[19]) != self._target["mark"]
+
+    def _hold_the_lifeline(self, wake: int) -> None:
+        """We get this mutex as the rank begins to die, which leaves time to read its status before its parent does."""
+        memory = mmap.mmap(self._target["lifeline"], mmap.PAGESIZE)
+        libc = ctypes.CDLL(None)
+        mutex = ctypes.byref(ctypes.c_char.from_buffer(memory))
+        libc.pthread_mutex_lock(mutex)
+        fields = _stat(self._pid)
+        self._early_status = _zombies_status(fields)
+        libc.pthread_mutex_unlock(mutex)
+        while _is_exiting(fields) and not self._is_dead():  # before Linux 5.3 there is no pidfd to wake us
+            time.sleep(_DYING_TICK)
+        os.write(wake, b"!")
 
     def _time_of_death(self) -> float:
         """Blame goes by this. We may have been starting up, or have had no core, when it happened."""
@@ -283,23 +296,21 @@ class Watcher:
             time.sleep(0.01)
 
 
-def _wake_when_parent_ends() -> int:
-    """A descriptor that becomes readable as the rank's thread ends. Before Linux 5.3 nothing else says so at once.
+def _exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
 
-    That is also earlier than a pidfd, which waits for all threads, and so leaves time to read the status in /proc.
-    """
-    woken, wake = os.pipe()
-    if sys.platform == "linux":
-        os.set_blocking(wake, False)
-        signal.signal(signal.SIGRTMIN, lambda *_: None)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGRTMIN)
-    return woken
+
+def _is_exiting(fields: list[bytes]) -> bool:
+    return bool(fields) and (fields[0] == b"Z" or bool(int(fields[6]) & _PF_EXITING))
 
 
 def _zombies_status(fields: list[bytes]) -> int | None:
     """Some kernels show others a zombie's status as 0, so that one says nothing."""
-    status = int(fields[49]) if len(fields) > 49 and (fields[0] == b"Z" or int(fields[6]) & _PF_EXITING) else 0
+    status = int(fields[49]) if len(fields) > 49 and _is_exiting(fields) else 0
     return os.waitstatus_to_exitcode(status) if status else None
 
 
@@ -323,5 +334,4 @@ if __name__ == "__main__":
     # Schedulers signal every process of a job, and we have to outlast the trainer.
     for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the job ignores it, we could not wait for the explainer
     Watcher(json.loads(sys.argv[1]), json.loads(sys.argv[2])).watch()

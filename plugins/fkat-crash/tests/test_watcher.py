@@ -31,6 +31,10 @@ def start(jobs, fault, plugins="crash", **env):
     return jobs.start(LOOP.format(fault=fault), fresh=True, FKAT_PLUGINS=plugins, **env)
 
 
+def watcher_of(jobs):
+    return psutil.Process(RunFolder(jobs.run_folder).processes[0].last_event("watcher")["pid"])
+
+
 def ended(jobs):
     wait_until(lambda: not jobs.survivors())
     return jobs.summary()
@@ -43,7 +47,7 @@ def test_a_kill_is_called_oom_only_on_evidence(jobs, kills, cause, message):
     events.write_text("oom 7\noom_kill 3\n")
     job = start(jobs, WAIT_FOR_FILE, FKAT_CRASH_ROOT=jobs.folder)
     jobs.wait_for(lambda summary: summary["steps"] == 4)
-    (watcher,) = psutil.Process(job.pid).children()
+    watcher = watcher_of(jobs)
     wait_until(lambda: any("fkat-pulse" in mapped.path for mapped in watcher.memory_maps()))
     assert watcher.memory_info().rss < 20_000_000
     events.write_text(f"oom 8\noom_kill {kills}\n")
@@ -59,7 +63,7 @@ def test_a_real_kill_for_lack_of_memory(jobs):
     with memory_limit(200) as limited:
         job = jobs.start_command(*limited, sys.executable, script, FKAT_PLUGINS="crash")
         jobs.wait_for(lambda summary: summary["steps"] == 4)
-        (watcher,) = psutil.Process(job.pid).children()
+        watcher = watcher_of(jobs)
         wait_until(lambda: any("fkat-pulse" in mapped.path for mapped in watcher.memory_maps()))
         (jobs.folder / "go").touch()
         job.wait(-signal.SIGKILL)
@@ -70,7 +74,7 @@ def test_a_real_kill_for_lack_of_memory(jobs):
 def test_a_watcher_that_comes_late_does_not_put_the_death_late(jobs):
     job = start(jobs, WAIT_FOR_FILE)
     jobs.wait_for(lambda summary: summary["steps"] == 4)
-    (watcher,) = psutil.Process(job.pid).children()
+    watcher = watcher_of(jobs)
     watcher.suspend()
     job.signal(signal.SIGKILL)
     job.wait(-signal.SIGKILL)
@@ -118,7 +122,8 @@ def test_an_abrupt_exit_with_code_0_is_no_crash(jobs):
     ],
 )
 def test_on_an_old_kernel_fkat_run_knows_the_status_that_the_watcher_has_missed(jobs, fault, status, how):
-    late = "[child.suspend() for child in psutil.Process().children()]"  # so that it finds no zombie
+    watcher = "psutil.Process(fkat_core.Process(run.process_folder).last_event('watcher')['pid'])"
+    late = f"{watcher}.suspend()"  # so that it finds no zombie
     script = "\n    import ctypes, psutil, harness.old_kernel; harness.old_kernel.become('4.18')" + LOOP
     job = jobs.start_fkat("run", jobs.write(script.format(fault=f"{late}; {fault}")), FKAT_PLUGINS="crash")
     jobs.wait_for(lambda summary: summary["steps"] == 4)
@@ -128,6 +133,18 @@ def test_on_an_old_kernel_fkat_run_knows_the_status_that_the_watcher_has_missed(
     job.wait(status)
     crash = ended(jobs)["crash"]
     assert (crash and (crash["cause"], crash["signal"], crash["exit_code"])) == how
+
+
+@pytest.mark.skipif(not CAN_FILTER, reason="needs seccomp on x86-64 or ARM64")
+@pytest.mark.parametrize("kernel", ["4.18", "5.15"])
+def test_on_an_old_kernel_the_watcher_reads_the_status_before_a_waiting_parent_takes_it(jobs, kernel):
+    script = f"\n    import harness.old_kernel; harness.old_kernel.become('{kernel}')" + LOOP
+    slow_to_free = "memory = b'x' * 10**9"
+    job = jobs.start(script.format(fault=f"{slow_to_free}; time.sleep(1000)"), FKAT_PLUGINS="crash")
+    jobs.wait_for(lambda summary: summary["steps"] == 4)
+    wait_until(lambda: psutil.Process(job.pid).memory_info().rss > 10**9 and watcher_of(jobs).num_threads() == 2)
+    job.signal(signal.SIGHUP)
+    assert ended(jobs)["crash"]["signal"] == "SIGHUP"
 
 
 def test_after_sigkill_plugins_and_sinks_run_from_the_watcher(jobs):
@@ -175,7 +192,7 @@ def test_a_recovery_that_the_watcher_had_no_time_to_see_does_not_hide_a_death(jo
     """
     job = jobs.start(script, fresh=True, FKAT_PLUGINS="crash", FKAT_CRASH_HANG_TIMEOUT="0.5")
     jobs.wait_for(lambda summary: summary["crash"] and summary["crash"]["step"] == 5)
-    watcher = psutil.Process(RunFolder(jobs.run_folder).processes[0].last_event("watcher")["pid"])
+    watcher = watcher_of(jobs)
     watcher.suspend()
     (jobs.folder / "go").touch()
     job.wait(-signal.SIGKILL)

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from fkat_core import Run, Seconds, StandAside, hookimpl, option
+from fkat_core import Location, Run, Seconds, StandAside, hookimpl, option
 from fkat_core.toolkit import connect
 from fkat_fsspec._copier import Copier
 from fkat_fsspec._destination import Destination
@@ -18,7 +18,7 @@ class Mirror:
 
     @attrs.frozen
     class Options:
-        url: str | None = option(None, "A path or an fsspec URL, such as s3://bucket/runs. Without one it is idle")
+        url: Location | None = option(None, "A path or an fsspec URL, such as s3://bucket/runs. Without one it is idle")
         interval: Seconds = option(10.0, "Between copies of the files that keep growing. Artifacts go at once")
         storage_options: dict[str, Any] = option({}, "Arguments of the filesystem, such as endpoint_url")
 
@@ -33,8 +33,7 @@ class Mirror:
         url = self._options.url
         if not url:
             raise StandAside
-        # Resolved now, as the script may change its working directory.
-        self._url = url if "://" in url else str(Path(url).expanduser().absolute())
+        self._url = url
         if "://" not in url and Path(self._url).resolve() == run.folder.parent.resolve():
             raise StandAside("its url is the folder that holds the run, so there is nothing to mirror.")
 

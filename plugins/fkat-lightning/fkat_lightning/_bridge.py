@@ -34,6 +34,11 @@ class LightningBridge(Bridge):
     def epoch(self) -> int:
         return int(self.trainer.current_epoch)
 
+    def is_frameworks_handler(self, handler: object) -> bool:
+        """Lightning composes its handlers, which are methods of its connector, with one that the job had."""
+        owners = [getattr(part, "__self__", None) for part in getattr(handler, "signal_handlers", [handler])]
+        return all(type(owner).__name__ == "_SignalConnector" for owner in owners)
+
     def validation_results(self) -> dict[str, Any]:
         return dict(self.trainer.callback_metrics)
 

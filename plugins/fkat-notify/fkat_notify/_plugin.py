@@ -35,7 +35,7 @@ class Notify:
         self._inherited.hand_down()
         if run.reopened:
             self._reopen(Process(run.process_folder))
-        if not (self._destination and self._events):
+        if not (self._destination and self._events) or Process(run.process_folder).is_subprocess:
             self.on_finish()
             raise StandAside
 

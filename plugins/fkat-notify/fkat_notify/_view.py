@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fkat_core import Process, Run, RunFolder, summarize
+from fkat_core.toolkit import run_command
 
 _PROBE_PATIENCE, _WATCHER_PATIENCE = 3.0, 5.0
 _PROBE_AGAIN = {True: 5.0, False: 120.0}
@@ -80,10 +81,7 @@ def _peers(attempt: list[Process], rank: int, name: str) -> list[Process]:
 
 def _answers(folder: Path) -> bool:
     """From a process, as a thread that is stuck in a mount can keep the job from ending."""
-    quiet = subprocess.DEVNULL
-    probe = subprocess.Popen(["touch", folder / ".notify-probe"], stdin=quiet, stdout=quiet, stderr=quiet, cwd="/")
     try:
-        return probe.wait(_PROBE_PATIENCE) == 0
+        return run_command(["touch", folder / ".notify-probe"], _PROBE_PATIENCE).returncode == 0
     except subprocess.TimeoutExpired:
-        probe.kill()
         return False

@@ -229,7 +229,8 @@ def test_without_a_shared_folder_only_the_culprits_node_sends(jobs, webhook):
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_the_loss_of_a_whole_node_is_told_by_another(jobs, webhook, rank):
-    fault = f"[child.kill() for child in psutil.Process().children()]; {KILL}"
+    watcher = "psutil.Process(fkat_core.Process(run.process_folder).last_event('watcher')['pid'])"
+    fault = f"{watcher}.kill(); {KILL}"
     start_nodes(jobs, GLOO.format(rank=rank, fault=fault), FKAT_NOTIFY_SETTLE=0.1)[1 - rank].wait(1)
     assert [(event, named) for event, named, _ in webhook.told()] == [("crash", rank)]
     assert f"rank {rank} went silent" in webhook.messages[0]["text"]

@@ -29,7 +29,7 @@ class PrometheusSink:
     @hookimpl
     def on_start(self, run: Run) -> None:
         options = self._options
-        if not (options.url or options.textfile):
+        if not (options.url or options.textfile) or Process(run.process_folder).is_subprocess:
             raise StandAside
         self._outbox, self._findings = Outbox(run, options), Findings(run.rank)
         if options.url:

@@ -9,7 +9,7 @@ import time
 
 import attrs
 
-from fkat_core import Process, Run, Seconds, StandAside, Stop, Window, format_seconds, hookimpl, option
+from fkat_core import Location, Process, Run, Seconds, StandAside, Stop, Window, format_seconds, hookimpl, option
 from fkat_shutdown import _torchrun
 from fkat_shutdown._checkpoint import Checkpoint
 
@@ -47,7 +47,9 @@ class Shutdown:
             60.0, "A rank that makes no progress for this long after a request is ended", minimum=0.1
         )
         checkpoint: bool = option(True, "Write a checkpoint")
-        dir: str | None = option(None, "A folder or URL for it; by default the run folder, from which sinks copy it")
+        dir: Location | None = option(
+            None, "A folder or URL for it; by default the run folder, from which sinks copy it"
+        )
         to_trackers: bool = option(False, "Send it from the run folder to MLflow, W&B and TensorBoard too")
         tag: str = option("shutdown", "The tracker's tag that asks for a stop")
         info_tag: str = option("shutdown_info", "The tag that says why: a list of dicts whose last has Strategy")

@@ -213,7 +213,6 @@ def test_sigterm_in_the_middle_of_validation_does_not_wait_for_its_end(jobs):
 
 PLAIN = """
     import ctypes, signal, time, fkat_core
-    signal.signal(signal.SIGTERM, lambda *_: print("the script's own handler"))
     with fkat_core.Run() as run:
         for epoch in range(3):
             for step in run.steps(range(1, 100)):
@@ -228,8 +227,48 @@ PLAIN = """
 def test_a_plain_loop_sees_should_stop_once_and_exits_with_143(jobs):
     script = PLAIN.format(action="signal.raise_signal(signal.SIGTERM)")
     job = jobs.run(script, fresh=True, FKAT_PLUGINS="shutdown", expect=143)
-    assert job.stdout == "the script's own handler\nsaving after 6\n"
+    assert job.stdout == "saving after 6\n"
     assert (jobs.summary()["status"], jobs.summary()["crash"]["cause"]) == ("stopped", "terminated")
+
+
+OWN_HANDLER = """
+    import signal, time, fkat_core
+    def handler(*arguments):
+        print("heard")
+        if callable(replaced):
+            replaced(*arguments)
+    replaced = {before}
+    with fkat_core.Run() as run:
+        for step in run.steps(range(9)):
+            if step == 2:
+                replaced = {during}
+            if step == 4:
+                signal.raise_signal(signal.SIGTERM)
+                time.sleep(0.6)  # for the threads that look for signals
+    print(run.step)
+"""
+INSTALL = "signal.signal(signal.SIGTERM, handler)"
+
+
+@pytest.mark.parametrize(
+    ("before", "during", "output"),
+    [(INSTALL, None, "heard\n9\n"), (None, INSTALL, "heard\n9\n"), ("signal.signal(15, signal.SIG_IGN)", None, "9\n")],
+    ids=["before training", "during it", "ignored"],
+)
+def test_the_jobs_own_handler_decides_what_sigterm_does(jobs, before, during, output):
+    job = jobs.run(OWN_HANDLER.format(before=before, during=during), fresh=True, FKAT_PLUGINS="shutdown,crash")
+    assert (job.stdout, jobs.summary()["status"]) == (output, "finished")
+
+
+def test_a_handler_that_lightning_has_composed_with_its_own_is_still_the_jobs(jobs):
+    changes = """
+        Paced.on_fit_start = lambda _: signal.signal(signal.SIGTERM, lambda *_: print("heard"))
+        Paced.at = lambda _, step: step == 5 and signal.raise_signal(signal.SIGTERM)
+    """
+    bare = jobs.run(fit(changes), expect=None)
+    observed = jobs.run(fit(changes), FKAT_PLUGINS="shutdown", expect=bare.returncode)
+    assert observed.stdout == bare.stdout == "heard\n"
+    assert jobs.summary()["stop"] is None
 
 
 @pytest.mark.parametrize(("library", "status"), [("CDLL", 143), ("PyDLL", -signal.SIGKILL)])

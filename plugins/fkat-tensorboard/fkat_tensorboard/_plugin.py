@@ -4,11 +4,11 @@ import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import attrs
 
-from fkat_core import Artifact, Crash, Finding, Metrics, Run, StandAside, hookimpl, option, redact
+from fkat_core import Artifact, Crash, Finding, Location, Metrics, Run, StandAside, hookimpl, option, redact
 from fkat_core.toolkit import crash_text, finding_tags
 from fkat_tensorboard import _records
 from fkat_tensorboard._folders import Folder, LocalFolder, RemoteFolder
@@ -23,9 +23,6 @@ def _absolute(path: object) -> str:
     """Resolved at once, as the script may change its directory, and `fkat sync` may be run from another."""
     text = str(path).removeprefix("file://")
     return text if "://" in text else os.path.abspath(os.path.expanduser(text))
-
-
-Location = Annotated[str, _absolute]
 
 
 class TensorBoardSink:
@@ -49,7 +46,7 @@ class TensorBoardSink:
     @hookimpl
     def on_start(self, run: Run) -> None:
         given = self._options.log_dir
-        self._own = f"{given.rstrip('/')}/{run.id}" if given else ""
+        self._own = f"{_absolute(given).rstrip('/')}/{run.id}" if given else ""
         self._has_logger = bool(_logger(run) or (run.reopened and run.shared(_JOINED)))
         if not (self._has_logger or self._own):
             raise StandAside

@@ -101,6 +101,7 @@ for name, source in CASES.items():
     os.mkdir(name)
     if not (pid := os.fork()):
         os.chdir(name)
+        os.environ["_FKAT_LAUNCH_FOLDER"] = os.getcwd()
         os.dup2(os.open("stderr", os.O_WRONLY | os.O_CREAT), 2)
         exec(source)
         break

@@ -2,12 +2,11 @@
 
 import contextlib
 import os
-from pathlib import Path
 from typing import Any
 
 import attrs
 
-from fkat_core import Artifact, Run, Stage, StandAside, hookimpl, option
+from fkat_core import Artifact, Location, Run, Stage, StandAside, hookimpl, option
 from fkat_core.toolkit import connect
 from fkat_valmetrics import _names
 from fkat_valmetrics._destination import Destination
@@ -19,7 +18,9 @@ class ValidationMetrics:
 
     @attrs.frozen
     class Options:
-        url: str | None = option(None, "A path or an fsspec URL that gets the files too, such as s3://bucket/metrics")
+        url: Location | None = option(
+            None, "A path or an fsspec URL that gets the files too, such as s3://bucket/metrics"
+        )
         storage_options: dict[str, Any] = option({}, "Arguments of the filesystem, such as endpoint_url")
 
     def __init__(self, options: Options) -> None:
@@ -30,9 +31,7 @@ class ValidationMetrics:
 
     @hookimpl
     def on_start(self, run: Run) -> None:
-        url = self._options.url
-        # Resolved now, as the script may change its working directory.
-        self._url = str(Path(url).expanduser().absolute()) if url and "://" not in url else url
+        self._url = self._options.url
         if run.rank == 0:
             with contextlib.suppress(OSError):  # read now, as training must not wait for the run folder's disk
                 self._taken.update(os.listdir(run.folder / "artifacts" / _names.PREFIX))
