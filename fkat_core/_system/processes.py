@@ -11,6 +11,8 @@ import threading
 import time
 from pathlib import Path
 
+from fkat_core._system.launch_folder import launch_folder
+
 LAUNCH_ID = "_FKAT_LAUNCH_ID"
 """Set by `fkat run`, to the id that it proposes for the run."""
 _IMPORTED_AT = time.time()
@@ -28,7 +30,7 @@ def await_readable(descriptor: int, timeout: float | None) -> bool:
 def child_environment() -> dict[str, str]:
     """For a process of our own: it finds the same modules, and is not itself observed."""
     environment = {name: value for name, value in os.environ.items() if name != LAUNCH_ID}
-    script_folder = os.path.dirname(os.path.abspath(sys.argv[0])) if sys.argv else ""
+    script_folder = os.path.dirname(os.path.normpath(launch_folder() / sys.argv[0])) if sys.argv else ""
     # Not the script's folder, where a file of the user's may hide a module that a report needs.
     paths = [path for path in sys.path if path not in ("", script_folder)]
     return environment | {"PYTHONPATH": os.pathsep.join(map(str, paths))}

@@ -31,7 +31,8 @@ logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 def background_seconds():
     """From the scheduler's own count, in nanoseconds."""
     threads = [f"self/task/{thread.native_id}" for thread in own_threads()]
-    watchers = [child.pid for child in psutil.Process().children() if "_watcher" in str(child.cmdline())]
+    run = fkat_core.current_run()
+    watchers = [event["pid"] for event in fkat_core.Process(run.process_folder).events("watcher")] if run else []
     return sum(int(Path(f"/proc/{task}/schedstat").read_text().split()[0]) for task in [*threads, *watchers]) / 1e9
 
 

@@ -72,7 +72,7 @@ def death(trial):
     environment = os.environ | {"FKAT_RUN_ID": f"death{trial}"}
     job = subprocess.Popen([sys.executable, "victim.py"], env=environment, stderr=subprocess.DEVNULL)
     time.sleep(5)
-    watcher = next(child for child in psutil.Process(job.pid).children() if "_watcher" in str(child.cmdline()))
+    watcher = psutil.Process(fkat_core.RunFolder(f"fkat-runs/death{trial}").ranks[0].last_event("watcher")["pid"])
     rss, began = watcher.memory_info().rss, time.perf_counter()
     job.send_signal(signal.SIGKILL)
     job.wait()

@@ -40,7 +40,8 @@ class Job:
 
     def __init__(self, framework, observer, under=(), **variables):
         self._server, self._log = socket.create_server(("127.0.0.1", 0)), Path(tempfile.mkstemp(".log", dir=".")[1])
-        variables |= {"FRAMEWORK": framework, "OBSERVER": observer, "REFEREE": str(self._server.getsockname()[1])}
+        self._port = str(self._server.getsockname()[1])
+        variables |= {"FRAMEWORK": framework, "OBSERVER": observer, "REFEREE": self._port}
         variables |= dict.fromkeys(["MLFLOW_DISABLE_TELEMETRY", "AWS_EC2_METADATA_DISABLED", "DO_NOT_TRACK"], "true")
         if plugins := observer.partition("fkat with ")[2]:
             variables["FKAT_PLUGINS"] = plugins
@@ -62,10 +63,18 @@ class Job:
         print(json.dumps(order), file=self._line, flush=True)
         return self._answer()
 
+    def _processes(self):
+        """Helpers need not descend from the launcher, but they have its variables."""
+        found = {self._launcher, *self._launcher.children(recursive=True)}
+        for process in psutil.process_iter(["environ"]):
+            if (process.info["environ"] or {}).get("REFEREE") == self._port:
+                found.add(process)
+        return found
+
     def beside(self):
         """The CPU seconds and wake-ups so far of all but the training thread, launchers and helpers included."""
         totals = collections.Counter()
-        for process in [self._launcher, *self._launcher.children(recursive=True)]:
+        for process in self._processes():
             with contextlib.suppress(OSError, psutil.Error):
                 totals["seconds"] += time_of(process.pid) + sum(process.cpu_times()[2:4])
                 for task in Path(f"/proc/{process.pid}/task").iterdir():

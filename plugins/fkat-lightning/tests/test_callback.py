@@ -293,8 +293,9 @@ def test_a_hundred_fits_leave_nothing_behind(jobs):
         import os, signal, threading, psutil
         from harness.tiny import *
         from harness.jobs import wait_until
+        from fkat_core.toolkit import own_threads
         def census():
-            wait_until(lambda: len(psutil.Process().children()) == 1)  # the watcher, once the reports are made
+            wait_until(lambda: "fkat-reports" not in [thread.name for thread in own_threads()])
             threads = sorted(thread.name for thread in threading.enumerate())
             return threads, signal.getsignal(signal.SIGTERM), sys.getprofile()
         import sys, time

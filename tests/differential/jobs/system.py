@@ -31,7 +31,7 @@ def signal_handlers(t):
     yield lambda: signal.raise_signal(numbers[t.step % 4])
 
 
-@job(documented=("exit status", "output", "files", "weights", "random streams", "observation"))
+@job()
 def handles_sigterm_and_goes_on(t):
     signal.signal(signal.SIGTERM, lambda number, frame: print("got", number))
     # Lightning would stop, so there the job takes the signal back.
@@ -135,7 +135,7 @@ def forked_children_exit_normally(t):
     print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 
-@job(documented=("output", "exit status"))
+@job()
 def waits_for_all_its_children(t):
     def hang(number, frame):
         raise TimeoutError("os.wait() waits for a child that the job did not start")
