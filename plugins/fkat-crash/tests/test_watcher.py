@@ -135,16 +135,19 @@ def test_on_an_old_kernel_fkat_run_knows_the_status_that_the_watcher_has_missed(
     assert (crash and (crash["cause"], crash["signal"], crash["exit_code"])) == how
 
 
-@pytest.mark.skipif(not CAN_FILTER, reason="needs seccomp on x86-64 or ARM64")
-@pytest.mark.parametrize("kernel", ["4.18", "5.15"])
-def test_on_an_old_kernel_the_watcher_reads_the_status_before_a_waiting_parent_takes_it(jobs, kernel):
-    script = f"\n    import harness.old_kernel; harness.old_kernel.become('{kernel}')" + LOOP
-    slow_to_free = "memory = b'x' * 10**9"
-    job = jobs.start(script.format(fault=f"{slow_to_free}; time.sleep(1000)"), FKAT_PLUGINS="crash")
-    jobs.wait_for(lambda summary: summary["steps"] == 4)
-    wait_until(lambda: psutil.Process(job.pid).memory_info().rss > 10**9 and watcher_of(jobs).num_threads() == 2)
-    job.signal(signal.SIGHUP)
-    assert ended(jobs)["crash"]["signal"] == "SIGHUP"
+def test_any_watcher_gets_the_lifeline_when_the_rank_dies(jobs):
+    watcher = """
+        import ctypes, errno, json, mmap, pathlib, sys
+        memory = mmap.mmap(json.loads(sys.argv[1])["lifeline"], mmap.PAGESIZE)
+        result = ctypes.CDLL(None).pthread_mutex_lock(ctypes.byref(ctypes.c_char.from_buffer(memory)))
+        pathlib.Path("told").write_text(errno.errorcode[result])
+    """
+    jobs.write(watcher, "watcher.py")
+    start(jobs, f"run.start_watcher([__import__('sys').executable, 'watcher.py']); {KILL}", "none").wait(
+        -signal.SIGKILL
+    )
+    ended(jobs)
+    assert (jobs.folder / "told").read_text() == "EOWNERDEAD"
 
 
 def test_after_sigkill_plugins_and_sinks_run_from_the_watcher(jobs):
