@@ -61,7 +61,7 @@ def test_a_worker_in_the_middle_of_a_call_dies_with_its_parent(jobs):
     jobs.write(SERVICE, "service.py")
     job = jobs.start("import fkat_core\nfkat_core.Worker('service', [], {'PYTHONPATH': '.'}).call('block')", fresh=True)
     wait_until((jobs.folder / "blocked").exists)
-    assert len(jobs.survivors()) == 2
+    assert len(jobs.survivors()) == 3  # with the keeper
     job.signal(signal.SIGKILL)
     wait_until(lambda: not jobs.survivors())
 

@@ -124,7 +124,7 @@ def test_the_watcher_tells_each_attempts_kill_at_a_url_that_is_kept_secret(jobs,
     body = f"if step == 5: wait_for('go'); {KILL}"
     job = start(jobs, body, f"notify={{'url': '{webhook.url}'}}", FKAT_NOTIFY_URL=webhook.url.replace(TOKEN, "other"))
     jobs.wait_for(lambda summary: summary["steps"] == 4)
-    assert [TOKEN in " ".join(process.cmdline()) for process in jobs.survivors()] == [False, False]
+    assert [TOKEN in " ".join(process.cmdline()) for process in jobs.survivors()] == [False] * 3
     (jobs.folder / "go").touch()
     job.wait(-signal.SIGKILL)
     all_end(jobs)
