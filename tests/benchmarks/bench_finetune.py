@@ -14,7 +14,6 @@ import time
 from pathlib import Path
 
 import lightning
-import psutil
 import torch
 from figures import mean_of
 from torch.utils.data import DataLoader

@@ -67,8 +67,12 @@ class Side(Zygote):
     def fork(self, job):
         wait_until(lambda: self._environment.read_text().endswith("\n"))
         added = json.loads(self._environment.read_text()).items() - self._given.items()  # by `fkat run`
+        # Each job stands for a launch of its own, and is no subprocess of the interpreter that forks it.
+        kept = {name: value for name, value in added if name not in ("_FKAT_OWNER", "_FKAT_LAUNCH_LOCK")}
+        if kept.get("_FKAT_LAUNCH_FOLDER"):
+            kept["_FKAT_LAUNCH_FOLDER"] = job["cwd"]
         with self._lock:
-            super().fork(job | {"env": job["env"] | dict(added)})
+            super().fork(job | {"env": job["env"] | kept})
 
     def run(self, case, steps, folder, fresh=False, linger=30, **env):
         """`linger` is how many seconds the job's other processes get to end after it."""
