@@ -1,18 +1,17 @@
-"""Starting our helper processes, and what the system says about a process. Without /proc, it says less."""
+"""What the system says about a process, and what our helper processes need. Without /proc, it says less."""
 
 import contextlib
 import os
 import resource
+import select
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from fkat_core._system.launch_folder import launch_folder
 from fkat_core._text.secrets import secrets_as_variables
 
 LAUNCH_ID = "_FKAT_LAUNCH_ID"
@@ -20,18 +19,14 @@ LAUNCH_ID = "_FKAT_LAUNCH_ID"
 _IMPORTED_AT = time.time()
 _PIDFD_OPEN = 434
 _helper_variables: dict[str, str] = {}
+_LONGEST_POLL = 2**31 - 1  # milliseconds
 
 
-def start_behind(command: Sequence[str | Path], niceness: int, **options: Any) -> subprocess.Popen[bytes]:
-    """A process that gives way to training, and that signals to the job's group do not reach.
-
-    It stays in our session. Linux's autogroups give each session an equal share whatever its niceness, and
-    an OpenMP team that loses a core that way takes thirty times as long over a small step.
-    """
-    process = subprocess.Popen(command, process_group=0, **options)
-    with contextlib.suppress(OSError):
-        os.setpriority(os.PRIO_PROCESS, process.pid, os.nice(0) + niceness)
-    return process
+def await_readable(descriptor: int, timeout: float | None) -> bool:
+    """False if nothing has come within `timeout` seconds, and the other end is still open."""
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(None if timeout is None else min(1000 * timeout, _LONGEST_POLL)))
 
 
 def set_helper_variable(name: str, value: str) -> None:
@@ -43,7 +38,7 @@ def child_environment() -> dict[str, str]:
     """For a process of our own: it finds the same modules, and is not itself observed."""
     environment = {name: value for name, value in os.environ.items() if name != LAUNCH_ID}
     environment |= secrets_as_variables() | _helper_variables
-    script_folder = os.path.dirname(os.path.abspath(sys.argv[0])) if sys.argv else ""
+    script_folder = os.path.dirname(os.path.normpath(launch_folder() / sys.argv[0])) if sys.argv else ""
     # Not the script's folder, where a file of the user's may hide a module that a report needs.
     paths = [path for path in sys.path if path not in ("", script_folder)]
     return environment | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
@@ -51,9 +46,10 @@ def child_environment() -> dict[str, str]:
 
 def exit_with_parent(parent: int, linger: float = 0.0) -> None:
     """In a helper process: end `linger` seconds after the process `parent` has, with any group that we lead."""
+    mark = birth_mark(parent)
 
     def watch() -> None:
-        while os.getppid() == parent:
+        while is_alive(parent, mark):
             time.sleep(0.2)
         time.sleep(linger)
         os.kill(0 if os.getpgrp() == os.getpid() else os.getpid(), signal.SIGKILL)
@@ -133,8 +129,9 @@ def descendants(pid: int) -> list[int]:
     return found[1:]
 
 
-def is_suspended(pid: int) -> bool:
-    return (_stat(pid) or [b""])[0] in (b"T", b"t")
+def is_suspended(pid: int, by_debugger: bool = True) -> bool:
+    state = (_stat(pid) or [b""])[0]
+    return state == b"T" or (by_debugger and state == b"t")
 
 
 def started_at() -> float:

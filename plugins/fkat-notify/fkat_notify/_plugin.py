@@ -31,7 +31,7 @@ class Notify:
         self._run = run
         if run.reopened:
             self._reopen(Process(run.process_folder))
-        if not (self._destination and self._events):
+        if not (self._destination and self._events) or Process(run.process_folder).is_subprocess:
             self.on_finish()
             raise StandAside
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from fkat_core import toolkit
-from fkat_core.toolkit import never_compiled
+from fkat_core.toolkit import never_compiled, wrap
 from fkat_torch import versions
 
 # These come before Dynamo's own callback. With a global hook, a compiled module warns and a strict export fails.
@@ -55,7 +54,7 @@ def giving_way(remove_hooks: Callable[[], object]) -> Iterator[None]:
             undo.enter_context(first_in(torch._dynamo.callback.callback_handler.start_callbacks, give_way))
             for module, name in _ENTRANCES:
                 if hasattr(sys.modules.get(module), name):
-                    undo.enter_context(toolkit.wrap(sys.modules[module], name, give_way))
+                    undo.enter_context(wrap(sys.modules[module], name, give_way))
         yield
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.compiler import is_compiling
 
-from fkat_core import toolkit
-from fkat_core.toolkit import never_compiled
+from fkat_core.toolkit import WRAPPER_FUNCTIONS, never_compiled
+from fkat_core.toolkit import wrap as wrap_any
 from fkat_torch._twins import is_twin, twin_of
 
 Args = tuple[Any, ...]
@@ -45,7 +45,7 @@ def wrap(
 
     _keep_dynamo_off_the_wrapper()
     disguise = twin_of if is_traced else None
-    return toolkit.wrap(owner, name, begin, end if after else None, in_subclasses=in_subclasses, disguise=disguise)
+    return wrap_any(owner, name, begin, end if after else None, in_subclasses=in_subclasses, disguise=disguise)
 
 
 def has_raised(outcome: object) -> bool:
@@ -64,5 +64,5 @@ def caller() -> types.FrameType:
 @functools.cache
 def _keep_dynamo_off_the_wrapper() -> None:
     """What the wrapper calls is the job's, and may well be compiled."""
-    for function in toolkit.WRAPPER_FUNCTIONS:
+    for function in WRAPPER_FUNCTIONS:
         never_compiled(function, callees=False)
