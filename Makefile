@@ -10,13 +10,28 @@ SITE := "import sysconfig; print(sysconfig.get_path('purelib'))"
 # Nothing is compiled as it is installed, as most of it is never imported. So an import has to keep its bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint linters bench dist api gpu-check gpu-check-deps
+.PHONY: demo test test-versions test-version lint linters bench dist api gpu-check gpu-check-deps
 
 demo: $(VENV)/.product
 	$(BIN)/fkat demo
 
 test: lint
 	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal
+
+# Each is a Python and a torch. All are tried, even if one fails.
+VERSIONS ?= 3.11:2.6 3.12:2.11 3.13:newest 3.14:newest 3.15:newest
+test-versions: $(VENV)/.tools
+	@failed=; for pair in $(VERSIONS); do \
+		$(MAKE) --no-print-directory test-version WITH_PYTHON=$${pair%:*} WITH_TORCH=$${pair#*:} || failed="$$failed $$pair"; \
+	done; [ -z "$$failed" ] || { echo "Failed:$$failed"; exit 1; }
+
+test-version: THERE = .venv-$(WITH_PYTHON)-$(WITH_TORCH)
+test-version:
+	$(BIN)/uv venv -q --allow-existing --python $(WITH_PYTHON) $(THERE)
+	grep -v '^torch\b' requirements-dev.txt | $(BIN)/uv pip install -q --python $(THERE)/bin/python -r - pip \
+		$(if $(filter newest,$(WITH_TORCH)),--upgrade-package torch torch,'torch==$(WITH_TORCH).*') $(addprefix -e ,. $(PLUGINS))
+	$(THERE)/bin/python -P tests/harness/bytecode.py $(PACKAGES)
+	$(THERE)/bin/pytest -q -n $(WORKERS) --dist worksteal $(TESTS)
 
 # It is also how a checkout is set up. With -j2, its two parts run side by side.
 lint: linters $(VENV)/.bytecode

@@ -8,7 +8,10 @@ import griffe
 ROOT = Path(__file__).parents[1]
 MODULES = ["fkat_core", "fkat_core.hookspecs", "fkat_core.schedule", "fkat_core.toolkit", "fkat_core.testing"]
 MODULES += ["fkat_lightning", "fkat_transformers", "fkat_memprofiler"]
-MADE_BY_THE_CORE = {"Driver", "Trials"}
+TORCH_LIBRARY = ["patching", "objects", "variables", "batches", "loaders", "models", "tensors", "device", "scalars"]
+TORCH_LIBRARY += ["dispatch", "backward", "dynamo", "ranks", "versions"]
+MODULES += [f"fkat_torch.{name}" for name in TORCH_LIBRARY]
+MADE_BY_THE_CORE = {"Budget", "Driver", "Trials"}
 CALLED_BY_OTHERS = {"FkatCallback", "RecordingSink"}  # their methods are a framework's hooks, or ours
 
 undocumented = []
@@ -67,9 +70,10 @@ def page():
         module = loader.load(path)
         yield f"## {path}"
         yield module.docstring.value
-        for name in module.exports or [
-            name for name, member in module.members.items() if not member.is_alias and member.is_function
-        ]:
+        own = {name: member for name, member in module.members.items() if not (member.is_alias or name[0] == "_")}
+        shows_classes = path.startswith("fkat_torch")
+        defined = [name for name, member in own.items() if member.is_function or (member.is_class and shows_classes)]
+        for name in module.exports or defined:
             yield from entry(name, module[name])
 
 

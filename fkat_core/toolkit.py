@@ -11,6 +11,7 @@ from fkat_core._system.accelerator import device_of, initialized_cuda, is_captur
 from fkat_core._system.data_workers import WorkerStack, busy_workers, in_dataloader_workers
 from fkat_core._system.files import copy_atomically, write_atomically
 from fkat_core._system.helpers import run_command
+from fkat_core._system.launch_folder import launch_folder
 from fkat_core._system.patches import patch
 from fkat_core._system.processes import exit_with_parent, set_helper_variable
 from fkat_core._system.remote import connect, upload
@@ -44,6 +45,7 @@ __all__ = [
     "in_dataloader_workers",
     "initialized_cuda",
     "is_capturing",
+    "launch_folder",
     "move_redacted",
     "name_ranks",
     "never_compiled",

@@ -1,6 +1,7 @@
 """Work that nobody asked for keeps to one budget, and says what it left out. See test_admission.py too."""
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -81,3 +82,12 @@ def test_the_last_of_a_disk_is_left_to_the_checkpoint(small_disk, jobs):
     summary = jobs.summary(small_disk / "run")
     assert (summary["status"], summary["steps"]) == ("finished", 40)
     assert skipped(summary, "disk space is short") >= {"memray", "torchprof", "viztracer"}
+
+
+def test_a_long_record_takes_at_most_half_of_a_small_disk(small_disk):
+    with FakeRun(small_disk) as run:
+        for _ in run.steps(range(160_000)):  # whose 9 MB would fill it
+            pass
+    assert run.summary()["steps"] == 160_000
+    assert [warning["message"][:23] for warning in run.summary()["warnings"]] == ["the disk is nearly full"]
+    assert shutil.disk_usage(small_disk).free > 3_000_000

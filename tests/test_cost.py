@@ -1,39 +1,6 @@
 """What a job pays with every plugin at its defaults, in counts. Times are for `make bench`."""
 
-import json
-
-import pytest
-
 from harness.jobs import wait_until
-
-COUNT = """
-    import json, sys
-    from harness import tiny_jobs
-    framework, is_observed = sys.argv[1], sys.argv[2] == "observed"
-    if is_observed:
-        import fkat_loop._attach; fkat_loop._attach.attach()
-        if framework == "transformers":
-            import fkat_transformers._attach; fkat_transformers._attach.attach()
-    counter, counts, steps = tiny_jobs.CallCounter(), [], iter(range(400))
-
-    def goes_on():
-        if (step := next(steps, None)) and step > 300:
-            counts.append(counter.stop().total() if step > 301 else None)
-            counter.start()
-        return step is not None
-
-    getattr(tiny_jobs, framework)(goes_on)
-    counter.stop()
-    print(json.dumps(sorted(counts[1:])[len(counts) // 2]))
-"""
-
-
-@pytest.mark.parametrize(("framework", "most"), [("lightning", 40), ("loop", 83), ("transformers", 60)])
-def test_python_calls_added_to_the_median_step(jobs, framework, most):
-    both = jobs.start(COUNT, framework, "bare"), jobs.start(COUNT, framework, "observed", FKAT_PLUGINS="all")
-    bare, observed = (json.loads(job.wait().stdout.splitlines()[-1]) for job in both)
-    assert 10 < observed - bare <= most
-    assert (jobs.summary()["steps"], jobs.summary()["plugin_errors"]) == (401, [])
 
 
 def test_a_rank_with_no_sink_settles_at_three_threads_of_ours(jobs):

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
 
 import memray
@@ -56,7 +57,9 @@ def test_each_distribution_works_alone_beside_the_core_and_pulls_no_torch(tmp_pa
         print(*(found.name.replace("_", "-") for found in importlib.metadata.distributions()))
     """
     installed = set(jobs.start_command(python, jobs.write(script), PYTHONPATH=None).wait().stdout.split())
-    expected = {"fkat-core", name} | ({"fkat-device"} if name == "fkat-doctor" else set())
+    required = tomllib.loads((ROOT / "plugins" / name / "pyproject.toml").read_text())["project"]["dependencies"]
+    expected = {name} | {line.partition(">=")[0] for line in required if line.startswith("fkat-")}
+    assert expected <= {name, "fkat-core", "fkat-torch"} | ({"fkat-device"} if name == "fkat-doctor" else set())
     assert {found for found in installed if found.startswith(("fkat", "torch", "lightning"))} == expected
     assert (jobs.summary()["steps"], jobs.summary()["plugin_errors"]) == (3, [])
     if name == "fkat-report":
@@ -76,7 +79,9 @@ def test_the_recommended_set_installs_by_name_and_the_rest_are_named_when_they_a
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 def test_it_installs_from_a_git_url(tmp_path, jobs):
     url = f"git+{ROOT.as_uri()}"
-    python = environment(tmp_path / "env", url, f"{url}#subdirectory=plugins/fkat-crash")
+    python = environment(
+        tmp_path / "env", url, *(f"{url}#subdirectory=plugins/fkat-{name}" for name in ("torch", "crash"))
+    )
     script = jobs.write("import os, fkat_core\nwith fkat_core.Run(): os.abort()")
     job = jobs.start_command(python.with_name("fkat"), "run", script, PYTHONPATH=None).wait(-6)
     assert "ended by SIGABRT" in job.stderr

@@ -89,12 +89,25 @@ class Outcome:
         if isinstance(error, SystemExit) and not signal and (error.code in (None, 0) or self.stop):
             return None
         crash = blame.from_exception(error, **self.whereabouts())
-        if "DataLoader worker" in crash.message and (frames := fatal_stack(self._record.writer.folder)):
-            stack, own = f"{crash.stack}In the DataLoader worker:\n{format_stack(frames)}", user_frame(frames)
-            crash = attrs.evolve(crash, stack=stack, location=own.location if own else crash.location)
+        if "DataLoader worker" in crash.message or crash.phase == "input":
+            crash = self._with_dead_worker(crash)
         if signal:
             return attrs.evolve(crash, cause="terminated", message=f"ended by {signal}", signal=signal, exit_code=None)
         return crash
+
+    def _with_dead_worker(self, crash: Crash) -> Crash:
+        """The rank may learn of a worker's death by any error, such as an EOFError for a batch that it was sending."""
+        frames = fatal_stack(self._record.writer.folder)
+        if not frames:
+            return crash
+        own = user_frame(frames)
+        is_named = "DataLoader worker" in crash.message
+        return attrs.evolve(
+            crash,
+            message=crash.message if is_named else f"{crash.message}, as a DataLoader worker has exited unexpectedly",
+            stack=f"{crash.stack}In the DataLoader worker:\n{format_stack(frames)}",
+            location=own.location if own else crash.location,
+        )
 
     def record_crash(self, crash: Crash) -> None:
         self.crash, self.status = attrs.evolve(crash, host=socket.gethostname(), pid=os.getpid()), "failed"

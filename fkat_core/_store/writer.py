@@ -17,7 +17,7 @@ from typing import Any
 
 from fkat_core._events import STAGES
 from fkat_core._store import layout, staging
-from fkat_core._system import files
+from fkat_core._system import files, room
 from fkat_core._system.processes import birth_mark
 from fkat_core._system.signals import reraise_if_from_handler
 from fkat_core._text.messages import say
@@ -240,11 +240,12 @@ class Writer:
 
     def admit_artifact(self, size: int) -> bool:
         """Artifacts leave part of the cap to the steps, and that part is also open to a crash's evidence."""
-        if size > (room := self._max_disk * (1 if self._has_crashed else _ARTIFACT_SHARE)):
-            self.warn(f"an artifact of over {format_bytes(room)} is left out, as FKAT_MAX_DISK has no room for it.")
+        allowed = self._max_disk * (1 if self._has_crashed else _ARTIFACT_SHARE)
+        if size > allowed:
+            self.warn(f"an artifact of over {format_bytes(allowed)} is left out, as FKAT_MAX_DISK has no room for it.")
             return False
         with self._lock:
-            if self._artifact_bytes + size <= room:
+            if self._artifact_bytes + size <= allowed:
                 self._artifact_bytes += size
                 return True
             self.full = True
@@ -252,17 +253,26 @@ class Writer:
         return False
 
     def retire(self, segment: Path, size: int) -> None:
-        """Count a closed segment, and drop the oldest ones if they exceed the cap."""
+        """Count a closed segment, and drop the oldest if they exceed the cap, or half of what the disk has for us."""
         with self._lock:
             self._retired.append((segment, size))
             self._retired_bytes += size
-            allowed = self._max_disk - self._artifact_bytes - 4 * self.segment_bytes
-            while self._retired_bytes > allowed and len(self._retired) > 1 and not self.closed:
-                oldest, oldest_size = self._retired.popleft()
-                self._retired_bytes -= oldest_size
-                with contextlib.suppress(OSError):
-                    oldest.unlink()
+            if self.closed:
+                return
+            if self._drop_oldest(self._max_disk - self._artifact_bytes - 4 * self.segment_bytes):
                 self._warn_of_cap("the oldest steps and metrics are dropped")
+            if self._drop_oldest((self._retired_bytes + room.disk(self.folder)) / 2):
+                self.warn("the disk is nearly full, so the oldest steps and metrics are dropped.", is_vital=True)
+
+    def _drop_oldest(self, allowed: float) -> bool:
+        """Until the closed segments come to no more bytes than this. False if none had to go."""
+        count = len(self._retired)
+        while self._retired_bytes > allowed and len(self._retired) > 1:
+            oldest, size = self._retired.popleft()
+            self._retired_bytes -= size
+            with contextlib.suppress(OSError):
+                oldest.unlink()
+        return len(self._retired) < count
 
     def discard(self) -> None:
         """Remove the record of a process that turned out to belong to another run."""

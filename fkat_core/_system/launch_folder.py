@@ -9,6 +9,7 @@ LAUNCH_FOLDER = "_FKAT_LAUNCH_FOLDER"
 
 
 def launch_folder() -> Path:
+    """The folder in which the job was launched, wherever it has gone since."""
     told = os.environ.get(LAUNCH_FOLDER, "")
     return Path(told) if os.path.isdir(told) else _EARLIEST_KNOWN  # another node may not have that folder
 

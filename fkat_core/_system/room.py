@@ -35,8 +35,8 @@ def device_memory(gpu: Any) -> float:
 def disk(folder: Path) -> float:
     try:
         return shutil.disk_usage(folder).free
-    except OSError:  # the folder has been removed
-        return 0
+    except OSError:  # the folder has been removed, which the next write will tell
+        return math.inf
 
 
 def address_space() -> float:

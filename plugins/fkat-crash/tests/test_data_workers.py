@@ -48,3 +48,24 @@ def test_a_workers_segfault_has_its_line(jobs):
     assert "Unexpected segmentation fault encountered in worker" in job.stderr  # as torch says without us
     crash = jobs.summary()["crash"]
     assert (crash["location"], crash["action"]) == (jobs.line("# here"), "unknown")
+
+
+def test_it_has_that_line_whichever_error_the_rank_gets(jobs):
+    script = """
+        import ctypes, torch, fkat_core
+
+        def segfault(rows):
+            ctypes.string_at(0)  # here
+
+        def with_another_error(loader):
+            try:
+                yield from loader
+            except RuntimeError:
+                raise EOFError from None
+
+        with fkat_core.Run() as run:
+            list(run.steps(with_another_error(torch.utils.data.DataLoader([1], num_workers=1, collate_fn=segfault))))
+    """
+    jobs.run(script, expect=1, FKAT_PLUGINS="crash")
+    crash = jobs.summary()["crash"]
+    assert (crash["message"][:8], crash["location"], crash["action"]) == ("EOFError", jobs.line("# here"), "unknown")

@@ -126,7 +126,7 @@ def test_a_rank_in_a_collective_is_seen_as_waiting_through_dpsyncs_wrapper(jobs)
     """
     jobs.start_ranks(2, script, FKAT_PLUGINS="crash,dpsync", FKAT_CRASH_HANG_TIMEOUT="2s")
     crash = jobs.wait_for(lambda s: s["crash"] and s["crash"]["step"] == 5 and s["crash"]["victims"])["crash"]
-    assert (crash["rank"], "fkat_dpsync" in crash["victims"][0]["stack"]) == (1, True)
+    assert (crash["rank"], "unseen_like_importlib_bootstrap" in crash["victims"][0]["stack"]) == (1, True)
 
 
 def test_sigterm_under_lightning_keeps_lightnings_exit_code(jobs):

@@ -34,6 +34,8 @@ def size_of(batch: Any) -> Size:
 
 
 def _size(value: Any, depth: int) -> Size:
+    if type(value) in (list, tuple) and value and type(value[0]) is torch.Tensor and value[0].dim():
+        return _array(value[0])  # inputs and targets, as most batches are
     if is_a(value, torch.Tensor) or is_array(value):
         return _array(value)
     if type(value) is PackedSequence:
@@ -55,6 +57,8 @@ def _array(array: Any) -> Size:
 
 def _layout(array: Any) -> tuple[tuple[int, ...], int, object]:
     """Its shape, its number of elements and their type. A nested tensor's ragged dimensions read as 0."""
+    if type(array) is torch.Tensor and not array.is_nested:
+        return array.shape, array.numel(), array.dtype
     if not is_a(array, torch.Tensor):
         array = plain_array(array)
         return array.shape, array.size, array.dtype

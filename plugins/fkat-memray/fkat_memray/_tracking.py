@@ -16,7 +16,7 @@ from typing import Any
 import memray
 
 from fkat_core import StandAside
-from fkat_core.toolkit import patch, redact_command, start_thread, switch_interval
+from fkat_core.toolkit import patch, redact_command, start_thread, switch_interval, wrap
 
 _CHECK_SECONDS = 0.02
 _UNDISTURBED = 0.05
@@ -66,7 +66,7 @@ class Tracking:
         if lock := getattr(memray._memray, "tracker_creation_lock", None):
             self._undo.enter_context(patch(memray._memray, "tracker_creation_lock", _Announced(lock, self._give_way)))
         for profiler, method in _profilers_on_the_hook():
-            self._undo.enter_context(patch(profiler, method, self._after_giving_way(getattr(profiler, method))))
+            self._undo.enter_context(wrap(profiler, method, lambda *_: self._give_way()))
 
     def limit_size(self, limit: int, on_half_full: Callable[[], None]) -> None:
         """memray maps the capture into memory, so its size counts as the job's."""
@@ -98,14 +98,6 @@ class Tracking:
     def _give_way(self) -> None:
         self.was_displaced = True
         self.close()
-
-    def _after_giving_way(self, start: Callable[..., object]) -> Callable[..., object]:
-        @functools.wraps(start)
-        def give_way_and_start(*arguments: object, **keywords: object) -> object:
-            self._give_way()
-            return start(*arguments, **keywords)
-
-        return give_way_and_start
 
     def _stop(self) -> None:
         try:

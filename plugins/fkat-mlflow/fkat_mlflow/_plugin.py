@@ -30,7 +30,7 @@ from fkat_mlflow._refusal import Refused, insist, send_all
 _POINTS_A_REQUEST, _TAGS_A_REQUEST = 1000, 100
 _WAIT_FOR_SERVER = 10.0  # to set the run's last status
 
-TrackingUri = Annotated[str, _uri.absolute]
+TrackingUri = Annotated[str, _uri.from_settings]
 
 
 class MlflowSink:

@@ -5,14 +5,13 @@ VizTracer has it. And on any Python, only one VizTracer can record at a time.
 """
 
 import contextlib
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import viztracer
 
-from fkat_core.toolkit import patch
+from fkat_core.toolkit import Result, wrap
 
 _TOOL = "viztracer"  # its name in sys.monitoring
 _monitoring: Any = getattr(sys, "monitoring", None)
@@ -20,15 +19,12 @@ _monitoring: Any = getattr(sys, "monitoring", None)
 
 def when_another_starts(tracer: object, give_way: Callable[[], object]) -> contextlib.ExitStack:
     """Until the result is closed, `give_way` is called just before a profiler other than `tracer` starts."""
-    start = viztracer.VizTracer.start
 
-    @functools.wraps(start)
-    def start_alone(self: object) -> None:
-        if self is not tracer:
+    def before_start(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if args and args[0] is not tracer:
             give_way()
-        start(self)
 
-    undo = patch(viztracer.VizTracer, "start", start_alone)
+    undo = wrap(viztracer.VizTracer, "start", before_start)
     if _monitoring is not None:
         undo.enter_context(_offering_our_place(give_way))
     return undo
@@ -43,21 +39,18 @@ def forget_callbacks() -> None:
 
 def _offering_our_place(give_way: Callable[[], object]) -> contextlib.ExitStack:
     """Profilers that are written in C look these two functions up by name too."""
-    real_use_tool_id = _monitoring.use_tool_id
-    real_get_tool = _monitoring.get_tool
 
-    @functools.wraps(real_use_tool_id)
-    def use_tool_id(tool_id: int, name: str, /) -> None:
-        if tool_id == _monitoring.PROFILER_ID and name != _TOOL:
+    def before_claiming(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if args[:1] == (_monitoring.PROFILER_ID,) and args[1:] != (_TOOL,):
             give_way()
-        real_use_tool_id(tool_id, name)
 
-    @functools.wraps(real_get_tool)
-    def get_tool(tool_id: int, /) -> object:
-        name = real_get_tool(tool_id)
-        viztracer_asks = sys._getframe(1).f_globals.get("__package__") == _TOOL
-        return None if name == _TOOL and not viztracer_asks else name
+    def unless_viztracer_asks(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool | None:
+        caller = sys._getframe(2)  # beyond the wrapper's own frame
+        return None if caller.f_globals.get("__package__") == _TOOL else True
 
-    undo = patch(_monitoring, "use_tool_id", use_tool_id)
-    undo.enter_context(patch(_monitoring, "get_tool", get_tool))
+    def call_it_free(_: object, holder: object) -> Result | None:
+        return Result(None) if holder == _TOOL else None
+
+    undo = wrap(_monitoring, "use_tool_id", before_claiming)
+    undo.enter_context(wrap(_monitoring, "get_tool", unless_viztracer_asks, call_it_free))
     return undo

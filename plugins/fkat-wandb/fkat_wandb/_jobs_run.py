@@ -4,7 +4,6 @@ Opening it again would drop its axes and summary values, and in older versions o
 """
 
 import contextlib
-import functools
 import os
 import sys
 import threading
@@ -12,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from fkat_core.toolkit import patch
+from fkat_core.toolkit import wrap
 from fkat_wandb._writer import Writer
 
 _PATIENCE = 5.0
@@ -54,18 +53,13 @@ def call_before_ending(function: Callable[[Any], None]) -> contextlib.ExitStack 
         return None
     pid, patches = os.getpid(), contextlib.ExitStack()
 
-    def preceded(ending: Callable[..., object]) -> Callable[..., object]:
-        @functools.wraps(ending)
-        def end(self: object, *arguments: object, **options: object) -> object:
-            if os.getpid() == pid:
-                with contextlib.suppress(AttributeError, TypeError):  # another version's run must still end
-                    function(self)
-            return ending(self, *arguments, **options)
-
-        return end
+    def before(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if args and os.getpid() == pid:
+            with contextlib.suppress(AttributeError, TypeError):  # another version's run must still end
+                function(args[0])
 
     for owner, name in found:
-        patches.enter_context(patch(owner, name, preceded(getattr(owner, name))))
+        patches.enter_context(wrap(owner, name, before))
     return patches
 
 
