@@ -25,6 +25,7 @@ class Observer(TorchDispatchMode):
     """A subclass sees each operator in `observe`. It may start and stop in different frames, among the job's modes."""
 
     supports_higher_order_operators = True
+    """`observe` gets `torch.cond` and its kin too."""
 
     def __init__(self, sees_fake_tensors: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
