@@ -36,7 +36,65 @@ def test_the_cost_does_not_grow_with_the_parameters_or_the_heap_and_the_summary_
     summary = jobs.summary(jobs.run_folder.with_name("10000"))
     assert (summary["findings"], summary["plugin_errors"]) == ([], [])
     assert {part["plugin"] for part in summary["left_out"]} == {"audit", "memprofiler", "numerics"}
-    assert "numerics left out the middle of the model" in summary_text(summary)
+    assert "numerics left out a part of the model" in summary_text(summary)
+
+
+TOWERS = """
+    import torch
+    from torch import nn
+
+    vision, language = (nn.Sequential(*(nn.Linear(4, 4) for _ in range(270))) for _ in range(2))
+    model = nn.ModuleDict({"vision": vision, "projector": nn.Linear(4, 4), "language": language})
+
+    def loss():
+        return language[-1](model.projector(vision[0](torch.randn(8, 4)))).pow(2).mean()
+"""
+
+
+def test_a_group_that_learns_is_not_missed_between_those_that_stand_still(jobs):
+    script = """
+    rates = {vision: 0, model.projector: 0.01, language: 0}
+    optimizer = torch.optim.SGD([{"params": part.parameters(), "lr": rate} for part, rate in rates.items()], lr=0.01)
+    for _ in range(300):
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+    """
+    jobs.run(TOWERS + script, FKAT_PLUGINS="loop,audit")
+    assert (jobs.summary()["steps"], jobs.summary()["findings"]) == (300, [])
+
+
+def test_a_fault_is_found_between_large_frozen_parts(jobs):
+    script = """
+    vision.requires_grad_(False)
+    language.requires_grad_(False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(1, 12):
+        optimizer.zero_grad()
+        (loss() * (step != 10)).sqrt().backward()
+        optimizer.step()
+    """
+    jobs.run(TOWERS + script, FKAT_PLUGINS="loop,numerics")
+    finding = jobs.summary()["findings"][0]
+    assert (finding["step"], "in module projector" in finding["message"]) == (10, True)
+
+
+def test_padding_beyond_the_start_of_a_large_batch_is_not_blamed(jobs):
+    script = """
+        import torch
+
+        model = torch.nn.Linear(256, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+        padded = torch.randn(200, 64, 256)
+        padded[180:, ::2] = torch.nan
+        for step, batch in enumerate(torch.utils.data.DataLoader([padded] * 22, batch_size=None), 1):
+            optimizer.zero_grad()
+            (model(batch.nan_to_num()).pow(2).mean() - 1000 * (step == 21)).log().abs().sqrt().backward()
+            optimizer.step()
+    """
+    jobs.run(script, FKAT_PLUGINS="loop,numerics")
+    finding = jobs.summary()["findings"][0]
+    assert (finding["step"], "holds NaN" in str(finding)) == (21, False)
 
 
 def test_a_look_inside_the_jobs_phase_is_booked_as_ours(tmp_path):

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import resource
 import shutil
 import sys
@@ -46,7 +47,7 @@ def address_space() -> float:
 
 def spare_address_space() -> None:
     """glibc reserves 64 MB of addresses for each thread that allocates. Under `ulimit -v`, have new threads share."""
-    if _address_limit() < _AMPLE_ADDRESS_SPACE:
+    if _address_limit() < _AMPLE_ADDRESS_SPACE and "MALLOC_ARENA_MAX" not in os.environ:
         mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
         if mallopt is not None:
             mallopt(_M_ARENA_MAX, 1)

@@ -68,4 +68,4 @@ class Streams:
         if source in self._carriers:
             self._sources[id(event)] = source
         if len(self._sources) > _MOST_EVENTS:
-            self._sources.pop(next(iter(self._sources)), None)
+            self._sources = dict(list(self._sources.items())[_MOST_EVENTS // 2 :])

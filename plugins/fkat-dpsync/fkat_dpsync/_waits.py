@@ -12,7 +12,7 @@ from fkat_core.toolkit import never_compiled
 from fkat_dpsync._marks import Marks
 from fkat_dpsync._streams import Streams
 from fkat_torch.backward import BackwardEnd, after_the_others, is_trained
-from fkat_torch.models import first_and_last
+from fkat_torch.models import first_and_last, requiring_gradients
 from fkat_torch.tensors import unobserved
 
 _WAIT_TENSOR = "_c10d_functional::wait_tensor"
@@ -47,7 +47,7 @@ class Waits:
         chosen = []
         for parameters in parameter_lists:
             with unobserved():
-                trained = list(filter(is_trained, first_and_last(parameters)))
+                trained = list(filter(is_trained, first_and_last(requiring_gradients(parameters))))
             if trained:
                 chosen += [trained[0], trained[len(trained) // 2], trained[-1]]
         backward_end = BackwardEnd(self._last_gradient_ready)

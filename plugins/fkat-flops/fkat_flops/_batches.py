@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fkat_core.toolkit import reraise_if_from_handler
 from fkat_torch.batches import is_array, plain_array
-from fkat_torch.objects import attributes, container_of, is_a, members, unwrapped
+from fkat_torch.objects import attributes, container_of, is_a, is_plain, members, unwrapped
 from fkat_torch.tensors import field
 
 Size = tuple[int, int]
@@ -36,6 +36,8 @@ def size_of(batch: Any) -> Size:
 def _size(value: Any, depth: int) -> Size:
     if type(value) in (list, tuple) and value and type(value[0]) is torch.Tensor and value[0].dim():
         return _array(value[0])  # inputs and targets, as most batches are
+    if is_plain(value):
+        return _UNKNOWN
     if is_a(value, torch.Tensor) or is_array(value):
         return _array(value)
     if type(value) is PackedSequence:
@@ -44,7 +46,8 @@ def _size(value: Any, depth: int) -> Size:
     container = container_of(value)
     if container in (list, tuple) and not hasattr(type(value), "_fields"):
         return _sequence(list(islice(container.__iter__(value), _MAX_FIELDS)), container.__len__(value), depth)
-    graphs = attributes(attributes(value).get("_store")).get("_num_graphs")  # a batch of PyTorch Geometric's
+    stored = attributes(value)
+    graphs = attributes(stored.get("_store", stored.get("_global_store"))).get("_num_graphs")  # PyTorch Geometric's
     if type(graphs) is int:
         return graphs, 0
     return _record(dict(members(value, _MAX_KEYS)), is_ordered=container is tuple, depth=depth)
@@ -84,6 +87,8 @@ def _record(fields: dict[str, Any], is_ordered: bool, depth: int) -> Size:
 def _sequence(first_items: list[Any], length: int, depth: int) -> Size:
     if first_items and type(first_items[0]) in (str, bytes):
         return length, 0
+    if all(map(is_plain, first_items)):
+        return _UNKNOWN
     if length == 2 and _is_detection_batch(*first_items):
         return len(first_items[0]), 0
     return _first_known(first_items, depth)

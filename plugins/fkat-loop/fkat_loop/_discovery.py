@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import gc
+import operator
+import sys
 from collections.abc import Iterable
+from itertools import chain, compress, repeat, tee
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,6 +14,7 @@ from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from fkat_core import Budget
 from fkat_torch import models
 from fkat_torch.objects import Member, Path, attributes, container_of, is_a, members, reachable
 from fkat_torch.tensors import field, unobserved
@@ -21,6 +26,7 @@ if TYPE_CHECKING:
 
 _MOST_ITEMS = 32  # of a container, as a longer one holds data
 _MOST_ATTRIBUTES = 512
+_SMALL_HEAP = 4_000_000  # blocks, about four times what importing torch makes
 
 
 class ModelFinder:
@@ -42,12 +48,16 @@ class ModelFinder:
 
 
 def model_and_optimizers(optimizers: list[Any] | None = None) -> tuple[Any, list[Any]]:
-    """The search is bounded, and takes what is nearest to a variable first, so it does not grow with the heap."""
+    """The search is bounded, and takes what is nearest to a variable first, so it does not grow with the heap.
+
+    If it fails, a small heap is searched whole.
+    """
     roots = (((name,), value) for name, value in variables_in_scope())
     found = [value for _, value in reachable(roots, _leads) if is_a(value, (Module, Optimizer))]
-    if optimizers is None:  # a wrapper has no groups of its own
-        optimizers = [value for value in found if is_a(value, Optimizer) and "param_groups" in attributes(value)]
-    return _trained_model([value for value in found if is_a(value, Module)], optimizers), optimizers
+    model, trainers = _choose_among(found, optimizers)
+    if model is None and sys.getallocatedblocks() < _SMALL_HEAP:
+        return _choose_among(_in_the_heap(), optimizers)
+    return model, trainers
 
 
 def ids_of_parameters(optimizers: Iterable[Any]) -> set[int]:
@@ -55,6 +65,23 @@ def ids_of_parameters(optimizers: Iterable[Any]) -> set[int]:
     for optimizer in optimizers:
         ids.update(map(id, models.optimized_by(optimizer)))
     return ids
+
+
+def _choose_among(found: list[Any], optimizers: list[Any] | None) -> tuple[Any, list[Any]]:
+    if optimizers is None:  # a wrapper has no groups of its own
+        optimizers = [value for value in found if is_a(value, Optimizer) and "param_groups" in attributes(value)]
+    return _trained_model([value for value in found if is_a(value, Module)], optimizers), optimizers
+
+
+def _in_the_heap() -> list[Any]:
+    """The modules and the optimizers.
+
+    The list of all objects comes and goes within one call into C. If another thread ran meanwhile, our reference to a
+    tuple that it is building would make that fail.
+    """
+    objects, same_objects = tee(chain.from_iterable(map(operator.call, [gc.get_objects])))
+    is_wanted = map(issubclass, map(type, same_objects), repeat((Module, Optimizer)))
+    return list(compress(objects, is_wanted))[: Budget.objects]
 
 
 def _leads(path: Path, value: Any) -> list[Member]:

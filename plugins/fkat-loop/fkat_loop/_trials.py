@@ -8,7 +8,6 @@ from fkat_loop._discovery import ids_of_parameters
 from fkat_loop._optimizers import Optimizers, first_states
 from fkat_loop._run_control import RunControl
 from fkat_torch import models
-from fkat_torch.tensors import field, unobserved
 
 _FREE_RESTARTS, _SECONDS_BETWEEN_RESTARTS = 8, 10.0
 
@@ -73,9 +72,8 @@ class TrialFinder:
 
 
 def _ids_of_trained(optimizer: Any) -> list[int]:
-    tensors = models.first_and_last(models.optimized_by(optimizer))
-    with unobserved():
-        return [id(tensor) for tensor in tensors if field(tensor, "requires_grad")]
+    trained = models.requiring_gradients(models.optimized_by(optimizer))
+    return list(map(id, models.first_and_last(trained)))
 
 
 def _is_resumed(optimizer: Any) -> bool:

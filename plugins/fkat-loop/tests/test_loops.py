@@ -494,6 +494,22 @@ def test_a_model_that_was_found_inside_run_steps_is_freed_when_the_script_drops_
     assert jobs.run(script, FKAT_PLUGINS="loop").stdout == "True True\nNone None None []\n"
 
 
+def test_a_model_that_no_variable_leads_to_is_found_in_a_small_heap(jobs):
+    script = """
+        import torch, fkat_core
+
+        class State:
+            model = torch.nn.Sequential(torch.nn.Linear(2, 1))
+
+        optimizer = torch.optim.SGD(State.model.parameters())
+        for _ in range(3):
+            State.model(torch.ones(2)).sum().backward()
+            optimizer.step()
+        print(fkat_core.current_run().bridge.model is State.model)
+    """
+    assert jobs.run(script, FKAT_PLUGINS="loop").stdout == "True\n"
+
+
 @pytest.mark.parametrize(("optimizer", "first"), [("AdamW", 8), ("SGD", 1)])
 def test_a_resume_is_recognised_from_the_optimizers_state_where_that_counts_steps(play, jobs, optimizer, first):
     loop = f"""

@@ -9,6 +9,7 @@ import math
 import numbers
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -51,8 +52,8 @@ class _Call:
 
 class ModuleWatch:
     def __init__(self, model: Any, options: Options, after_forward: Callable[[], None], is_asked_for: bool) -> None:
-        self.has_named_all = True
-        self._most_modules = None if is_asked_for else models.MOST_MODULES
+        self.has_measured_all = True
+        self._is_asked_for = is_asked_for
         self.problem: str | None = None
         self.met_compiler = False
         self._model = weakref.ref(model) if is_a(model, torch.nn.Module) else None
@@ -66,6 +67,7 @@ class ModuleWatch:
         self._thread = threading.get_ident()
         self._known: dict[int, _Known] = {}
         self._roots: dict[str, weakref.ref[torch.nn.Module]] = {}
+        self._strangers: Counter[str] = Counter()
         self._calls: list[_Call] = []
         self._open: _Call | None = None
         self._end_node = 0
@@ -129,6 +131,9 @@ class ModuleWatch:
     def _enter(self, module: torch.nn.Module, args: Any) -> None:
         if len(self._calls) >= _MAX_CALLS:
             raise OverflowError(f"a batch may have {_MAX_CALLS:,} module calls")
+        if not self._is_asked_for and len(self._calls) >= models.MOST_MODULES:
+            self.has_measured_all = False
+            return
         if not self._is_known(module):
             self._name_modules(module, self._name_for_stranger(module))
         if self._open is None and self._options.saved_tensors:
@@ -178,13 +183,11 @@ class ModuleWatch:
 
     def _name_for_stranger(self, module: torch.nn.Module) -> str:
         """A loss, a wrapper around the model, or the model itself if the run was not told of it."""
-        name, count = f"({type(module).__name__})", 1
         if self._model is None and not self._roots:
             return ""
-        while name in self._roots:
-            count += 1
-            name = f"({type(module).__name__} {count})"
-        return name
+        kind = type(module).__name__
+        self._strangers[kind] += 1
+        return f"({kind})" if self._strangers[kind] == 1 else f"({kind} {self._strangers[kind]})"
 
     def _is_known(self, module: torch.nn.Module) -> bool:
         """A new module may have the id of one that has been freed."""
@@ -192,8 +195,8 @@ class ModuleWatch:
 
     def _name_modules(self, root: torch.nn.Module, prefix: str) -> None:
         self._roots[prefix] = weakref.ref(root)
-        modules = models.modules_of(root, self._most_modules)
-        self.has_named_all &= self._most_modules is None or not models.is_too_large(root)
+        modules = models.every_module(root) if self._is_asked_for else models.modules_of(root)
+        self.has_measured_all &= self._is_asked_for or not models.is_too_large(root)
         for path, module, _ in modules:
             name = ".".join(filter(None, [prefix, path]))
             if not self._is_known(module):

@@ -127,8 +127,8 @@ class MemProfiler:
             return
         if self._options.module_hooks and (watch is None or watch.met_compiler):
             recording.note(_COMPILING)
-        if watch and not watch.has_named_all:
-            run.budget.leave_out("the names of the modules in the middle of the model, of which there are too many.")
+        if watch and not watch.has_measured_all:
+            run.budget.leave_out("some of the model's modules, or their names, as there are too many.")
         if watch and watch.problem:
             self._warn(f"{watch.problem}. The rest of the batch is not measured.")
         step = run.crash.step if run.crash else run.activity().step

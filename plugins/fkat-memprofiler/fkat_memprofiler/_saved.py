@@ -9,7 +9,6 @@ import functools
 import inspect
 import itertools
 import math
-import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,12 +17,10 @@ import torch
 
 from fkat_core.toolkit import reraise_if_from_handler
 from fkat_torch.models import own_weights
-from fkat_torch.objects import Member, Path, is_a, members, reachable
+from fkat_torch.objects import Member, Path, container_of, is_a, members, reachable, unwrapped
 
 _MAX_MEMBERS = 1024
 _MAX_NODES = 15_000  # torch frees the nodes that Python has seen recursively, and a long chain overflows the stack
-
-_NOT_ENTERED = (torch.Tensor, torch.nn.Module, torch.utils.data.Dataset, types.FunctionType, types.MethodType)
 
 # torch's own StorageWeakRef has a __del__, in which Python would swallow a signal handler's exception.
 _StorageRef = weakref.ref[torch.UntypedStorage]
@@ -163,7 +160,9 @@ def _tensors(value: Any) -> list[Any]:
 
 
 def _parts(path: Path, value: Any) -> list[Member]:
-    return [] if is_a(value, _NOT_ENTERED) else members(value, _MAX_MEMBERS)
+    """Any other object that passes from module to module, such as a tokenizer, would be searched at each."""
+    is_record = is_a(value, torch.distributions.Distribution) or hasattr(type(value), "__dataclass_fields__")
+    return members(value, _MAX_MEMBERS) if is_record or container_of(unwrapped(value)) else []
 
 
 def _storages(tensors: list[Any]) -> Iterator[tuple[torch.Tensor, _StorageRef, int]]:

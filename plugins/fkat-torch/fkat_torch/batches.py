@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fkat_torch.objects import Member, Path, expression, is_a, members, reachable
+from fkat_torch.objects import Member, Path, expression, is_a, is_plain, members, reachable
 
 _MOST_VALUES = 512
 _MOST_MEMBERS = 64  # of one container
@@ -22,7 +22,7 @@ def contents(batch: Any) -> list[tuple[str, Any]]:
     for path, value in reachable([(("batch",), batch)], _parts, _MOST_VALUES):
         if is_array(value):
             found.append((expression(path), plain_array(value)))
-        elif is_a(value, torch.Tensor) or type(value) in (str, int, float):
+        elif is_a(value, torch.Tensor) or (is_plain(value) and is_a(value, (str, int, float))):
             found.append((expression(path), value))
     return found
 

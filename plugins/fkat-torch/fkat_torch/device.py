@@ -22,7 +22,7 @@ _NOT_READY = 600  # in CUDA and in HIP
 def has_passed(event: Any) -> bool:
     """Whether the device has come to this event. Raises RuntimeError if the device has failed."""
     handle = getattr(event, "cuda_event", None)
-    if handle is None:  # another kind of device
+    if handle is None or not _is_runtime_exported():  # as on another kind of device
         return bool(event.query())
     return not handle or _call("EventQuery", ctypes.c_void_p(handle))
 
@@ -30,14 +30,14 @@ def has_passed(event: Any) -> bool:
 def is_idle(stream: Any) -> bool:
     """Whether all the work on this stream is done. Raises RuntimeError if the device has failed."""
     handle = getattr(stream, "cuda_stream", None)
-    if handle is None:
+    if handle is None or not _is_runtime_exported():
         return bool(stream.query())
     return _call("StreamQuery", ctypes.c_void_p(handle))
 
 
 def seconds_between(start: Any, end: Any) -> float:
     """On the device's clock, for two timing events that have passed."""
-    if not hasattr(start, "cuda_event"):
+    if not (hasattr(start, "cuda_event") and _is_runtime_exported()):
         return float(start.elapsed_time(end)) / 1000
     milliseconds = ctypes.c_float()
     events = ctypes.c_void_p(start.cuda_event), ctypes.c_void_p(end.cuda_event)
@@ -48,7 +48,7 @@ def seconds_between(start: Any, end: Any) -> float:
 @contextlib.contextmanager
 def selected(stream: Any) -> Iterator[None]:
     """Make this stream's device the current one. A new thread starts on device 0, and would make a context there."""
-    if hasattr(stream, "cuda_stream") and threading.current_thread() in own_threads():
+    if hasattr(stream, "cuda_stream") and _is_runtime_exported() and threading.current_thread() in own_threads():
         _call("SetDevice", stream.device.index)  # for good, as going back to device 0 would make that context
         yield
     else:
@@ -80,19 +80,25 @@ class Transfer:
 def _call(name: str, *arguments: object) -> bool:
     """False if the device is not through with its work."""
     status = _function(name)(*arguments)
-    if status == _NOT_READY:
+    if status != _SUCCESS:
         _function("GetLastError")()  # or the job's next call would take it for its own error
-    elif status != _SUCCESS:
+    if status not in (_SUCCESS, _NOT_READY):
         raise RuntimeError(f"the device's runtime answered {name} with error {status}")
     return status == _SUCCESS
+
+
+@functools.cache
+def _is_runtime_exported() -> bool:
+    """It is not by a build of torch that links it statically."""
+    try:
+        _function("EventQuery")
+    except AttributeError:
+        return False
+    return True
 
 
 @functools.cache
 def _function(name: str) -> Callable[..., int]:
     """The one that torch itself is linked to."""
     prefix = "hip" if torch.version.hip else "cuda"
-    try:
-        function: Callable[..., int] = ctypes.CDLL(torch._C.__file__)[prefix + name]
-    except AttributeError:
-        raise RuntimeError(f"this build of torch does not export {prefix}{name}") from None
-    return function
+    return ctypes.CDLL(torch._C.__file__)[prefix + name]

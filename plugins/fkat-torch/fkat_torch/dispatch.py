@@ -128,10 +128,13 @@ class _Shields:
 
 @never_compiled
 def _run_unobserved(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    run = functools.partial(operator._op_dk, _torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    if _torch._are_functorch_transforms_active():  # which take the other route anyway, and fail if the stack changes
+        return run()
     modes = _stack()
     _set_stack([mode for mode in modes if not isinstance(mode, Observer)])
     try:
-        return operator._op_dk(_torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        return run()
     finally:
         _set_stack(modes)
 

@@ -1,10 +1,11 @@
 """A model's modules and parameters, and an optimizer's, read without calling any of their methods.
 
 Of a model that is too large for one look, the first and the last are taken, where its embeddings and its head are.
+If those are frozen, the ones that are trained are taken.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,6 +22,7 @@ MOST_MODULES = 2 * Budget.tensors  # about half of a model's modules have no par
 AT_EACH_END = Budget.tensors // 8
 """The parameters taken from each end of a model that is too large. As it is not seen whole, a few will do."""
 _DEVICE_SEARCH = 256  # modules
+_requires_grad = vars(torch._C.TensorBase)["requires_grad"].__get__
 
 
 class Submodule(NamedTuple):
@@ -39,19 +41,19 @@ class Weight(NamedTuple):
     module: Any
 
 
-def modules_of(model: Any, most: int | None = MOST_MODULES) -> list[Submodule]:
-    """As `named_modules` orders them, or none if it is no module. If it has more than `most`, those at its ends."""
-    if not is_a(model, nn.Module):
-        return []
-    if most is None or not _has_more(model, most):
-        return list(_walk(model))
-    at_each_end = min(most // 2, 2 * AT_EACH_END)
-    first = islice(_walk(model, at_each_end), at_each_end)
-    last = list(islice(_walk(model, at_each_end, backwards=True), at_each_end))
-    found = {id(submodule.module): submodule for submodule in first}
-    for submodule in _forwards(last):
-        found.setdefault(id(submodule.module), submodule)
-    return list(found.values())
+def modules_of(model: Any) -> list[Submodule]:
+    """As `named_modules` orders them, or none if it is no module. Of too many, some, each with its ancestors."""
+    if not is_too_large(model):
+        return list(every_module(model))
+    ends = _ends(model)
+    if any(has_trained_weights(submodule.module) for submodule in ends):
+        return ends
+    return _trained_part(model) or ends
+
+
+def every_module(model: Any) -> Iterator[Submodule]:
+    """As `modules_of`, with no bound but where the caller stops."""
+    return _walk(model) if is_a(model, nn.Module) else iter(())
 
 
 def is_too_large(model: Any) -> bool:
@@ -59,7 +61,7 @@ def is_too_large(model: Any) -> bool:
     return is_a(model, nn.Module) and _has_more(model, MOST_MODULES)
 
 
-def weights_of(modules: Sequence[Submodule], table: str = "_parameters") -> list[Weight]:
+def weights_of(modules: Iterable[Submodule], table: str = "_parameters") -> list[Weight]:
     """Their parameters or, from the table `_buffers`, their buffers. One that is shared comes once for each owner."""
     return [
         Weight(f"{name}.{key}" if name else key, tensor, module)
@@ -78,18 +80,31 @@ def own_weights(module: Any, table: str = "_parameters") -> dict[str, Any]:
 
 def part_left_out() -> str:
     """For `run.budget.leave_out`."""
-    return f"the middle of the model, as one look covers {Budget.tensors:,} parameters."
+    return f"a part of the model, as one look covers {Budget.tensors:,} parameters."
 
 
 def parameters_of(model: Any) -> list[Any]:
     """The tensors alone, as many as one look covers."""
-    return first_and_last([weight.tensor for weight in weights_of(modules_of(model))])
+    return [weight.tensor for weight in within_a_look(weights_of(modules_of(model)))]
+
+
+def within_a_look(weights: list[Weight]) -> list[Weight]:
+    """All of them or, if they are more than one look covers, the first and the last of those that are trained."""
+    if len(weights) <= Budget.tensors:
+        return weights
+    trained = set(map(id, requiring_gradients(weight.tensor for weight in weights)))
+    return first_and_last([weight for weight in weights if id(weight.tensor) in trained] or weights)
 
 
 def has_trained_weights(module: Any) -> bool:
     """Whether one of its own parameters requires a gradient."""
+    return bool(requiring_gradients(own_weights(module).values()))
+
+
+def requiring_gradients(tensors: Iterable[Any]) -> list[Any]:
+    """Those that are not frozen. It runs in C, so it costs a small part of what an optimizer's step does."""
     with torch._C.DisableTorchFunction():
-        return any(field(tensor, "requires_grad") for tensor in own_weights(module).values())
+        return list(filter(_requires_grad, tensors))
 
 
 def is_training(module: Any) -> bool:
@@ -101,7 +116,7 @@ def is_training(module: Any) -> bool:
 def accelerator_of(model: Any) -> torch.device | None:
     """The device of its first parameter that is not on the host."""
     with torch._C.DisableTorchFunction():
-        devices = (field(weight.tensor, "device") for weight in weights_of(modules_of(model, _DEVICE_SEARCH)))
+        devices = (field(weight.tensor, "device") for weight in weights_of(islice(every_module(model), _DEVICE_SEARCH)))
         return next((device for device in devices if device.type not in ("cpu", "meta")), None)
 
 
@@ -150,6 +165,32 @@ def _has_more(model: Any, most: int) -> bool:
         if len(seen) > most:
             return True
     return False
+
+
+def _ends(model: Any) -> list[Submodule]:
+    at_each_end = 2 * AT_EACH_END
+    first = islice(_walk(model, at_each_end), at_each_end)
+    last = list(islice(_walk(model, at_each_end, backwards=True), at_each_end))
+    found = {id(submodule.module): submodule for submodule in first}
+    for submodule in _forwards(last):
+        found.setdefault(id(submodule.module), submodule)
+    return list(found.values())
+
+
+def _trained_part(model: Any) -> list[Submodule]:
+    """The first modules that are trained, with their ancestors."""
+    walked: dict[int, Submodule] = {}
+    chosen: set[int] = set()
+    for submodule in islice(_walk(model, Budget.objects), Budget.objects):
+        module = submodule.module
+        walked[id(module)] = submodule
+        if has_trained_weights(module):
+            while module is not None and id(module) not in chosen:
+                chosen.add(id(module))
+                module = walked[id(module)].parent
+        if len(chosen) >= 4 * AT_EACH_END:
+            break
+    return [submodule for key, submodule in walked.items() if key in chosen]
 
 
 def _walk(model: Any, most_children: int | None = None, backwards: bool = False) -> Iterator[Submodule]:

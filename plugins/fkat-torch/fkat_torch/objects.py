@@ -19,9 +19,11 @@ Path = tuple[str, ...]
 Member = tuple[str, Any]
 
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
-_PLAIN = frozenset([int, float, complex, bool, str, bytes, bytearray, type(None)])
+# By id, as hashing or comparing a class would call its metaclass.
+_PLAIN = frozenset(map(id, [int, float, complex, bool, str, bytes, bytearray, type(None)]))
 # These lead to the whole interpreter.
 _DEAD_ENDS = (type, types.ModuleType, types.FrameType, types.TracebackType, types.CodeType, BaseException)
+_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _NOTHING: Mapping[str, Any] = types.MappingProxyType({})
 
 
@@ -30,18 +32,26 @@ def is_a(value: object, kind: Any) -> bool:
     return issubclass(type(value), kind)
 
 
+def is_plain(value: object) -> bool:
+    """Whether it is one of Python's own numbers or texts, or None."""
+    return id(type(value)) in _PLAIN
+
+
 def attributes(value: object) -> Mapping[str, Any]:
     """What the object itself stores, in its `__dict__` and its slots. Do not change the result."""
-    storage = _storage_of(type(value))
-    found: Mapping[str, Any] = _NOTHING if storage.table is None else storage.table.__get__(value)
+    kind = type(value)
+    storage = _storage_of(kind)
+    found = _NOTHING
+    if storage.table is not None:
+        found = vars(kind.__mro__[storage.table])["__dict__"].__get__(value)
     if type(found) is not dict and is_a(found, dict):  # as after `self.__dict__ = self`
         found = dict(dict.items(found))  # type: ignore[arg-type]
     if not storage.slots:
         return found
     with_slots = dict(found)
-    for slot in storage.slots:
+    for base, name in storage.slots:
         with contextlib.suppress(AttributeError):  # it is empty
-            with_slots[slot.__name__] = slot.__get__(value)
+            with_slots[name] = vars(kind.__mro__[base])[name].__get__(value)
     return with_slots
 
 
@@ -59,7 +69,7 @@ def members(value: Any, most: int) -> list[Member]:
     """The first so many values that it holds directly, each with its attribute's name or its subscript."""
     value = unwrapped(value)
     kind = type(value)
-    if kind in _PLAIN or issubclass(kind, _DEAD_ENDS):
+    if id(kind) in _PLAIN or issubclass(kind, _DEAD_ENDS):
         return []
     if kind is types.FunctionType:
         return list(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
@@ -85,7 +95,7 @@ def reachable(
     seen: dict[int, object] = {}
     while queue:
         path, value = queue.popleft()
-        if type(value) in _PLAIN:
+        if id(type(value)) in _PLAIN:
             yield path, value
         elif id(value) not in seen:
             seen[id(value)] = value
@@ -124,31 +134,45 @@ class ByIdentity(Generic[Value]):
 
 
 class _Storage(NamedTuple):
-    """Where the instances of a class keep things. Its descriptors are Python's own."""
+    """Where the instances of a class keep things.
 
-    table: Any
-    slots: tuple[types.MemberDescriptorType, ...]
+    A base is given by its place in the MRO. Holding it would keep it alive, and with it a module that it was made for.
+    """
+
+    table: int | None
+    slots: tuple[tuple[int, str], ...]
     container: Any
     fields: tuple[str, ...]
     wraps_its_data: bool
 
 
+_storages: ByIdentity[_Storage] = ByIdentity()
+
+
+def _storage_of(kind: type) -> _Storage:
+    return _storages.get(kind) or _storages.set(kind, _find_storage(kind))
+
+
 def _find_storage(kind: type) -> _Storage:
+    """Only Python's own descriptors count."""
     namespaces = [vars(base) for base in kind.__mro__]
-    tables = [names["__dict__"] for names in namespaces if "__dict__" in names]
-    own_tables = [table for table in tables if type(table) in (types.GetSetDescriptorType, types.MemberDescriptorType)]
-    declared = [member for names in namespaces if "__slots__" in names for member in names.values()]
+    bases = set(map(id, kind.__mro__))
+    tables = [base for base, names in enumerate(namespaces) if is_a(names.get("__dict__"), _DESCRIPTORS)]
+    slots = [
+        (base, name)
+        for base, names in enumerate(namespaces)
+        if "__slots__" in names
+        for name, member in names.items()
+        if type(member) is types.MemberDescriptorType
+    ]
     fields = next((names["_fields"] for names in namespaces if "_fields" in names), ())
     return _Storage(
-        table=own_tables[0] if own_tables else None,
-        slots=tuple(member for member in declared if type(member) is types.MemberDescriptorType),
-        container=next((container for container in _CONTAINERS if container in kind.__mro__), None),
+        table=tables[0] if tables else None,
+        slots=tuple(slots),
+        container=next((container for container in _CONTAINERS if id(container) in bases), None),
         fields=fields if type(fields) is tuple else (),
-        wraps_its_data=UserDict in kind.__mro__ or UserList in kind.__mro__,
+        wraps_its_data=id(UserDict) in bases or id(UserList) in bases,
     )
-
-
-_storage_of: Callable[[type], _Storage] = functools.lru_cache(maxsize=1024)(_find_storage)
 
 
 def _items(value: Any, storage: _Storage, most: int) -> list[Member]:

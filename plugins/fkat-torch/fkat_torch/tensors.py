@@ -44,7 +44,12 @@ class unobserved:  # in lower case, as `torch.no_grad` is
 
 def shard(tensor: Any) -> Any:
     """This rank's part of a DTensor, and anything else as it is."""
-    return tensor if type(tensor) in PLAIN else attributes(tensor).get("_local_tensor", tensor)
+    if type(tensor) in PLAIN:
+        return tensor
+    stored = attributes(tensor)
+    if stored.get("completed") is True:  # the result of a functional collective, which has been waited for
+        return shard(stored.get("elem"))
+    return shard(stored["_local_tensor"]) if "_local_tensor" in stored else tensor
 
 
 def field(tensor: Tensor, name: str) -> Any:
@@ -88,10 +93,10 @@ def footprint(tensor: Tensor) -> int:
     return max(count * width, min(span * width, count * mmap.PAGESIZE))
 
 
-def bounded(tensor: Tensor, most_bytes: float) -> Tensor:
+def bounded(tensor: Tensor, most_bytes: float, from_the_end: bool = False) -> Tensor:
     """A view of a dense tensor whose footprint is within the bound. It has as many dimensions.
 
-    What `expand` has repeated goes first, which loses nothing. Then it is cut to the start of its memory.
+    What `expand` has repeated goes first, which loses nothing. Then it is cut to the start, or the end, of its memory.
     """
     if footprint(tensor) <= most_bytes:
         return tensor
@@ -99,8 +104,8 @@ def bounded(tensor: Tensor, most_bytes: float) -> Tensor:
     tensor = tensor.as_strided(sizes, tensor.stride())
     for dimension in _outermost_first(tensor):
         while tensor.size(dimension) > 1 and (size := footprint(tensor)) > most_bytes:
-            kept = int(tensor.size(dimension) * most_bytes / size)
-            tensor = tensor.narrow(dimension, 0, max(kept, 1))
+            kept = max(int(tensor.size(dimension) * most_bytes / size), 1)
+            tensor = tensor.narrow(dimension, -kept if from_the_end else 0, kept)
     return tensor
 
 
@@ -111,11 +116,11 @@ def spread(tensor: Tensor, count: int) -> Tensor:
         while tensor.dim() > 1 and not tensor.is_contiguous():
             tensor = tensor[0]
     total = tensor.numel()
-    step = max(total // count, 1)
+    step = math.ceil(total / count)
     while math.gcd(step, total) > 1:  # or the elements may all lie in one column
-        step -= 1
+        step += 1
     stride = tensor.stride(0) if tensor.dim() == 1 else 1
-    return tensor.as_strided((min(total, count),), (step * stride,))
+    return tensor.as_strided((math.ceil(total / step),), (step * stride,))
 
 
 def _outermost_first(tensor: Tensor) -> list[int]:

@@ -23,7 +23,7 @@ def variables_of(frame: types.FrameType) -> dict[str, Any]:
     if sys.version_info >= (3, 13):
         return dict(frame.f_locals)
     # Earlier Pythons copy them into the dict that `locals()` returns, and leave that on the frame.
-    if "locals" in code.co_names:  # the function may have kept that dict, which must not change under it
+    if {"locals", "vars"}.intersection(code.co_names):  # it may have kept that dict, which must not change under it
         return {}
     left_behind = frame.f_locals
     variables = dict(left_behind)

@@ -47,3 +47,14 @@ def test_an_operator_that_minds_modes_gives_the_same_bits(name, has_gradient):
     assert observer.seen > 0
     torch.testing.assert_close(observed, expected, rtol=0, atol=0, equal_nan=True)
     assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::linalg_svdvals", "AutogradCPU")
+
+
+def test_such_an_operator_works_inside_a_function_transform():
+    matrix = torch.diag(torch.tensor([1.0, 2.0]))
+    observer = Counting()
+    observer.start()
+    try:
+        _, slopes = torch.func.jvp(linalg.eigvalsh, (matrix,), (matrix,))
+    finally:
+        observer.stop()
+    assert slopes.tolist() == [1, 2]

@@ -1,5 +1,6 @@
 """Walking a model gives what torch's own methods would, without calling them."""
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -22,15 +23,25 @@ def test_modules_and_weights_come_as_torch_has_them(model):
     assert [weight.name for weight in models.weights_of(modules)] == [name for name, _ in model.named_parameters()]
 
 
-@given(TREES, st.integers(2, 20))
-def test_of_a_larger_model_the_two_ends_come_in_order_and_with_their_parents(model, most):
+@given(TREES, TREES)
+def test_of_a_larger_model_the_two_ends_come_in_order_and_with_their_parents(first, last):
+    model = nn.ModuleList([first, nn.ModuleList(nn.Identity() for _ in range(models.MOST_MODULES)), last, nn.PReLU()])
     names = [name for name, _ in model.named_modules()]
-    modules = models.modules_of(model, most)
+    modules = models.modules_of(model)
     taken = [submodule.name for submodule in modules]
-    assert taken == [name for name in names if name in taken]
-    assert len(taken) <= most
-    assert taken[: most // 2] == names[: most // 2]
+    assert taken == list(filter(set(taken).__contains__, names))
+    assert len(taken) <= models.MOST_MODULES
+    assert (taken[:100], taken[-100:]) == (names[:100], names[-100:])
     assert {id(submodule.parent) for submodule in modules[1:]} <= {id(submodule.module) for submodule in modules}
+
+
+@pytest.mark.parametrize("frozen_layers", [Budget.tensors // 2, 2 * Budget.tensors])
+def test_what_is_trained_is_seen_between_large_frozen_parts(frozen_layers):
+    def tower():
+        return nn.ModuleList(nn.Linear(1, 1) for _ in range(frozen_layers)).requires_grad_(False)
+
+    model = nn.ModuleList([tower(), nn.Sequential(nn.Linear(1, 1)), tower()])
+    assert list(map(id, models.parameters_of(model))) == list(map(id, model[1].parameters()))
 
 
 def test_a_look_at_very_many_parameters_has_the_first_and_the_last():

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import gc
 import weakref
 
 import numpy as np
@@ -91,13 +92,35 @@ def test_reading_a_functions_variables_keeps_none_alive():
 
 
 def test_it_leaves_the_result_of_an_earlier_call_of_locals_as_it_was():
-    def function(rate):
+    def with_locals(rate):
         settings = locals()
         model = torch.nn.Linear(1, 1)
         list(variables_in_scope())
         return settings, model
 
-    assert function(0.1)[0] == {"rate": 0.1}
+    def with_vars(rate):
+        settings = vars()
+        model = torch.nn.Linear(1, 1)
+        list(variables_in_scope())
+        return settings, model
+
+    assert with_locals(0.1)[0] == with_vars(0.1)[0] == {"rate": 0.1}
+
+
+def test_a_module_whose_class_was_made_for_it_is_not_kept_alive():
+    module = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 2))
+    held = weakref.ref(module)
+    assert "training" in dict(members(module, 100))
+    del module
+    gc.collect()
+    assert held() is None
+
+
+def test_a_metaclass_is_asked_nothing():
+    kind = type("Meta", (type,), {"__eq__": refuse, "__hash__": refuse})("Batch", (), {})
+    batch = kind()
+    batch.x = TENSOR
+    assert [expression for expression, _ in contents([batch])] == ["batch[0].x"]
 
 
 @given(st.integers(1, 50), st.none() | st.integers(1, 9), st.booleans(), st.booleans(), st.integers(0, 3))

@@ -40,6 +40,11 @@ def test_a_spread_view_has_only_the_tensors_own_elements(tensor, count):
     assert set(part.tolist()) <= set(tensor.flatten().tolist())
 
 
+@pytest.mark.parametrize("total", [100, 150, 199, 200, 1024, 2310])
+def test_a_spread_view_reaches_the_end(total):
+    assert spread(torch.arange(total), 100)[-1] > 0.95 * total
+
+
 def test_an_expanded_tensor_loses_nothing():
     mask = torch.ones(64, 64).tril()
     assert torch.equal(bounded(mask.expand(1000, 1000, 64, 64), mask.nbytes)[0, 0], mask)

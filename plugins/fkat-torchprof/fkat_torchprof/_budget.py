@@ -140,11 +140,11 @@ def _events_in_an_update(optimizers: Any) -> int:
     """Judged by as many parameters as one look covers."""
     events = 0.0
     for optimizer in optimizers:
-        parameters = models.optimized_by(optimizer)
+        parameters = models.requiring_gradients(models.optimized_by(optimizer))
         seen = models.first_and_last(parameters)
         is_fused = all(group.get("fused") for group in models.param_groups(optimizer))
         with unobserved():
-            on_host = [field(parameter, "is_cpu") for parameter in seen if field(parameter, "requires_grad")]
+            on_host = [field(parameter, "is_cpu") for parameter in seen]
         each = [
             _EVENTS_FOR_A_PARAMETER if is_cpu and not is_fused else _EVENTS_FOR_A_FUSED_PARAMETER for is_cpu in on_host
         ]

@@ -17,8 +17,10 @@ class WrongMode:
         self._weights: dict[int, int] = {}
         self._with_gradient: set[int] = set()
         self._learning: set[int] = set()
+        self._has_seen_all = True
 
     def see(self, census: Census) -> None:
+        self._has_seen_all = census.is_whole
         for parameter in census.parameters:
             now = digest([parameter.weights])
             if parameter.gradient_stamp:
@@ -32,9 +34,10 @@ class WrongMode:
         """At the end of each audit, which began at `step`."""
         learning = self._learning
         self._learning, self._with_gradient, self._weights = set(), set(), {}
+        is_everything = learning.isdisjoint(in_training) if self._has_seen_all else not in_training
         for part in parts:
             if part.owners & learning:
-                self._judge(part, step, is_everything=learning.isdisjoint(in_training))
+                self._judge(part, step, is_everything)
         self._trained_before |= learning & in_training
 
     def _judge(self, part: EvalPart, step: int, is_everything: bool) -> None:

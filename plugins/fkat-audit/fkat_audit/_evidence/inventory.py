@@ -34,8 +34,7 @@ class Inventory:
         optimizers = {id(optimizer): optimizer for optimizer in [*bridge.optimizers, *(key for key, _ in made)]}
         self.optimizers = [optimizer for optimizer in optimizers.values() if models.param_groups(optimizer)]
         for optimizer in self.optimizers:
-            if self.is_whole:
-                self._add_weights_of(optimizer)
+            self._add_weights_of(optimizer)
 
     def _add(self, prefix: str, root: Any) -> None:
         if id(root) in self._known:
@@ -47,14 +46,14 @@ class Inventory:
         weights = models.weights_of(entries)
         self._known.update(id(entry.module) for entry in entries)
         self.entries += entries
-        self.weights += models.first_and_last(weights)
+        self.weights += models.within_a_look(weights)
         self.is_whole &= not models.is_too_large(root) and len(weights) <= Budget.tensors
         self.is_whole &= len(self.weights) <= 2 * Budget.tensors  # of all models together
 
     def _add_weights_of(self, optimizer: Any) -> None:
         tensors = models.optimized_by(optimizer)
         self.is_whole &= len(tensors) <= Budget.tensors
-        for number, tensor in enumerate(tensors if self.is_whole else tensors[: models.AT_EACH_END]):
+        for number, tensor in enumerate(tensors) if self.is_whole else _first_of_each_group(optimizer):
             self.weights.append(Weight(f"parameter {number} of {type(optimizer).__name__}", tensor, None))
 
     @functools.cached_property
@@ -96,3 +95,13 @@ class Inventory:
         classes = {type(entry.module) for entry in self.entries}
         sharded = {cls for cls in classes if any(hasattr(cls, mark) for mark in marks)}
         return [entry.module for entry in self.entries if type(entry.module) in sharded]
+
+
+def _first_of_each_group(optimizer: Any) -> list[tuple[int, Any]]:
+    """With their numbers in the optimizer. A group that was left out altogether may be the one that learns."""
+    found = []
+    number = 0
+    for group in models.param_groups(optimizer):
+        found += [(number, tensor) for tensor in group["params"][:1]]
+        number += len(group["params"])
+    return models.first_and_last(found)

@@ -16,7 +16,7 @@ from fkat_core.toolkit import reraise_if_from_handler
 from fkat_doctor._evidence.growth import MB
 from fkat_doctor._evidence.statistics import quantile
 from fkat_doctor._evidence.user_code import own_frames, own_modules
-from fkat_torch.objects import Member, Path, attributes, container_of, is_a, members, reachable
+from fkat_torch.objects import Member, Path, attributes, container_of, is_a, is_plain, members, reachable
 from fkat_torch.variables import globals_of, variables_of
 
 _DEEPEST = 7
@@ -27,7 +27,6 @@ _LONGEST_GRAPH_WALK = 1000  # torch frees the nodes that Python has seen recursi
 _CENSUSES_KEPT = 8
 _WORTH_A_CENSUS = 6 * MB
 _FEWEST_STEPS_BETWEEN = 3
-_PLAIN = frozenset([int, float, bool, str, bytes, bytearray, type(None)])
 _NOT_ENTERED = (FunctionType, MethodType, set, frozenset, Run)
 
 
@@ -99,7 +98,7 @@ def _count(roots: Iterable[tuple[str, object]]) -> dict[Path, Contents]:
     found: dict[Path, Contents] = {}
     for path, value in reachable((((name,), value) for name, value in roots), _members):
         try:
-            contents = None if type(value) in _PLAIN else _measure(value)
+            contents = None if is_plain(value) else _measure(value)
         except Exception as error:  # such as a tensor with no storage
             reraise_if_from_handler(error)
             continue
@@ -118,7 +117,7 @@ def _members(path: Path, value: Any) -> list[Member]:
         for table in (found.pop("_buffers", None), found.pop("_modules")):
             found = dict(islice(table.items(), _MOST_ATTRIBUTES) if type(table) is dict else ()) | found
     named = ((name, member) for name, member in found.items() if name not in ("", "[...]"))
-    return [(name, member) for name, member in named if type(member) not in _PLAIN and not _is_empty(member)]
+    return [(name, member) for name, member in named if not is_plain(member) and not _is_empty(member)]
 
 
 def _length(value: object) -> int:
@@ -133,7 +132,7 @@ def _is_empty(value: object) -> bool:
 
 def _measure(value: Any, depth: int = 0, storages: set[int] | None = None) -> Contents | None:
     kind, storages = type(value), set() if storages is None else storages
-    if kind in _PLAIN:
+    if is_plain(value):
         return Contents(1, sys.getsizeof(value))
     if kind is getattr(sys.modules.get("torch"), "Tensor", None):
         return _measure_tensor(value, storages, walks_graph=not depth)

@@ -143,7 +143,8 @@ def _aftermath(incident: Incident) -> str:
     if after.weights:
         return "The weights did not survive the update."
     spoilt = f", but the running statistics of {_modules(after.statistics)} did not" if after.statistics else ""
-    return f"The weights survived{spoilt}. {again}".strip()
+    weights = "The weights" if after.is_complete else "The weights that were read"
+    return f"{weights} survived{spoilt}. {again}".strip()
 
 
 def _evidence(incident: Incident) -> Iterator[str]:

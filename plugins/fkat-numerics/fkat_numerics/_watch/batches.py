@@ -15,6 +15,9 @@ from fkat_torch.batches import contents, is_array
 from fkat_torch.objects import is_a
 from fkat_torch.tensors import bounded, field, footprint, local
 
+BYTES_IN_MEMORY = 64 * Budget.bytes
+"""What is read of a batch that lies on a device, or that has spoilt a step. None of it is copied."""
+
 _MAX_TENSORS = 32
 _MAX_ROWS = 4096
 _MOST_ROWS_READ = 65_536  # as each takes several numbers of our own
@@ -35,15 +38,19 @@ class Profile(NamedTuple):
     magnitudes: dict[str, float]
 
 
-def tensors_of(batch: Any, most_bytes: int) -> dict[str, Tensor]:
-    """Views of so many bytes in all, by the expression that gives each, such as `batch["labels"]`."""
+def tensors_of(batch: Any, most_bytes: int, from_the_end: bool = False) -> dict[str, Tensor]:
+    """Views of so many bytes in all on the host, by the expression that gives each, such as `batch["labels"]`."""
     dense = ((key, _dense(value)) for key, value in contents(batch))
     tensors = dict(islice(((key, tensor) for key, tensor in dense if tensor is not None), _MAX_TENSORS))
+    rows = slice(-_MOST_ROWS_READ, None) if from_the_end else slice(_MOST_ROWS_READ)
     smallest_first = sorted(tensors, key=lambda key: footprint(tensors[key]))
     for done, key in enumerate(smallest_first):
-        tensor = tensors[key][:_MOST_ROWS_READ] if tensors[key].dim() else tensors[key]
-        tensors[key] = bounded(tensor, most_bytes // (len(tensors) - done))
-        most_bytes -= footprint(tensors[key])
+        tensor = tensors[key][rows] if tensors[key].dim() else tensors[key]
+        if tensor.is_cpu:
+            tensors[key] = bounded(tensor, most_bytes // (len(tensors) - done), from_the_end)
+            most_bytes -= footprint(tensors[key])
+        else:
+            tensors[key] = bounded(tensor, BYTES_IN_MEMORY)
     return tensors
 
 

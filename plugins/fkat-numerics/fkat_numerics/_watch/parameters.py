@@ -40,6 +40,7 @@ class Parameters:
         groups = [models.optimized_by(optimizer) for optimizer in optimizers]
         if not groups:  # the job updates them by hand
             groups = [[tensor for _, tensor in _named(model)], list(_globals(torch.Tensor).values())]
+        groups = list(map(models.requiring_gradients, groups))
         candidates: list[Any] = []
         for group in groups:
             candidates += group

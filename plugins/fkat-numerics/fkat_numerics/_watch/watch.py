@@ -24,7 +24,6 @@ _READ_IN_FULL = 512  # batches, however short they are. Most faults come early
 _MAX_PENDING = 1024
 _LAST_PATIENCE = 5.0  # seconds for the device to finish its last steps
 _MAX_SCANS = 8  # of one batch, which L-BFGS may pass through a hundred times
-_BYTES_OF_A_BAD_BATCH = 64 * Budget.bytes  # the job has just read them, and we copy none
 
 
 class Watch:
@@ -49,6 +48,7 @@ class Watch:
         self._masks: set[str] = set()
         self._is_on_host = self._is_stopped = True
         self._are_new = False
+        self._reads_the_end = False
         self._passes = self._batches = self._misses = self._review_at = 0
         self._reviewed = 0, time.monotonic()
         self._scans: list[Scan] = []
@@ -183,7 +183,11 @@ class Watch:
 
     def _add_batch(self, pending: Pending, batch: Any, is_due: bool) -> None:
         """A device's verdict comes when the batch is gone, so there each batch is read as far as the budget goes."""
-        tensors = batches.tensors_of(batch, _BYTES_OF_A_BAD_BATCH if pending.is_faulty() else Budget.bytes)
+        if pending.is_faulty():
+            tensors = batches.tensors_of(batch, batches.BYTES_IN_MEMORY)
+        else:  # padding, which may be NaN in every batch, can lie at either end
+            tensors = batches.tensors_of(batch, Budget.bytes, self._reads_the_end)
+            self._reads_the_end = self._is_on_host and not self._reads_the_end
         at_once = {key: one for key, one in tensors.items() if one.is_cpu or self.origin_of}
         if not (self._is_on_host or is_due or self.origin_of):
             at_once = {}
