@@ -60,7 +60,7 @@ def test_a_group_that_learns_is_not_missed_between_those_that_stand_still(jobs):
         loss().backward()
         optimizer.step()
     """
-    jobs.run(TOWERS + script, FKAT_PLUGINS="loop,audit")
+    jobs.fkat("run", jobs.write(TOWERS + script), FKAT_PLUGINS="loop,audit")
     assert (jobs.summary()["steps"], jobs.summary()["findings"]) == (300, [])
 
 
@@ -74,7 +74,7 @@ def test_a_fault_is_found_between_large_frozen_parts(jobs):
         (loss() * (step != 10)).sqrt().backward()
         optimizer.step()
     """
-    jobs.run(TOWERS + script, FKAT_PLUGINS="loop,numerics")
+    jobs.fkat("run", jobs.write(TOWERS + script), FKAT_PLUGINS="loop,numerics")
     finding = jobs.summary()["findings"][0]
     assert (finding["step"], "in module projector" in finding["message"]) == (10, True)
 
@@ -92,7 +92,7 @@ def test_padding_beyond_the_start_of_a_large_batch_is_not_blamed(jobs):
             (model(batch.nan_to_num()).pow(2).mean() - 1000 * (step == 21)).log().abs().sqrt().backward()
             optimizer.step()
     """
-    jobs.run(script, FKAT_PLUGINS="loop,numerics")
+    jobs.fkat("run", jobs.write(script), FKAT_PLUGINS="loop,numerics")
     finding = jobs.summary()["findings"][0]
     assert (finding["step"], "holds NaN" in str(finding)) == (21, False)
 

@@ -507,7 +507,7 @@ def test_a_model_that_no_variable_leads_to_is_found_in_a_small_heap(jobs):
             optimizer.step()
         print(fkat_core.current_run().bridge.model is State.model)
     """
-    assert jobs.run(script, FKAT_PLUGINS="loop").stdout == "True\n"
+    assert jobs.run(ATTACH + textwrap.dedent(script), FKAT_PLUGINS="loop").stdout == "True\n"
 
 
 @pytest.mark.parametrize(("optimizer", "first"), [("AdamW", 8), ("SGD", 1)])
