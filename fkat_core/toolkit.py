@@ -2,9 +2,10 @@
 
 import contextlib
 import contextvars
+import functools
 import importlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from fkat_core._events import Crash, Finding
 from fkat_core._system.accelerator import device_of, initialized_cuda, is_capturing
@@ -72,15 +73,32 @@ def never_compiled(function: Function, callees: bool = True) -> Function:
     """Keep torch.compile from taking up a function and, unless `callees` is false, whatever it calls.
 
     Dynamo takes up every frame that runs after a graph break. `torch.compiler.disable` would add a break,
-    and spend seconds importing Dynamo.
+    and spend seconds importing Dynamo. Use the result in the function's place.
     """
     frames = importlib.import_module("torch._C._dynamo.eval_frame")
     if action := getattr(frames, "_FrameAction", None):
         strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if callees else action.DEFAULT)  # noqa: SLF001
         frames.set_code_exec_strategy(function.__code__, strategy)
-    else:  # before torch 2.7
-        frames.skip_code(function.__code__)
-    return function
+        return function
+    frames.skip_code(function.__code__)  # before torch 2.7, where that does not extend to its callees
+    return cast(Function, _with_dynamo_off(function, frames)) if callees else function
+
+
+def _with_dynamo_off(function: Callable[..., Any], frames: Any) -> Callable[..., Any]:
+    is_traced = importlib.import_module("torch.compiler").is_dynamo_compiling
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_traced():
+            return function(*args, **kwargs)
+        callback = frames.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            frames.set_eval_frame(callback)
+
+    frames.skip_code(is_traced.__code__)
+    frames.skip_code(call.__code__)
+    return functools.wraps(function)(call)
 
 
 def before_teardown(run: "Run", function: Callable[[], object]) -> contextlib.AbstractContextManager[object]:

@@ -56,5 +56,8 @@ def _wait(work, *args):
 
 
 dist.Work.wait = _wait
-for _name in ("allreduce", "allgather", "all_gather_single", "reduce_scatter_single", "reduce", "broadcast"):
+_FLAT = ("all_gather_single", "reduce_scatter_single")
+if not hasattr(dist.ProcessGroup, _FLAT[0]):  # as older releases call them
+    _FLAT = ("_allgather_base", "_reduce_scatter_base")
+for _name in ("allreduce", "allgather", *_FLAT, "reduce", "broadcast"):
     setattr(dist.ProcessGroup, _name, _collective(getattr(dist.ProcessGroup, _name)))

@@ -171,7 +171,7 @@ class Flops:
         rivals: list[object] = []
         with contextlib.ExitStack() as undo:
             if self._options.trace:
-                self._start_tracer(run, undo)
+                self._start_tracer(run, window, undo)
             if self._tracer and (window.allowance or window.hints.get("retry")):
                 undo.enter_context(self._tracer.giving_way_to_profilers(rivals))
             self._window, self._window_stage, self._window_batches = window, stage, batches
@@ -200,11 +200,15 @@ class Flops:
             self._retries -= 1
             self._retry = run.request_window("flops", 1, {"retry": True})
 
-    def _start_tracer(self, run: Run, undo: contextlib.ExitStack) -> None:
+    def _start_tracer(self, run: Run, window: Window, undo: contextlib.ExitStack) -> None:
         from fkat_flops import _eager
         from fkat_flops._tracer import Tracer
-        from fkat_torch.dynamo import running_eagerly
+        from fkat_torch.dynamo import running_eagerly, would_notice_a_dispatch_mode
 
+        is_unasked = window.allowance or window.hints.get("retry")
+        if is_unasked and self._options.compiled != "eager" and would_notice_a_dispatch_mode():
+            run.budget.leave_out("the count of operators, for which this version of torch would compile again.")
+            return
         if self._options.compiled == "eager" and _eager.has_compiled_flex_attention():
             run.warn("the model uses flex attention, so it stays compiled, and the count misses its fused products.")
         elif self._options.compiled == "eager":

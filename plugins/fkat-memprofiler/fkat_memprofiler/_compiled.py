@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from fkat_torch import versions
 from fkat_torch.dynamo import first_in, giving_way, is_making_a_graph
 
 _ABOUT_GLOBAL_HOOKS = (
@@ -25,7 +26,7 @@ def is_in_use() -> bool:
 
 def notices_hooks() -> bool:
     """By default, code that has been compiled neither runs hooks that came later nor compiles again for them."""
-    return is_in_use() and not torch._dynamo.config.skip_nnmodule_hook_guards
+    return is_in_use() and versions.recompiles_for_global_hooks()
 
 
 def is_tracing() -> bool:
@@ -34,7 +35,7 @@ def is_tracing() -> bool:
         torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or is_making_a_graph()
-        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+        or versions.is_tracing_symbolically()
     )
 
 

@@ -118,11 +118,10 @@ class ModuleWatch:
     def _guarded(self, function: Callable[..., None], *arguments: Any) -> None:
         if torch.compiler.is_compiling() or self.problem or threading.get_ident() != self._thread:
             return
-        is_recomputation = in_backward()
-        if is_recomputation or _compiled.is_tracing():
-            return
         try:
-            function(*arguments)
+            is_recomputation = in_backward()
+            if not (is_recomputation or _compiled.is_tracing()):
+                function(*arguments)
         except Exception as error:  # we are inside the job's forward
             reraise_if_from_handler(error)
             self.problem = f"measuring {type(arguments[0]).__name__} failed with {type(error).__name__}: {error}"

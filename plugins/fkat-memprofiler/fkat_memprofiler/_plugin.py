@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import attrs
+
 from fkat_core import Run, RunFolder, Section, Window, current_run, hookimpl
 from fkat_core.toolkit import reraise_if_from_handler
 from fkat_memprofiler import _marks, _options, _reports, _snapshots, _summary
@@ -73,7 +75,11 @@ class MemProfiler:
     def _record(self, window: Window) -> Iterator[None]:
         from fkat_memprofiler import _compiled
         from fkat_torch.dynamo import running_eagerly
+        from fkat_torch.versions import shows_saved_tensors
 
+        if self._options.saved_tensors and not shows_saved_tensors():
+            self._options = attrs.evolve(self._options, saved_tensors=False, saved_tensor_hooks=())
+            self._run.budget.leave_out("the bytes saved for backward, which torch shows only from 2.10 on.")
         self._is_asked_for = window.is_asked_for
         options, recording = self._options, Recording(self._run, self._options, self._warn)
         with contextlib.ExitStack() as undo:

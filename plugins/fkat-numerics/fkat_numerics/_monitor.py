@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from fkat_core import Run, Window
+from fkat_core import Run, StandAside, Window
 from fkat_numerics._records import Origin, Reading
 from fkat_numerics._report.history import History
 from fkat_numerics._report.recurrence import Recurrence
@@ -67,6 +67,8 @@ class Monitor:
         from fkat_numerics._trace.tracer import Tracer
 
         is_own = bool(window.hints.get("recurrence"))
+        if is_own and would_notice_a_dispatch_mode():
+            raise StandAside("this version of torch would compile the model again")
         self._was_asked |= not is_own
         self._own_window = (window, time.monotonic() + _OWN_WINDOW_SECONDS) if is_own else None
         self._origins = origins = Origins(lambda: self._run.driver.phase)

@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fkat_core.toolkit import never_compiled
+from fkat_torch import versions
 from fkat_torch.dynamo import is_making_a_graph
 from fkat_torch.tensors import unobserved
 
@@ -43,6 +44,7 @@ class Observer(TorchDispatchMode):
 
     def start(self) -> None:
         """On this thread, beneath the job's own modes, each of which pops whatever is on top when it ends."""
+        versions.route_higher_order_operators(type(self))
         _set_stack([self, *_stack()])
         self._is_observing = True
         _shields.hold(self)

@@ -25,6 +25,11 @@ def has_compiled_code() -> bool:
     return frames is not None and bool(frames.output_codes.seen)
 
 
+def would_notice_a_dispatch_mode() -> bool:
+    """Whether starting one would make the job compile again."""
+    return has_compiled_code() and versions.recompiles_for_dispatch_modes()
+
+
 def has_compiled_autograd() -> bool:
     """Whether backward passes are compiled, with their hooks."""
     if "torch._dynamo.utils" not in sys.modules:

@@ -1,5 +1,6 @@
 """The versions of torch that are supported, and what differs between them. All of it needs torch to be imported."""
 
+import functools
 import os
 import re
 import sys
@@ -47,6 +48,35 @@ def why_collectives_are_unrecorded() -> str | None:
     return None
 
 
+def shows_saved_tensors() -> bool:
+    """Whether a tensor that autograd has saved can be read without running the hooks that unpack it."""
+    return hasattr(_torch()._C._autograd.SavedTensor, "data")
+
+
+def recompiles_for_dispatch_modes() -> bool:
+    """Whether compiled code is compiled again when it is called under a dispatch mode."""
+    return not hasattr(_torch().utils._python_dispatch.TorchDispatchMode, "ignore_compile_internals")
+
+
+def recompiles_for_global_hooks() -> bool:
+    """Whether compiled code is compiled again when a hook has been registered for all modules. It needs Dynamo."""
+    return release() < (2, 11) or not _torch()._dynamo.config.skip_nnmodule_hook_guards
+
+
+def is_tracing_symbolically() -> bool:
+    """Whether `torch.fx.symbolic_trace` is at work."""
+    tracing = _torch().fx._symbolic_trace
+    return bool(getattr(tracing, "is_fx_symbolic_tracing", tracing.is_fx_tracing)())
+
+
+def route_higher_order_operators(mode: type) -> None:
+    """Have `torch.cond` and its kin go to this dispatch mode. Older releases fail if it has no rule for each."""
+    if hasattr(_torch().utils._python_dispatch.TorchDispatchMode, "supports_higher_order_operators"):
+        return
+    for operator in list(_torch()._ops._higher_order_ops.values()):
+        operator.python_key_table[mode] = functools.partial(_hand_to_mode, operator)
+
+
 def is_compiling_a_branch() -> bool:
     """Whether `torch.cond` or its kin is compiling, which they do even in eager code."""
     utilities = _torch()._higher_order_ops.utils
@@ -64,6 +94,10 @@ def uses_tf32(in_convolutions: bool) -> bool:
     if release() < (2, 9):
         return bool(backends.cudnn.allow_tf32 if in_convolutions else backends.cuda.matmul.allow_tf32)
     return bool((backends.cudnn.conv if in_convolutions else backends.cuda.matmul).fp32_precision == "tf32")
+
+
+def _hand_to_mode(operator: Any, mode: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return mode.__torch_dispatch__(operator, (), args, kwargs)
 
 
 def _record_size_variable() -> str:

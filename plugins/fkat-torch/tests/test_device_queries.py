@@ -15,7 +15,9 @@ JOBS = Path(__file__).with_name("jobs")
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_python_goes_on_while_a_query_is_blocked(jobs):
     runtime = jobs.folder / "runtime.so"
-    subprocess.run(["cc", "-w", "-shared", "-fPIC", "-o", runtime, JOBS / "wedged_runtime.c"], check=True)
+    subprocess.run(
+        ["cc", "-w", "-Wl,-Bsymbolic", "-shared", "-fPIC", "-o", runtime, JOBS / "wedged_runtime.c"], check=True
+    )
     assert jobs.run(JOBS / "wedged_device.py", runtime).stdout.splitlines() == [
         "True",
         "False",

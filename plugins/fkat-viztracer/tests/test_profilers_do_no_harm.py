@@ -86,7 +86,11 @@ def test_reports_that_exit_cut_short_can_be_made_again(jobs):
     """
     twice = "import sys; from fkat_core._delivery import report_process as process; once = process.make; "
     twice += "process.make = lambda job: (once(job), once(job)); process.serve(int(sys.argv[-1]))"
-    jobs.write(f'#!/bin/sh\nexec {sys.executable} -c "{twice}" "$@"\n', "twice").chmod(0o755)
+    launcher = f"""#!/bin/sh
+        case "$*" in *report_process*) exec {sys.executable} -c "{twice}" "$@";; esac
+        exec {sys.executable} "$@"
+    """
+    jobs.write(launcher, "twice").chmod(0o755)
     jobs.run(script, FKAT_REPORT_DEADLINE=120, FKAT_VIZTRACER_FORMATS="cvf", **ALL)
     assert jobs.summary()["plugin_errors"] == []
     found = contents(jobs.run_folder)
@@ -163,7 +167,10 @@ def test_the_job_runs_as_without_it(jobs, plugin):
             assert signal.sigtimedwait([signal.SIGUSR2], 5)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR2])
             for task in set(os.listdir("/proc/self/task")) - {str(os.getpid())}:
-                mask = open(f"/proc/self/task/{task}/status").read().split("SigBlk:")[1].split()[0]
+                try:
+                    mask = open(f"/proc/self/task/{task}/status").read().split("SigBlk:")[1].split()[0]
+                except (FileNotFoundError, ProcessLookupError):  # the thread has ended
+                    continue
                 assert int(mask, 16) >> signal.SIGUSR2 - 1 & 1
             assert threading.enumerate() == [threading.current_thread()]
 

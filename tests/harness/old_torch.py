@@ -1,0 +1,52 @@
+"""The tests that need something which an older torch lacks. With the torch of CI, none is skipped."""
+
+import functools
+import importlib.metadata
+import re
+
+# The first release that has it, what it is, and patterns for the tests' ids.
+_NEEDS = [
+    (
+        (2, 7),
+        "FSDP2 on the CPU",
+        ["fsdp2", "under_fsdp", "gpu_fully_sharded", r"began_is_named\[fsdp", "sharded-", "a_sharded"],
+    ),
+    ((2, 8), "a record of gloo's collectives", ["test_collectives.py::"]),
+    ((2, 8), "collectives that may return no Work", [r"test_slow_devices.py::.*(fsdp|dtensor)"]),
+    (
+        (2, 8),
+        "a Python tracer that bears a return without its call",
+        [r"runs_as_without_it\[(memray|viztracer)", r"test_profilers_together.py::.*\[True"],
+    ),
+    (
+        (2, 9),
+        "dispatch modes that compiled code does not notice",
+        ["own_code_in_a_graph_is_not_run_again", r"stay_compiled\[steps 2-2-(graph|compiled)"],
+    ),
+    (
+        (2, 10),
+        "readable saved tensors",
+        [
+            r"test_modules.py::.*(each_storage|shared_and_frozen|a_checkpoint_saves|torch_func_inside|run_eagerly)",
+            r"test_modules.py::.*(users_own_hooks|warm_up_last|a_crash_keeps|middle_of_a_step|left_alone\[.*-2)",
+            r"any_of_our_lines_reaches_the_job\[memprofiler",
+            "closes_early_in_a_loop_without_a_loader",
+            "gets_one_snapshot_and_is_unchanged",
+            "page_has_what_the_profilers_found",
+            r"test_gpu_memory.py::.*(it_leads_with|names_the_lines)",
+        ],
+    ),
+    ((2, 11), "`make gpu-check`", ["test_gpu_check.py::"]),
+]
+
+
+def why_skipped(test_id):
+    for release, feature, patterns in _NEEDS:
+        if _installed() < release and any(re.search(pattern, test_id) for pattern in patterns):
+            return "needs {}, from torch {}.{} on".format(feature, *release)
+    return None
+
+
+@functools.cache
+def _installed():
+    return tuple(map(int, importlib.metadata.version("torch").split(".")[:2]))
