@@ -16,12 +16,16 @@ _NEEDS = [
     (
         (2, 8),
         "a Python tracer that bears a return without its call",
-        [r"runs_as_without_it\[(memray|viztracer)", r"test_profilers_together.py::.*\[True"],
+        [r"test_profilers_together.py::.*\[True"],
     ),
     (
         (2, 9),
         "dispatch modes that compiled code does not notice",
-        ["own_code_in_a_graph_is_not_run_again", r"stay_compiled\[steps 2-2-(graph|compiled)"],
+        [
+            "own_code_in_a_graph_is_not_run_again",
+            "a_gpt_gets_the_closed_form",
+            r"stay_compiled\[steps 2-2-(graph|compiled)",
+        ],
     ),
     (
         (2, 10),
@@ -36,6 +40,10 @@ _NEEDS = [
             r"test_gpu_memory.py::.*(it_leads_with|names_the_lines)",
         ],
     ),
+    ((2, 7), "an export that can be repeated in one process", [r"with_fkat\[exports/"]),
+    ((2, 7), "a store that lets go of the GIL", ["while_the_job_waits_in_its_store"]),
+    ((2, 9), "the grouped product of Hugging Face's experts", ["agrees_with_the_count_on_hugging_face_models"]),
+    ((2, 11), "a profiler that shows that it has stopped", [r"waiting_or_warming_up\[wait"]),
     ((2, 11), "`make gpu-check`", ["test_gpu_check.py::"]),
 ]
 

@@ -12,7 +12,7 @@ from fkat_numerics._report.recurrence import Recurrence
 from fkat_numerics._report.reporter import Reporter
 from fkat_numerics._watch.scaler import Scaler
 from fkat_numerics._watch.watch import Watch
-from fkat_torch.dynamo import has_compiled_code, running_eagerly
+from fkat_torch.dynamo import has_compiled_code, running_eagerly, would_notice_a_dispatch_mode
 
 if TYPE_CHECKING:
     from fkat_numerics._trace.origins import Origins

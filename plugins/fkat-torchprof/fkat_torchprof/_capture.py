@@ -70,7 +70,7 @@ class Capture:
         self._undo.callback(self._remove_observer)
         self._undo.enter_context(self._annotations.following())
         _recording.append(self)
-        with self._on_gpu():
+        with self._on_gpu(), _without_importing_inductor():
             profiler.start_trace()
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             profiler.add_metadata_json("distributedInfo", json.dumps({"rank": run.rank, "world_size": run.world_size}))

@@ -11,7 +11,7 @@ from typing import Any
 
 import viztracer
 
-from fkat_core.toolkit import Result, wrap
+from fkat_core.toolkit import Result, before_torch_takes_the_hook, wrap
 
 _TOOL = "viztracer"  # its name in sys.monitoring
 _monitoring: Any = getattr(sys, "monitoring", None)
@@ -25,7 +25,9 @@ def when_another_starts(tracer: object, give_way: Callable[[], object]) -> conte
             give_way()
 
     undo = wrap(viztracer.VizTracer, "start", before_start)
-    if _monitoring is not None:
+    if _monitoring is None:
+        undo.enter_context(before_torch_takes_the_hook(give_way))
+    else:
         undo.enter_context(_offering_our_place(give_way))
     return undo
 
