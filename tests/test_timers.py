@@ -7,7 +7,7 @@ import pytest
 
 from fkat_core import hookimpl
 from fkat_core.testing import FakeRun
-from fkat_core.toolkit import own_threads
+from fkat_core.toolkit import own_threads, start_thread
 from harness.jobs import wait_until
 
 
@@ -99,3 +99,17 @@ def test_batches_are_watched_until_that_is_stopped_and_not_during_a_rest(tmp_pat
         stops[0]()
         run.simulate(3)
     assert seen == [0, 1, 4, 5]
+
+
+def test_the_jobs_profiler_does_not_see_our_threads():
+    def work():
+        pass
+
+    seen = []
+    threading.setprofile(lambda frame, *_: seen.append(frame.f_code.co_name))
+    try:
+        start_thread("test", work).join()
+    finally:
+        threading.setprofile(None)
+    assert "run" in seen
+    assert "work" not in seen

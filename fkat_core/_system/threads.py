@@ -1,6 +1,7 @@
 """Our own threads, which take none of the job's signals and which the job does not wait for."""
 
 import contextlib
+import ctypes
 import signal
 import sys
 import threading
@@ -13,10 +14,23 @@ from fkat_core._system.wrapping import wrap
 DUMP_SIGNAL: int | None = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else None
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 _all_threads = threading.enumerate
+_thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+_suspend_hooks = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThreadState_EnterTracing", ctypes.pythonapi))
+_resume_hooks = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThreadState_LeaveTracing", ctypes.pythonapi))
 
 
 class _OwnThread(threading.Thread):
-    pass
+    def run(self) -> None:
+        """Unseen by the job's profilers, which set their hook on every thread.
+
+        Before 2.8, torch's fails in the job if a wait that began under one of its sessions ends under the next.
+        """
+        state = _thread_state()
+        _suspend_hooks(state)
+        try:
+            super().run()
+        finally:
+            _resume_hooks(state)
 
 
 def start_thread(name: str, function: Callable[..., object], *arguments: object) -> threading.Thread:

@@ -4,7 +4,7 @@ import functools
 import importlib.metadata
 import re
 
-# The first release that has it, what it is, and patterns for the tests' ids.
+# The first release that is known to have it, what it is, and patterns for the tests' ids.
 _NEEDS = [
     (
         (2, 7),
@@ -16,7 +16,7 @@ _NEEDS = [
     (
         (2, 8),
         "a Python tracer that bears a return without its call",
-        [r"test_profilers_together.py::.*\[True"],
+        [r"test_profilers_together.py::.*\[True", "test_the_job_runs_as_without_it"],
     ),
     (
         (2, 9),
@@ -44,6 +44,7 @@ _NEEDS = [
     ((2, 7), "a store that lets go of the GIL", ["while_the_job_waits_in_its_store"]),
     ((2, 9), "the grouped product of Hugging Face's experts", ["agrees_with_the_count_on_hugging_face_models"]),
     ((2, 11), "a profiler that shows that it has stopped", [r"waiting_or_warming_up\[wait"]),
+    ((2, 11), "sessions that can cancel each other across threads", ["sessions_that_overlap_in_any_way"]),
     ((2, 11), "`make gpu-check`", ["test_gpu_check.py::"]),
 ]
 
