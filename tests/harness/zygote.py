@@ -8,6 +8,7 @@ import builtins
 import ctypes
 import gc
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -67,6 +68,8 @@ def next_job():
 
 if __name__ == "__main__":  # the differential tests compare whole exits
     spare_the_libraries()
+# The tests' jobs were written for workers that are forked unless they say otherwise, as before Python 3.14.
+multiprocessing.context._default_context._default_context = multiprocessing.get_context("fork")
 job = next_job()
 os.setsid()
 os.chdir(job["cwd"])
