@@ -157,6 +157,7 @@ def test_a_worker_that_is_killed_once_it_has_trained_has_finished(jobs, plugins,
                     if step == 4 and sys.argv[1] == "training":
                         said.set(), time.sleep(1000)
                 said.set(), time.sleep(1000)
+        multiprocessing.set_start_method("fork")
         (worker := multiprocessing.Process(target=train, args=[said := multiprocessing.Event()])).start()
         said.wait(), worker.kill(), worker.join()
         sys.exit(sys.argv[1] == "training")

@@ -151,7 +151,8 @@ def fatal_stack(process_folder: Path) -> list[Frame]:
 
 
 def _last_dump(text: str) -> list[Frame]:
-    """The main thread's, which faulthandler writes last."""
+    """The main thread's, which faulthandler writes last. From Python 3.14 on, its native stack follows."""
+    text = text.replace("C stack trace (most recent call first):", "")
     return parse_dump("Current thread 0x0:\n" + text.rpartition("(most recent call first):")[2], None)
 
 

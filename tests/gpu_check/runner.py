@@ -58,7 +58,7 @@ def main(results, folder):
 
     from gpu_check.items import all_items  # imports torch, which an answer of "no GPU" need not wait for again
 
-    if not os.path.exists(sys.modules["torch"].__cached__):  # as in a read-only image, where each job would compile it
+    if not os.path.exists(sys.modules["torch"].__spec__.cached):  # as in a read-only image, so each job would compile
         os.environ["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
     items = all_items(options["simulate"], options["brief"], results.content["left_out"])
     chosen = set()

@@ -81,7 +81,8 @@ class Job:
     @property
     def complaints(self):
         """The lines of stderr, but for our greeting, and for a wait that only a slow machine makes worth announcing."""
-        return [line for line in self.stderr.splitlines() if not line.startswith(("fkat: recording", "fkat: waiting"))]
+        text = self.stderr.partition("nanobind: leaked")[0]  # triton's last words, in a job that spares it its exit
+        return [line for line in text.splitlines() if not line.startswith(("fkat: recording", "fkat: waiting"))]
 
     @property
     def returncode(self):

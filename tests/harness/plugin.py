@@ -7,7 +7,7 @@ import sys
 import pytest
 from hypothesis import settings
 
-from harness import old_torch
+from harness import other_torch
 from harness.imports import without_collecting
 from harness.jobs import Jobs, Zygote, free_port
 
@@ -46,7 +46,7 @@ def pytest_collection():
 
 
 def pytest_runtest_setup(item):
-    if reason := old_torch.why_skipped(item.nodeid):
+    if reason := other_torch.why_skipped(item.nodeid):
         pytest.skip(reason)
     if item.get_closest_marker("gpu") and not os.path.exists("/dev/nvidiactl"):
         pytest.skip("needs a CUDA device")

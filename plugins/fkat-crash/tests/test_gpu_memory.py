@@ -95,6 +95,7 @@ def make():
 blocks, earlier = [], torch.ones(1_000_000, device=device)
 if device == "cpu":
     torch.cuda.memory._record_memory_history = record
+    torch._C._cuda_isHistoryEnabled = bool
 with fkat_core.Run() as run:
     kept = [make() for _ in run.steps(range(3))]
     run_out()

@@ -255,7 +255,9 @@ def test_a_rank_between_two_epochs_is_blamed_once_another_waits_for_it(jobs):
 
 
 def test_an_abort_takes_a_stuck_worker_along(jobs):
-    fault = "worker = multiprocessing.Process(target=time.sleep, args=[1000]); worker.start(); worker.join()"
+    fault = (
+        "(worker := multiprocessing.get_context('fork').Process(target=time.sleep, args=[1000])).start(); worker.join()"
+    )
     start(jobs, fault, FKAT_CRASH_HANG_TIMEOUT="1s", FKAT_CRASH_ABORT_ON_HANG="on").wait(-signal.SIGKILL)
     assert ended(jobs)["crash"]["cause"] == "hang"
 

@@ -1,4 +1,4 @@
-"""The tests that need something which an older torch lacks. With the torch of CI, none is skipped."""
+"""The tests that need something which another torch lacks. With the torch of CI, none is skipped."""
 
 import functools
 import importlib.metadata
@@ -48,11 +48,17 @@ _NEEDS = [
     ((2, 11), "`make gpu-check`", ["test_gpu_check.py::"]),
 ]
 
+# The first release that is known to be without it.
+_GONE = [((2, 16), "TorchScript", [r"copying\[jit\.", r"test_a_healthy_job.*script"])]
+
 
 def why_skipped(test_id):
     for release, feature, patterns in _NEEDS:
         if _installed() < release and any(re.search(pattern, test_id) for pattern in patterns):
             return "needs {}, from torch {}.{} on".format(feature, *release)
+    for release, feature, patterns in _GONE:
+        if _installed() >= release and any(re.search(pattern, test_id) for pattern in patterns):
+            return "needs {}, which torch {}.{} no longer has".format(feature, *release)
     return None
 
 
