@@ -30,7 +30,7 @@ FORMAT_1 = Path(__file__).parents[1] / "formats" / "1"
 MODULES = ["fkat_core", "fkat_core.schedule", "fkat_core.testing", "fkat_core.toolkit"]
 MODULES += ["fkat_lightning", "fkat_memprofiler", "fkat_transformers"]
 MADE_BY_THE_CORE = {"Driver"}  # its constructor takes private types, so no program can call it
-KEYED_BY_THE_JOB = {"metrics", "tags"}
+KEYED_BY_THE_JOB = {"metrics", "packages", "tags"}
 
 
 def fkat(*arguments):
