@@ -151,6 +151,14 @@ def test_a_rank_is_chosen_in_the_heat_map_or_the_list_and_the_address_keeps_it(p
     expect(page.locator("#shares tr").first).to_contain_text("other ranks60 s")
 
 
+def test_what_was_not_looked_at_is_said_beside_the_verdict(page):
+    with FakeRun("runs") as run:
+        run.simulate(3, forward=1)
+        run.budget.leave_out("a part of the <b>model</b>.", "audit")
+    read(page, report(run.folder))
+    expect(page.get_by_text("audit left out a part of the <b>model</b>.")).to_be_visible()
+
+
 def test_a_nan_is_a_gap_a_spike_survives_and_the_charts_follow_dark_mode(page):
     with FakeRun("runs") as run:
         for step in run.steps(range(1, 9001)):
