@@ -53,7 +53,7 @@ class Probes:
         if lasting:
             self._surround(dataloader.DataLoader, "__iter__", "pass_began", "pass_ready")
             self._surround(torch.optim.Optimizer, "__init__", "optimizer_began", "optimizer_made")
-            self._surround(torch.amp.GradScaler, "step", "scaled_update_began", "scaled_update_ended")
+            self._surround(torch.amp.GradScaler, "step", "scaled_update_began", "scaled_update_ended", is_traced=True)
 
     def cover_steps(self) -> None:
         if self._on_step_path:
@@ -61,7 +61,7 @@ class Probes:
         self._on_step_path = undo = contextlib.ExitStack()
         # Not `backward` itself, which Dynamo and tensor subclasses know by its identity.
         self._surround(torch.autograd, "_engine_run_backward", "backward_began", "backward_ended", undo)
-        self._surround(torch.amp.GradScaler, "scale", "scaling_began", "scaling_ended", undo)
+        self._surround(torch.amp.GradScaler, "scale", "scaling_began", "scaling_ended", undo, is_traced=True)
         undo.callback(register_optimizer_step_pre_hook(_before_update).remove)
         undo.callback(register_optimizer_step_post_hook(_after_update).remove)
         if self.lasting:

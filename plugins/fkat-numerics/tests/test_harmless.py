@@ -51,13 +51,11 @@ def test_a_healthy_steps_python_calls_do_not_grow_with_the_model(jobs):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         with fkat_core.Run(plugins="loop,numerics") as run:
             for step, (x, y) in enumerate(run.steps(loader(30)), 1):
-                if step in (20, 30):
-                    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_filename))
-                if step == 30:
-                    sys.setprofile(None)
+                calls.append([])
+                sys.setprofile(lambda frame, event, _: event == "call" and calls[-1].append(frame.f_code.co_filename))
                 model(x).mean().backward()
                 optimizer.step()
-        print(sum("fkat_" in file for file in calls))
+        print(min(sum("fkat_" in file for file in files) for files in calls[19:29]))  # some steps have periodic work
     """
     small, large = (int(jobs.run(script, layers, FKAT_RUN_ID=layers).stdout) for layers in (0, 12))
     assert small == large > 0

@@ -64,7 +64,7 @@ class Capture:
         _install_fork_hook()
         with self._on_gpu(), self._cupti.attaching():
             with _quiet_kineto(), _without_importing_inductor(), _signals_blocked():
-                profiler.prepare_trace()
+                _prepare(profiler)
             if self._uses_cupti:
                 self._cupti.warm_up(self._gpu)
         self._undo.callback(self._remove_observer)
@@ -206,6 +206,13 @@ def _experimental_config(arguments: dict[str, Any], needs_events: bool) -> Any:
 def _copy_trace(trace: Path, path: str, **_: object) -> None:
     with trace.open("rb") as source, (gzip.open if str(path).endswith(".gz") else open)(path, "wb") as target:
         shutil.copyfileobj(source, target)
+
+
+def _prepare(profiler: Any) -> None:
+    """torch 2.11 warns of each profiler that does not accumulate its events. One that does is slow to stop."""
+    profiler.acc_events = True
+    profiler.prepare_trace()
+    profiler.acc_events = profiler.profiler.acc_events = False
 
 
 @contextlib.contextmanager

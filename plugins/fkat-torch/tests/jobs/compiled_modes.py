@@ -15,7 +15,7 @@ heard = []
 if "wrapped" in sys.argv:
     wrap(torch.nn.Module, "train", lambda *_: heard.append("train"), is_traced=True)
     wrap(torch.nn.Module, "eval", lambda *_: heard.append("eval"), is_traced=True)
-    wrap(torch.amp.GradScaler, "scale", lambda *_: heard.append("scale"))
+    wrap(torch.amp.GradScaler, "scale", lambda *_: heard.append("scale"), is_traced=True)
     wrap(torch, "save", lambda *_: heard.append("save"))
 
 
