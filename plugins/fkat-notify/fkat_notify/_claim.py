@@ -37,7 +37,8 @@ class Claim:
         except FileExistsError:
             return False
         self._held, self._released = path, threading.Event()
-        self._keeper = start_thread("notify-claim", _keep, path, self._released)
+        with contextlib.suppress(RuntimeError):  # early releases of Python 3.12 start no thread at exit
+            self._keeper = start_thread("notify-claim", _keep, path, self._released)
         return True
 
     @property

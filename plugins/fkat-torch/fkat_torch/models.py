@@ -115,8 +115,9 @@ def is_training(module: Any) -> bool:
 
 def accelerator_of(model: Any) -> torch.device | None:
     """The device of its first parameter that is not on the host."""
+    first = islice(_walk(model, _DEVICE_SEARCH), _DEVICE_SEARCH) if is_a(model, nn.Module) else ()
     with torch._C.DisableTorchFunction():
-        devices = (field(weight.tensor, "device") for weight in weights_of(islice(every_module(model), _DEVICE_SEARCH)))
+        devices = (field(weight.tensor, "device") for weight in weights_of(first))
         return next((device for device in devices if device.type not in ("cpu", "meta")), None)
 
 
