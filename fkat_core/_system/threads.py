@@ -20,6 +20,10 @@ _resume_hooks = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThreadState_LeaveTr
 
 
 class _OwnThread(threading.Thread):
+    pass
+
+
+class _UnprofiledThread(_OwnThread):
     def run(self) -> None:
         """Unseen by the job's profilers, which set their hook on every thread.
 
@@ -33,10 +37,16 @@ class _OwnThread(threading.Thread):
             _resume_hooks(state)
 
 
-def start_thread(name: str, function: Callable[..., object], *arguments: object) -> threading.Thread:
-    """Start a daemon thread named `fkat-NAME`. A signal that the job has blocked stays pending, as without it."""
+def start_thread(
+    name: str, function: Callable[..., object], *arguments: object, is_profiled: bool = False
+) -> threading.Thread:
+    """Start a daemon thread named `fkat-NAME`. A signal that the job has blocked stays pending, as without it.
+
+    No profile hook is called on it unless it `is_profiled`. One that starts a profiler must be.
+    """
     spare_address_space()
-    thread = _OwnThread(target=function, args=arguments, name=f"fkat-{name}", daemon=True)
+    kind = _OwnThread if is_profiled else _UnprofiledThread
+    thread = kind(target=function, args=arguments, name=f"fkat-{name}", daemon=True)
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS - {DUMP_SIGNAL})

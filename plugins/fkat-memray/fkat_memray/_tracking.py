@@ -53,7 +53,7 @@ class Tracking:
         was_collecting = gc.isenabled()
         try:
             gc.disable()  # a finalizer that ran while memray copies the stacks would leave it dead frames
-            start_thread("memray", enter).join()
+            start_thread("memray", enter, is_profiled=True).join()  # or memray would keep its dead frames
         finally:
             if was_collecting:
                 gc.enable()
