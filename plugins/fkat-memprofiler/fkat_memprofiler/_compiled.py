@@ -25,7 +25,7 @@ def is_in_use() -> bool:
 
 
 def notices_hooks() -> bool:
-    """By default, code that has been compiled neither runs hooks that came later nor compiles again for them."""
+    """Whether the job has compiled code that would be compiled again for our hooks."""
     return is_in_use() and versions.recompiles_for_global_hooks()
 
 

@@ -58,7 +58,7 @@ def every_module(model: Any) -> Iterator[Submodule]:
 
 def is_too_large(model: Any) -> bool:
     """Whether `modules_of` leaves some out."""
-    return is_a(model, nn.Module) and _has_more(model, MOST_MODULES)
+    return is_a(model, nn.Module) and _has_too_many_modules(model)
 
 
 def weights_of(modules: Iterable[Submodule], table: str = "_parameters") -> list[Weight]:
@@ -152,18 +152,18 @@ def _children(module: Any) -> Any:
     return attributes(module).get("_modules") or {}
 
 
-def _has_more(model: Any, most: int) -> bool:
+def _has_too_many_modules(model: Any) -> bool:
     waiting = [model]
     seen = {id(model)}
     while waiting:
         children = _children(waiting.pop())
-        if len(children) > most:
+        if len(children) > MOST_MODULES:
             return True
         for _, child in children.items():
             if child is not None and id(child) not in seen:
                 seen.add(id(child))
                 waiting.append(child)
-        if len(seen) > most:
+        if len(seen) > MOST_MODULES:
             return True
     return False
 

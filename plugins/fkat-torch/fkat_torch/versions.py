@@ -66,7 +66,9 @@ def recompiles_for_global_hooks() -> bool:
 def is_tracing_symbolically() -> bool:
     """Whether `torch.fx.symbolic_trace` is at work."""
     tracing = _torch().fx._symbolic_trace
-    return bool(getattr(tracing, "is_fx_symbolic_tracing", tracing.is_fx_tracing)())
+    if hasattr(tracing, "is_fx_symbolic_tracing"):
+        return bool(tracing.is_fx_symbolic_tracing())
+    return bool(tracing.is_fx_tracing())
 
 
 def route_higher_order_operators(mode: type) -> None:
