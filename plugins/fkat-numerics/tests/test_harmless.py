@@ -46,6 +46,7 @@ def test_a_healthy_steps_python_calls_do_not_grow_with_the_model(jobs):
         import fkat_core, torch
         from harness.tiny import loader, network
 
+        torch.manual_seed(0)
         layers = [torch.nn.Identity(), *(torch.nn.Linear(1, 1) for _ in range(int(sys.argv[1])))]
         model, calls = torch.nn.Sequential(network(), *layers), []
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -53,11 +54,13 @@ def test_a_healthy_steps_python_calls_do_not_grow_with_the_model(jobs):
             for step, (x, y) in enumerate(run.steps(loader(30)), 1):
                 calls.append([])
                 sys.setprofile(lambda frame, event, _: event == "call" and calls[-1].append(frame.f_code.co_filename))
-                model(x).mean().backward()
+                optimizer.zero_grad()
+                (model(x) - y).square().mean().backward()
                 optimizer.step()
         print(min(sum("fkat_" in file for file in files) for files in calls[19:29]))  # some steps have periodic work
     """
     small, large = (int(jobs.run(script, layers, FKAT_RUN_ID=layers).stdout) for layers in (0, 12))
+    assert jobs.summary(jobs.run_folder.with_name("12"))["findings"] == []
     assert small == large > 0
 
 
