@@ -97,14 +97,24 @@ class Capture:
         """Called from inside the job's own profiler, so it must not raise."""
         if self not in _recording or self._is_cancelled:
             return
-        if threading.get_ident() != self._thread:  # only the thread that started a session can stop it
-            self._is_cancelled = True
-            return
-        self._run.warn("the job's own torch profiler has started, so ours ends its window and gives way.")
         try:
-            self._finish(may_detach=False)
+            if threading.get_ident() == self._thread:
+                self._run.warn("the job's own torch profiler has started, so ours ends its window and gives way.")
+                self._finish(may_detach=False)
+            else:
+                self._cancel()
         except Exception as error:
             self._error = error
+
+    def _cancel(self) -> None:
+        """Free Kineto from another thread. Our events stay with the thread that began them, which drops them later.
+
+        Left to itself, Kineto would try to stop a session on this thread, and some releases fail if there is none.
+        """
+        self._is_cancelled = True
+        if not _rivals.thread_has_session():
+            self._begin_empty_session()
+            torch._C._autograd._disable_profiler()
 
     def _finish(self, may_detach: bool) -> None:
         _recording.remove(self)
@@ -134,6 +144,9 @@ class Capture:
     def _forget_events(self) -> None:
         """Stopping would take five times their memory. Kineto is left to stop an empty session instead."""
         _rivals.discard_session()
+        self._begin_empty_session()
+
+    def _begin_empty_session(self) -> None:
         session: Any = self._profiler.profiler
         torch._C._autograd._enable_profiler(session.config(), session.kineto_activities)
 
