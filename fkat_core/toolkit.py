@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import functools
 import importlib
-import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -35,7 +34,6 @@ __all__ = [
     "Result",
     "WorkerStack",
     "before_teardown",
-    "before_torch_takes_the_hook",
     "busy_workers",
     "connect",
     "copy_atomically",
@@ -117,22 +115,6 @@ def before_teardown(run: "Run", function: Callable[[], object]) -> contextlib.Ab
         yield
 
     return around_teardown(first)
-
-
-def before_torch_takes_the_hook(function: Callable[[], object]) -> contextlib.AbstractContextManager[object]:
-    """Until the result is left, call a function before torch's profiler takes Python's profile hook for its stacks.
-
-    If it took over from another hook, it would see a return without its call, which older releases fail on.
-    """
-    profiler = sys.modules.get("torch.autograd.profiler")
-    if profiler is None:
-        return contextlib.nullcontext()
-
-    def before(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if args and args[0].with_stack:
-            function()
-
-    return wrap(profiler.profile, "_start_trace", before)
 
 
 def crash_text(crash: Crash) -> str:

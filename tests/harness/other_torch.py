@@ -14,11 +14,6 @@ _NEEDS = [
     ((2, 8), "a record of gloo's collectives", ["test_collectives.py::"]),
     ((2, 8), "collectives that may return no Work", [r"test_slow_devices.py::.*(fsdp|dtensor)"]),
     (
-        (2, 8),
-        "a Python tracer that bears a return without its call",
-        [r"test_profilers_together.py::.*\[True", "test_the_job_runs_as_without_it"],
-    ),
-    (
         (2, 9),
         "dispatch modes that compiled code does not notice",
         [
@@ -44,7 +39,6 @@ _NEEDS = [
     ((2, 7), "a store that lets go of the GIL", ["while_the_job_waits_in_its_store"]),
     ((2, 9), "the grouped product of Hugging Face's experts", ["agrees_with_the_count_on_hugging_face_models"]),
     ((2, 13), "a profiler that shows that it has stopped", [r"waiting_or_warming_up\[wait"]),
-    ((2, 13), "sessions that can cancel each other across threads", ["sessions_that_overlap_in_any_way"]),
     ((2, 13), "torchrun's --shutdown-timeout", ["under_torchrun_is_requeued"]),
     ((2, 13), "readable inputs of a checkpoint", [r"a_checkpoint_saves_only.*\[False"]),
     ((2, 11), "`make gpu-check`", ["test_gpu_check.py::"]),

@@ -12,6 +12,7 @@ import attrs
 
 from fkat_core import Artifact, Bytes, Run, RunFolder, Section, StandAside, Window, hookimpl, hookspec, option
 from fkat_memray import _reports, _sources, _summary
+from fkat_torch import profile_hook
 
 _CAPTURE_SHARE = 0.3  # of a default window's allowance. A report takes many times a capture's size
 
@@ -67,6 +68,7 @@ class Memray:
     @hookimpl
     @contextlib.contextmanager
     def on_schedule_fire(self, run: Run, window: Window) -> Iterator[None]:
+        profile_hook.stand_aside_if_unsafe(run, window)
         if sys.getprofile() is not None:
             raise StandAside("another profiler holds Python's profile hook, so this window is skipped.")
         for callback in gc.callbacks:

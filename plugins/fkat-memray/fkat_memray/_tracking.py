@@ -16,7 +16,8 @@ from typing import Any
 import memray
 
 from fkat_core import StandAside
-from fkat_core.toolkit import before_torch_takes_the_hook, patch, redact_command, start_thread, switch_interval, wrap
+from fkat_core.toolkit import patch, redact_command, start_thread, switch_interval, wrap
+from fkat_torch import profile_hook
 
 _CHECK_SECONDS = 0.02
 _UNDISTURBED = 0.05
@@ -65,7 +66,7 @@ class Tracking:
         # A process can have one tracker, and each takes this lock before it looks for another.
         if lock := getattr(memray._memray, "tracker_creation_lock", None):
             self._undo.enter_context(patch(memray._memray, "tracker_creation_lock", _Announced(lock, self._give_way)))
-        self._undo.enter_context(before_torch_takes_the_hook(self._give_way))
+        self._undo.enter_context(profile_hook.before_torch_takes_it(self._give_way))
         for profiler, method in _profilers_on_the_hook():
             self._undo.enter_context(wrap(profiler, method, lambda *_: self._give_way()))
 

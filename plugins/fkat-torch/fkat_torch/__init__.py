@@ -1,4 +1,4 @@
 """The library through which plugins look into a PyTorch job. It runs none of the job's code, and waits for no device.
 
-Import the module that you need. `objects`, `variables`, `ranks` and `versions` do not import torch, and the others do.
+Import the module that you need. `objects`, `variables`, `ranks`, `profile_hook` and `versions` do not import torch.
 """

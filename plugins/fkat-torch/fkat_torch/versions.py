@@ -63,6 +63,14 @@ def recompiles_for_global_hooks() -> bool:
     return release() < (2, 11) or not _torch()._dynamo.config.skip_nnmodule_hook_guards
 
 
+def profiler_bears_a_stray_return() -> bool:
+    """Whether a profiler that records stacks survives the return of a built-in whose call it did not see.
+
+    Python reports such a return if another hook saw the call, as of a `next` inside which the profiler was started.
+    """
+    return release() >= (2, 8)
+
+
 def is_tracing_symbolically() -> bool:
     """Whether `torch.fx.symbolic_trace` is at work."""
     tracing = _torch().fx._symbolic_trace

@@ -11,7 +11,8 @@ from typing import Any
 
 import viztracer
 
-from fkat_core.toolkit import Result, before_torch_takes_the_hook, wrap
+from fkat_core.toolkit import Result, wrap
+from fkat_torch import profile_hook
 
 _TOOL = "viztracer"  # its name in sys.monitoring
 _monitoring: Any = getattr(sys, "monitoring", None)
@@ -26,7 +27,7 @@ def when_another_starts(tracer: object, give_way: Callable[[], object]) -> conte
 
     undo = wrap(viztracer.VizTracer, "start", before_start)
     if _monitoring is None:
-        undo.enter_context(before_torch_takes_the_hook(give_way))
+        undo.enter_context(profile_hook.before_torch_takes_it(give_way))
     else:
         undo.enter_context(_offering_our_place(give_way))
     return undo

@@ -13,6 +13,7 @@ import attrs
 
 from fkat_core import Run, Section, StandAside, Window, hookimpl, option
 from fkat_core.toolkit import redacted_sources
+from fkat_torch import profile_hook
 
 _ENTRIES, _ENTRY_SIZE = 250_000, 80
 _RING_SHARE = 0.2  # of a default window's allowance, as the ring cannot be freed
@@ -69,6 +70,7 @@ class VizTracer:
     @hookimpl
     @contextlib.contextmanager
     def on_schedule_fire(self, run: Run, window: Window) -> Iterator[None]:
+        profile_hook.stand_aside_if_unsafe(run, window)
         from fkat_viztracer import _children, _reports, _tracing
 
         options, folder = self._options, window.folder

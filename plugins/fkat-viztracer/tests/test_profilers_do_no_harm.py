@@ -200,7 +200,7 @@ def test_the_job_runs_as_without_it(jobs, plugin):
                 yield
                 work()
             theirs.export_chrome_trace("theirs.json")
-            assert ": work" in open("theirs.json").read()
+            assert b": work" in open("theirs.json", "rb").read()
 
         gc.disable()
         cases = [deleted_model, blocked_signal, hook_put_back, own_memray, own_torch_profiler, own_cprofile]
