@@ -14,7 +14,7 @@ from fkat_core._system.files import copy_atomically, write_atomically
 from fkat_core._system.helpers import run_command
 from fkat_core._system.launch_folder import launch_folder
 from fkat_core._system.patches import patch
-from fkat_core._system.processes import exit_with_parent, set_helper_variable
+from fkat_core._system.processes import exit_with_parent, is_alive, set_helper_variable
 from fkat_core._system.remote import connect, upload
 from fkat_core._system.signals import reraise_if_from_handler
 from fkat_core._system.sources import redacted_sources
@@ -45,6 +45,7 @@ __all__ = [
     "finding_tags",
     "in_dataloader_workers",
     "initialized_cuda",
+    "is_alive",
     "is_capturing",
     "launch_folder",
     "move_redacted",

@@ -108,7 +108,8 @@ def birth_mark(pid: int) -> int | None:
     return int(fields[19]) if fields else None
 
 
-def is_alive(pid: int, mark: int | None) -> bool:
+def is_alive(pid: int, mark: int | None = None) -> bool:
+    """Whether a process runs under this id and, given a birth mark, whether it is still the same one."""
     if fields := _stat(pid):
         return fields[0] not in b"ZX" and mark in (None, int(fields[19]))
     try:

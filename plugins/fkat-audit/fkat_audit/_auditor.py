@@ -30,10 +30,11 @@ from fkat_torch.ranks import has_peers
 
 _MAX_BATCHES_IN_A_STEP = 64
 _HOOKED_BATCHES = 12
-_SECONDS_IN_ADVANCE = 0.2
+_SECONDS_IN_ADVANCE = 0.1
 # What a census costs. It is not timed, as ranks are compared only at the steps at which they have all taken one.
 _SECONDS_A_PARAMETER = 30e-6
 _SECONDS_A_MODULE = 5e-6
+_SECONDS_AN_OPTIMIZED_TENSOR = 1e-6
 _LAST_PATIENCE = 0.5  # seconds, for samples that are still on their way when training is over
 
 
@@ -229,7 +230,9 @@ class Auditor:
         self._last_census = step, self.batches
         inventory, record = self._take_inventory(), self._record
         self._account.spend(
-            _SECONDS_A_PARAMETER * len(inventory.parameters) + _SECONDS_A_MODULE * len(inventory.entries)
+            _SECONDS_A_PARAMETER * len(inventory.parameters)
+            + _SECONDS_A_MODULE * len(inventory.entries)
+            + _SECONDS_AN_OPTIMIZED_TENSOR * inventory.optimized
         )
         if self._window:
             self._note_modes(self._window)

@@ -72,8 +72,7 @@ class TrialFinder:
 
 
 def _ids_of_trained(optimizer: Any) -> list[int]:
-    trained = models.requiring_gradients(models.optimized_by(optimizer))
-    return list(map(id, models.first_and_last(trained)))
+    return list(map(id, models.first_and_last(models.trained_by(optimizer))))
 
 
 def _is_resumed(optimizer: Any) -> bool:

@@ -2,14 +2,13 @@
 
 import contextlib
 import re
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 
 import torch
 
 from fkat_torch import versions
-from fkat_torch.dynamo import first_in, giving_way, is_making_a_graph
+from fkat_torch.dynamo import first_in, giving_way, has_compiled_code, is_making_a_graph
 
 _ABOUT_GLOBAL_HOOKS = (
     "ignore",
@@ -20,13 +19,9 @@ _ABOUT_GLOBAL_HOOKS = (
 )
 
 
-def is_in_use() -> bool:
-    return "torch._dynamo" in sys.modules and bool(torch._dynamo.convert_frame.FRAME_COUNTER)
-
-
 def notices_hooks() -> bool:
     """Whether the job has compiled code that would be compiled again for our hooks."""
-    return is_in_use() and versions.recompiles_for_global_hooks()
+    return has_compiled_code() and versions.recompiles_for_global_hooks()
 
 
 def is_tracing() -> bool:

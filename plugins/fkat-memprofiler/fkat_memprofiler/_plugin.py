@@ -73,8 +73,7 @@ class MemProfiler:
 
     @contextlib.contextmanager
     def _record(self, window: Window) -> Iterator[None]:
-        from fkat_memprofiler import _compiled
-        from fkat_torch.dynamo import running_eagerly
+        from fkat_torch.dynamo import has_compiled_code, running_eagerly
         from fkat_torch.versions import shows_saved_tensors
 
         if self._options.saved_tensors and not shows_saved_tensors():
@@ -85,7 +84,7 @@ class MemProfiler:
         with contextlib.ExitStack() as undo:
             if options.compiled == "eager":
                 undo.enter_context(running_eagerly())
-            elif _compiled.is_in_use():
+            elif has_compiled_code():
                 recording.runs_compiled_code = True
                 recording.note(_COMPILED)
             self._batch.enter_context(self._record_batch(recording, is_certain=True))

@@ -143,6 +143,11 @@ def optimized_by(optimizer: Any) -> list[Any]:
     return tensors
 
 
+def trained_by(optimizer: Any) -> list[Any]:
+    """Those of its parameters that are not frozen."""
+    return requiring_gradients(optimized_by(optimizer))
+
+
 def first_and_last(items: list[Item]) -> list[Item]:
     """All of these parameters or, if they are more than one look covers, those at the two ends."""
     return items if len(items) <= Budget.tensors else items[:AT_EACH_END] + items[-AT_EACH_END:]

@@ -140,7 +140,7 @@ def _events_in_an_update(optimizers: Any) -> int:
     """Judged by as many parameters as one look covers."""
     events = 0.0
     for optimizer in optimizers:
-        parameters = models.requiring_gradients(models.optimized_by(optimizer))
+        parameters = models.trained_by(optimizer)
         seen = models.first_and_last(parameters)
         is_fused = all(group.get("fused") for group in models.param_groups(optimizer))
         with unobserved():

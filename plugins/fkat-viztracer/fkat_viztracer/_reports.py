@@ -2,14 +2,13 @@
 
 import gc
 import json
-import os
 import re
 import time
 from pathlib import Path
 from typing import Any
 
 from fkat_core import Frame, redact, user_frame
-from fkat_core.toolkit import copy_atomically
+from fkat_core.toolkit import copy_atomically, is_alive
 from fkat_viztracer._page import write_page
 
 TRACE = "trace.json"
@@ -75,14 +74,6 @@ def _load(path: Path) -> Any:
 def _childrens_dumps(folder: Path) -> list[Path]:
     """A child that is stuck, or has become another program, is left out."""
     deadline = time.monotonic() + _WAIT_FOR_CHILDREN
-    while any(_is_alive(int(path.stem)) for path in folder.glob("*.part")) and time.monotonic() < deadline:
+    while any(is_alive(int(path.stem)) for path in folder.glob("*.part")) and time.monotonic() < deadline:
         time.sleep(0.05)
     return sorted(folder.glob("*.json"))
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError:
-        return False
-    return True

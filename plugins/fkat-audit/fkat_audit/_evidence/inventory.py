@@ -23,6 +23,8 @@ class Inventory:
         """Frozen ones too, and some more than once. One that only an optimizer has is of no module."""
         self.is_whole = True
         """False if the job has more than one look covers. Then nothing may be concluded from what is missing."""
+        self.optimized = 0
+        """How many tensors the optimizers have, those that are left out included."""
         self._known: set[int] = set()
         self._add("", bridge.model)
         for module in seen_running:
@@ -52,6 +54,7 @@ class Inventory:
 
     def _add_weights_of(self, optimizer: Any) -> None:
         tensors = models.optimized_by(optimizer)
+        self.optimized += len(tensors)
         self.is_whole &= len(tensors) <= Budget.tensors
         for number, tensor in enumerate(tensors) if self.is_whole else _first_of_each_group(optimizer):
             self.weights.append(Weight(f"parameter {number} of {type(optimizer).__name__}", tensor, None))
