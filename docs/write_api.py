@@ -11,7 +11,7 @@ MODULES += ["fkat_lightning", "fkat_transformers", "fkat_memprofiler"]
 TORCH_LIBRARY = ["patching", "objects", "variables", "batches", "loaders", "models", "tensors", "device", "scalars"]
 TORCH_LIBRARY += ["dispatch", "backward", "dynamo", "ranks", "versions"]
 MODULES += [f"fkat_torch.{name}" for name in TORCH_LIBRARY]
-MADE_BY_THE_CORE = {"Budget", "Driver", "Trials"}
+MADE_BY_THE_CORE = {"Budget", "Driver", "Evidence", "ProcessRecord", "Trials"}
 CALLED_BY_OTHERS = {"FkatCallback", "RecordingSink"}  # their methods are a framework's hooks, or ours
 
 undocumented = []

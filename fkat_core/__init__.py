@@ -15,11 +15,14 @@ from fkat_core._plugins.options import Bytes, Location, Seconds, option
 from fkat_core._runtime.bridges import bridge_failed, current_run, opted_in, script_id, script_run
 from fkat_core._runtime.postmortem import make_reports, report_crash, report_recovery
 from fkat_core._runtime.run import Run
+from fkat_core._store.evidence import Evidence
 from fkat_core._store.process import Process
+from fkat_core._store.process_record import ProcessRecord
 from fkat_core._store.reader import RunFolder, RunFolderError
 from fkat_core._store.steps import StepTable
 from fkat_core._summary.blame import from_exit_status as crash_from_exit_status
 from fkat_core._summary.data import summarize
+from fkat_core._summary.diagnosis import diagnose
 from fkat_core._summary.lookup import find_run
 from fkat_core._summary.text import summary_text
 from fkat_core._system.cgroup import Cgroup
@@ -43,6 +46,7 @@ __all__ = [
     "Cgroup",
     "Crash",
     "Driver",
+    "Evidence",
     "Finding",
     "Frame",
     "Location",
@@ -51,6 +55,7 @@ __all__ = [
     "Phase",
     "Place",
     "Process",
+    "ProcessRecord",
     "Rejected",
     "Run",
     "RunFolder",
@@ -73,6 +78,7 @@ __all__ = [
     "crash_from_exit_status",
     "current_frames",
     "current_run",
+    "diagnose",
     "find_run",
     "format_bytes",
     "format_seconds",

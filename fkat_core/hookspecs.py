@@ -18,7 +18,21 @@ import pluggy
 if TYPE_CHECKING:
     from argparse import _SubParsersAction
 
-    from fkat_core import Artifact, Crash, Finding, Metrics, Process, Run, RunFolder, Section, Stage, Step, Stop, Window
+    from fkat_core import (
+        Artifact,
+        Crash,
+        Finding,
+        Metrics,
+        Process,
+        ProcessRecord,
+        Run,
+        RunFolder,
+        Section,
+        Stage,
+        Step,
+        Stop,
+        Window,
+    )
 
 hookspec = pluggy.HookspecMarker("fkat")
 """Marks a function as the specification of a hook."""
@@ -155,6 +169,11 @@ def publish_finding(run: Run, finding: Finding) -> None:
 
 
 @hookspec
+def publish_withdrawal(run: Run, finding: Finding) -> None:
+    """Take back a diagnosis that has turned out to be wrong. It comes in order with `publish_finding`."""
+
+
+@hookspec
 def flush_sink(run: Run) -> None:
     """Send whatever the publish hooks have buffered. Called after each batch, and about once a second.
 
@@ -166,6 +185,18 @@ def flush_sink(run: Run) -> None:
 @hookspec
 def read_tags(run: Run) -> Mapping[str, str] | None:
     """Return the destination's tags. Polled on rank 0, and only if a schedule or plugin waits for one."""
+
+
+# Judging a run.
+
+
+@hookspec
+def judge(record: ProcessRecord) -> Iterable[Finding] | None:
+    """Return all that this plugin finds in one process's record. What it found before, and not now, is withdrawn.
+
+    It is called by `run.judge()`, after `on_finish`, after a death that a watcher saw, and by `fkat diagnose`. The
+    last two use a new instance in another process, so it must go by the record alone.
+    """
 
 
 # Reading a run. These are called in whichever process reads it, with no `run`: for every entry point in the

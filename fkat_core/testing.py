@@ -14,6 +14,7 @@ from fkat_core._runtime import postmortem
 from fkat_core._runtime.run import Run
 from fkat_core._store.process import Process
 from fkat_core._summary.data import summarize
+from fkat_core._summary.diagnosis import diagnose
 from fkat_core.hookspecs import hookimpl
 
 __all__ = ["Delivered", "FakeClock", "FakeRun", "RecordingSink", "check_sink"]
@@ -34,12 +35,16 @@ class FakeClock:
 
 
 class RecordingSink:
-    """Keeps the `metrics`, `artifacts`, `findings`, `crashes` and `tags` that it gets, whole once the run has ended."""
+    """Keeps the `metrics`, `artifacts`, `findings`, `crashes` and `tags` that it gets, whole once the run has ended.
+
+    Findings that were taken back are under `withdrawn` as well.
+    """
 
     def __init__(self) -> None:
         self.metrics: list[Metrics] = []
         self.artifacts: list[Artifact] = []
         self.findings: list[Finding] = []
+        self.withdrawn: list[Finding] = []
         self.crashes: list[Crash] = []
         self.tags: dict[str, str] = {}
 
@@ -62,6 +67,10 @@ class RecordingSink:
     @hookimpl
     def publish_finding(self, finding: Finding) -> None:
         self.findings.append(finding)
+
+    @hookimpl
+    def publish_withdrawal(self, finding: Finding) -> None:
+        self.withdrawn.append(finding)
 
     @hookimpl
     def on_crash(self, crash: Crash) -> None:
@@ -99,6 +108,10 @@ class FakeRun(Run):
     def summary(self) -> dict[str, Any]:
         """What `summarize` gives for it, with the parts of these plugins."""
         return summarize(self.folder, **self._lifetime.arguments)
+
+    def diagnose(self) -> list[dict[str, Any]]:
+        """What `diagnose` gives for it, with the checks of these plugins."""
+        return diagnose(self.folder, **self._lifetime.arguments)
 
 
 @attrs.frozen

@@ -1,4 +1,4 @@
-"""`fkat summary` and `fkat sync`."""
+"""`fkat summary`, `fkat diagnose` and `fkat sync`."""
 
 import argparse
 import json
@@ -9,9 +9,10 @@ from typing import Any
 from fkat_core._runtime import postmortem
 from fkat_core._store.reader import RunFolder
 from fkat_core._summary.data import summarize
+from fkat_core._summary.diagnosis import diagnose
 from fkat_core._summary.lookup import find_run
 from fkat_core._summary.status import settled
-from fkat_core._summary.text import summary_text
+from fkat_core._summary.text import findings_text, summary_text
 from fkat_core._text.messages import printable, say
 from fkat_core._text.units import parse_seconds
 
@@ -38,6 +39,11 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
     parser.set_defaults(handler=_summary)
 
+    parser = commands.add_parser("diagnose", help="judge a run's record again, with the installed checks")
+    add_run_argument(parser)
+    parser.add_argument("--json", action="store_true", help="print a list of findings, as JSON")
+    parser.set_defaults(handler=_diagnose)
+
     parser = commands.add_parser("sync", help="make unmade reports, and deliver to the sinks what they have missed")
     add_run_argument(parser)
     parser.add_argument(
@@ -52,6 +58,18 @@ def _summary(parsed: argparse.Namespace) -> int:
         print(json.dumps(summary, indent=2))
     else:
         print(summary_text(summary), end="")
+    return 0
+
+
+def _diagnose(parsed: argparse.Namespace) -> int:
+    run = RunFolder(find_run(parsed.run))
+    findings = diagnose(run)
+    if run.damaged:
+        say(f"these files are damaged, and the rest was judged: {', '.join(run.damaged)}")
+    if parsed.json:
+        print(json.dumps(findings, indent=2))
+    else:
+        print(findings_text(findings, run.world_size), end="")
     return 0
 
 

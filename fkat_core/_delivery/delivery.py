@@ -21,10 +21,11 @@ _HOOKS = {
     "tags": "publish_tags",
     "artifact": "publish_artifact",
     "finding": "publish_finding",
+    "withdrawn": "publish_withdrawal",
     "crash": "on_crash",
     "recovered": "on_recover",
 }
-_SHARES_CURSOR = {"on_recover": "on_crash"}  # so that they come in order
+_SHARES_CURSOR = {"on_recover": "on_crash", "publish_withdrawal": "publish_finding"}  # so that they come in order
 
 
 class Delivery:
@@ -149,7 +150,7 @@ class Delivery:
         match event["event"]:
             case "tags":
                 return None if event.get("from_tracker") else {"tags": event["tags"]}
-            case "finding":
+            case "finding" | "withdrawn":
                 return {"finding": from_event(Finding, event)}
             case "recovered":
                 return None if event.get("cause") == "idle" else {}

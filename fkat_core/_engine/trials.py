@@ -3,10 +3,10 @@
 import weakref
 from typing import Any
 
-import attrs
-
 from fkat_core._engine.progress import Progress
 from fkat_core._events import Finding
+from fkat_core._store.events import in_its_trial, trial_offsets
+from fkat_core._store.process import Process
 from fkat_core._store.writer import Writer
 from fkat_core._system.torch_library import torch_library
 
@@ -58,12 +58,10 @@ class RunTrials(Trials):
             self._change_to([*self._offsets[:-1], 0])  # it resumes, and a checkpoint has the trial's own count
 
     def place(self, finding: Finding) -> Finding:
-        """By its step, as a plugin may report one when the next trial has begun."""
-        offsets, step = self._offsets, finding.step or self._progress.training_step
-        number = finding.trial or max((n for n, offset in enumerate(offsets, 1) if offset < step), default=1)
-        if not 1 < number <= len(offsets):
-            return finding
-        return attrs.evolve(finding, trial=number, trial_step=finding.step and finding.step - offsets[number - 1])
+        return in_its_trial(finding, self._offsets, self._progress.training_step)
+
+    def restore(self, process: Process) -> None:
+        self._offsets = trial_offsets(process.events("trial"))
 
     def _follow_model(self) -> bool:
         """Whether all that the bridge's model trains is new."""

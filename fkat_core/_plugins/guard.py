@@ -20,7 +20,15 @@ from fkat_core._text.messages import NoDestination, StandAside, describe, unknow
 from fkat_core._window import Window
 
 SINK_HOOKS = frozenset(
-    ["publish_metrics", "publish_artifact", "publish_tags", "publish_finding", "flush_sink", "read_tags"]
+    [
+        "publish_metrics",
+        "publish_artifact",
+        "publish_tags",
+        "publish_finding",
+        "publish_withdrawal",
+        "flush_sink",
+        "read_tags",
+    ]
 )
 _SUMMARY_HOOKS = frozenset(["explain_crash", "summary_time", "summary_parts", "summary_sections"])
 _ON_THE_SINKS_THREAD = SINK_HOOKS | {"on_crash", "on_recover", "on_finish"}
@@ -188,7 +196,8 @@ class Plugins:
     def by_kind(self) -> dict[str, list[str]]:
         """The names of those that are active, and of those among them that later processes will need."""
         readers = [plugin for plugin in self.active() if plugin.loaded.hooks & _SUMMARY_HOOKS]
-        kinds = {"active": self.active(), "sinks": self.sinks(), "readers": readers}
+        judges = [plugin for plugin in self.active() if plugin.implements("judge")]
+        kinds = {"active": self.active(), "sinks": self.sinks(), "readers": readers, "judges": judges}
         return {kind: [plugin.name for plugin in plugins] for kind, plugins in kinds.items()}
 
     def call(self, hook: str, **arguments: object) -> None:
@@ -225,7 +234,7 @@ class Listeners:
 
     def add(self, service: str, function: Callable[..., Any], may_rest: bool = False) -> Callable[[], None]:
         """For the plugin whose code is running, until the result is called."""
-        added = Listener(_caller_of(service), f"run.{service}", function, operator.itemgetter(slice(1, None)), may_rest)
+        added = Listener(caller_of(service), f"run.{service}", function, operator.itemgetter(slice(1, None)), may_rest)
         self.all += (added,)
 
         def remove() -> None:
@@ -248,7 +257,7 @@ class Listeners:
                     calling.reset(token)
 
 
-def _caller_of(service: str) -> Plugin:
+def caller_of(service: str) -> Plugin:
     if (plugin := calling.get()) is None:
         raise RuntimeError(f"run.{service} is for plugins, and is called from one of their hooks")
     return plugin
@@ -256,7 +265,7 @@ def _caller_of(service: str) -> Plugin:
 
 def as_calling_plugin(service: str, function: Callable[..., object]) -> tuple[str, Callable[..., object]]:
     """The name of the plugin whose code is running, and the function behind its guard."""
-    plugin = _caller_of(service)
+    plugin = caller_of(service)
     return plugin.name, lambda *arguments: plugin.active and plugin.guard(f"run.{service}", function, *arguments)
 
 

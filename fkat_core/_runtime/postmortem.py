@@ -63,6 +63,8 @@ def report_crash(
     with _with_its_plugins(Process(process.folder)) as run:
         if is_news:
             run.hook.on_crash(run=run, crash=crash)
+        if not process.is_running and not process.last_event("end"):
+            run.conclude()
         if deliver:
             run.deliver()
 
@@ -147,6 +149,10 @@ class _ReopenedRun(Run):
             window.reports[:] = [report | {"file": getattr(module, "__file__", None)} for report in own]
             say(f"making the reports of {window.plugin} for rank {self.rank}, up to step {window.last_step}.")
             reporter.make(window)
+
+    def conclude(self) -> None:
+        """Have the plugins judge the record, as the process did not live to."""
+        self._session.judging.conclude()
 
     def deliver(self) -> dict[str, str | None]:
         publisher, sinks = self._session.publisher, self._session.plugins.sinks()

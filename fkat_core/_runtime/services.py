@@ -15,10 +15,11 @@ from fkat_core._engine.progress import Activity
 from fkat_core._engine.step_feed import StepFeed
 from fkat_core._engine.trials import Trials
 from fkat_core._events import Artifact, Crash, Finding, Phase, Stage, Status, Stop
-from fkat_core._plugins.guard import as_calling_plugin, calling
+from fkat_core._plugins.guard import as_calling_plugin, caller_of, calling
 from fkat_core._runtime.lifetime import Lifetime
 from fkat_core._runtime.session import Session
 from fkat_core._store import layout
+from fkat_core._store.evidence import Evidence
 from fkat_core._store.reader import RunFolder
 from fkat_core._summary.status import crashes_of, current_processes
 from fkat_core._system.shared_state import GRACE
@@ -193,6 +194,18 @@ class RunServices:
     def add_finding(self, finding: Finding) -> None:
         """Record a diagnosis, for the summary and the sinks. A new one is shown too."""
         self._session.record.add_finding(self._session.trials.place(finding), self.world_size)
+
+    def withdraw_finding(self, finding: Finding) -> None:
+        """Take back the finding of this process that has the same `identity`, if there is one, and tell the sinks."""
+        self._session.record.withdraw_finding(self._session.trials.place(finding))
+
+    def evidence(self) -> Evidence:
+        """Where the calling plugin keeps what it measures. Get it in a hook or a timer, and use it anywhere."""
+        return self._session.judging.evidence_of(caller_of("evidence").name)
+
+    def judge(self) -> list[Finding]:
+        """From a timer: call the plugin's own `judge` on this process's record, and record what has changed."""
+        return self._session.judging.judge(caller_of("judge"))
 
     def warn(self, message: str) -> None:
         """Show a message once, under the calling plugin's name, and keep it for the summary."""

@@ -20,6 +20,7 @@ from fkat_core._plugins.loading import Imported
 from fkat_core._plugins.settings import Settings
 from fkat_core._runtime import spread
 from fkat_core._runtime.heartbeat import Heartbeat
+from fkat_core._runtime.judging import Judging
 from fkat_core._runtime.provenance import Provenance
 from fkat_core._runtime.watcher import Watcher
 from fkat_core._store.process import Process
@@ -66,6 +67,7 @@ class Session:
         self.scheduler = Scheduler(plugins, place, progress, writer, self.reporter, self.budget, awaits_all)
         self.requests = Requests(place, run_number, progress, record, shared, plugins, self.scheduler)
         self.trials = RunTrials(progress, writer)
+        self.judging = Judging(record, plugins, self.trials, place.world_size)
         self.outcome = Outcome(progress, record, plugins, self.requests, self.trials)
         step_times = StepTimes(progress, record)
         self.curves = curves = Curves(progress, record, plugins, self.last_losses, settings.core.auto_metrics)
@@ -117,4 +119,6 @@ class Session:
         self.reopened = True
         self.outcome.restore(process)
         self.record.restore(process)
+        self.trials.restore(process)
+        self.judging.restore(process)
         self.progress.training.step = self.progress.training.batches = process.last_step or 0

@@ -44,6 +44,7 @@ class Shutdown:
         session.provenance.finish()
         session.wake_sinks()
         session.plugins.call("on_finish")
+        session.judging.conclude()
         try:
             with contextlib.nullcontext() if aborting else sigterm_put_off(session.reporter.give_up):
                 self._drain()

@@ -19,6 +19,7 @@ PROCESS_FILE = "process.json"
 STATE_FILE = "state.json"
 EVENTS_FILE = "events.jsonl"
 STACKS_FILE = "stacks.txt"
+EVIDENCE_SUFFIX = ".evidence"
 METRICS = "metrics"
 BETWEEN = "between"
 CAPTURES = ".captures"
@@ -30,6 +31,10 @@ MAX_LINE_BYTES = 8_000_000
 
 def segment_name(series: str, index: int) -> str:
     return f"{series}-{index:06}.{'jsonl' if series == METRICS else 'steps'}"
+
+
+def evidence_name(plugin: str) -> str:
+    return f"{plugin}{EVIDENCE_SUFFIX}"
 
 
 def segment_index(path: Path) -> int:

@@ -9,14 +9,16 @@ from typing import Any
 
 from fkat_core._events import STAGES, Artifact, Crash, Finding, Metrics
 from fkat_core._store import layout, steps
-from fkat_core._store.events import from_event, standing_crash
+from fkat_core._store.events import from_event, standing_crash, without_withdrawn
 from fkat_core._store.steps import StepTable
 from fkat_core._system import processes
 
 SILENCE_MEANS_DEATH = 120.0  # for processes on other machines, whose state file is rewritten every 10 s
 
 # `fkat report` and `fkat sync` may add these, days after the process has ended.
-_ADDED_LATER = frozenset(["artifact", "artifact_removed", "finding", "plugin_error", "shared", "tags", "warning"])
+_ADDED_LATER = frozenset(
+    ["artifact", "artifact_removed", "finding", "plugin_error", "shared", "tags", "warning", "withdrawn"]
+)
 
 # What each kind of event must hold before the rest of the code relies on it.
 _REQUIRED: dict[str, dict[str, type]] = {
@@ -24,6 +26,7 @@ _REQUIRED: dict[str, dict[str, type]] = {
     "tags": {"tags": dict},
     "artifact": {"key": str, "plugin": str, "stage": str, "step": int},
     "finding": {"kind": str, "message": str},
+    "withdrawn": {"kind": str, "message": str},
     "crash": {"cause": str, "rank": int, "step": int, "message": str},
     "idle": {"cause": str, "rank": int, "step": int, "message": str},
     "plugin_error": {"plugin": str, "message": str},
@@ -123,10 +126,10 @@ class Process:
         sound = [line for line in lines if line and is_sound(line)]
         if len(sound) < len(lines):
             self._damaged(self.folder / layout.EVENTS_FILE)
-        return sound
+        return without_withdrawn(sound)
 
     def events(self, *kinds: str) -> list[dict[str, Any]]:
-        """The lines of its journal that are of these kinds."""
+        """The lines of its journal that are of these kinds. Findings that were withdrawn are left out."""
         return [event for event in self._all_events if event["event"] in kinds]
 
     def last_event(self, *kinds: str) -> dict[str, Any] | None:
@@ -219,8 +222,22 @@ class Process:
 
     @property
     def findings(self) -> list[Finding]:
-        """All of them in order, those that were replaced included."""
+        """All of them in order, with those that were replaced and without those that were withdrawn."""
         return [from_event(Finding, event) for event in self.events("finding")]
+
+    def evidence(self, plugin: str) -> dict[str, Any]:
+        """What that plugin has kept through `run.evidence()`, by key."""
+        path = self.folder / layout.evidence_name(plugin)
+        found: dict[str, Any] = {}
+        for line in self._lines(path):
+            match line:
+                case {"key": str(key), "value": value}:
+                    found[key] = value
+                case {"key": str(key), "point": point} if isinstance(found.get(key, []), list):
+                    found.setdefault(key, []).append(point)
+                case _:
+                    self._damaged(path)
+        return found
 
     def steps(self, stage: str = "train") -> Iterator[StepTable]:
         """The stage's steps in order, at most a megabyte at a time."""

@@ -36,6 +36,8 @@ class Record:
         self.rank = rank
         self._logged_by_hand: set[str] = set()
         self._findings: set[tuple[object, ...]] = set()
+        self._standing: dict[tuple[object, ...], Finding] = {}
+        self._withdrawn: set[tuple[object, ...]] = set()
         self._sent: deque[tuple[str, str]] = deque(maxlen=1000)
         self._lock = threading.Lock()
 
@@ -44,6 +46,8 @@ class Record:
         self.artifacts = {artifact.key: artifact for artifact in process.artifacts}
         self.shared = {event["key"]: event.get("value") for event in process.events("shared")}
         self._kept = set(self.shared)
+        self._standing = {finding.identity: finding for finding in process.findings}
+        self._findings = set(self._standing)
 
     def add_metrics(self, values: Mapping[str, object], step: int) -> None:
         numbers = {}
@@ -96,8 +100,10 @@ class Record:
                 self._sent.remove((name, value))
         return found
 
-    def add_finding(self, finding: Finding, world_size: int) -> None:
-        self.writer.event("finding", **{name: redact_value(value) for name, value in attrs.asdict(finding).items()})
+    def add_finding(self, finding: Finding, world_size: int, judge: str | None = None) -> None:
+        """`judge` names the plugin whose hook of that name has returned it."""
+        self.writer.event("finding", **_fields_of(finding), judge=judge)
+        self._standing[finding.identity] = finding
         if finding.identity not in self._findings:
             self._findings.add(finding.identity)
             rank = f"Rank {self.rank if finding.rank is None else finding.rank}"
@@ -105,6 +111,13 @@ class Record:
             trial = name_trial(finding.trial, finding.trial_step) if finding.trial else None
             where = "; ".join(filter(None, [finding.location, trial]))
             say(who + finding.message + (f" ({where})" if where else ""))
+
+    def withdraw_finding(self, finding: Finding) -> None:
+        if standing := self._standing.pop(finding.identity, None):
+            self.writer.event("withdrawn", **_fields_of(standing))
+            if finding.identity not in self._withdrawn:
+                self._withdrawn.add(finding.identity)
+                say(f"withdrawn: {standing.message}")
 
     def add_artifact(
         self, content: bytes | Path, key: str, plugin: str, stage: Stage, step: int, **more: bool
@@ -181,3 +194,7 @@ class Record:
         else:
             return True
         return False
+
+
+def _fields_of(finding: Finding) -> dict[str, object]:
+    return {name: redact_value(value) for name, value in attrs.asdict(finding).items()}

@@ -123,7 +123,7 @@ class _Copier:
         before, target = self._copied.get(path), self._target / path.relative_to(self._source)
         if before and (before.st_size, before.st_mtime_ns) == (now.st_size, now.st_mtime_ns):
             return
-        only_grows = path.parent == self._staged and path.suffix != ".json"
+        only_grows = path.parent == self._staged and path.suffix not in (".json", layout.EVIDENCE_SUFFIX)
         if before and only_grows and target.exists():
             self._write(path, target, min(before.st_size, now.st_size), now.st_size)
         else:

@@ -5,16 +5,21 @@ from typing import Any
 
 import attrs
 
+from fkat_core._events import Finding
 from fkat_core._store.process import Process
 from fkat_core._store.reader import RunFolder
 
 
 def latest_findings(run: RunFolder, has_trials: bool) -> list[dict[str, Any]]:
+    return merge_findings({process: process.findings for process in run.processes}, has_trials)
+
+
+def merge_findings(by_process: dict[Process, list[Finding]], has_trials: bool) -> list[dict[str, Any]]:
     """The latest word on each, the costliest first."""
     latest: dict[object, dict[str, Any]] = {}
     reporters: dict[object, set[int]] = defaultdict(set)
-    for process in run.processes:
-        for one in process.findings:
+    for process, findings in by_process.items():
+        for one in findings:
             if has_trials and (one.trial or 1) == 1:  # while it ran, nobody knew that others would follow
                 one = attrs.evolve(one, trial=1, trial_step=one.step)
             reporters[one.identity].add(process.rank)

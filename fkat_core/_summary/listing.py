@@ -9,13 +9,13 @@ from typing import Any
 
 from fkat_core._events import Finding
 from fkat_core._store import layout, steps
-from fkat_core._store.events import from_event, standing_crash
+from fkat_core._store.events import from_event, standing_crash, without_withdrawn
 from fkat_core._store.reader import RunFolder, RunFolderError
 from fkat_core._summary.findings import costliest_first
 from fkat_core._summary.status import crashes_of, current_processes, run_status
 
 _RANKS_READ = 16
-_WANTED = re.compile(rb'^\{"event":"(?:finding|crash|recovered|closing|end|dead)".*\n', re.MULTILINE)
+_WANTED = re.compile(rb'^\{"event":"(?:finding|withdrawn|crash|recovered|closing|end|dead)".*\n', re.MULTILINE)
 
 
 def list_runs(folder: str) -> Iterator[dict[str, Any]]:
@@ -95,7 +95,7 @@ def _events(folder: str) -> list[dict[str, Any]]:
     for line in lines:
         with contextlib.suppress(ValueError):
             events.append(json.loads(line))
-    return events
+    return without_withdrawn(events)
 
 
 def _last_step(folder: str) -> int | None:

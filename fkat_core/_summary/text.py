@@ -70,6 +70,12 @@ def _subprocesses(subprocesses: list[dict[str, Any]]) -> Iterator[str]:
         yield f"  and {len(subprocesses) - _MAX_LISTED:,} more"
 
 
+def findings_text(findings: list[dict[str, Any]], world_size: int) -> str:
+    """What `fkat diagnose` prints: all of them, each as in the summary."""
+    blocks = ["\n".join(_finding(alike, world_size)) for alike in _alike(findings)]
+    return printable("\n\n".join(blocks or ["No findings."])) + "\n"
+
+
 def _headline(summary: dict[str, Any]) -> Iterator[str]:
     ranks = f" on {summary['world_size']:,} ranks" if summary["world_size"] > 1 else ""
     work = [f"{summary['steps']:,} step{'s' * (summary['steps'] != 1)}"]

@@ -65,6 +65,29 @@ def redact_value(value: object, name: str = "") -> object:
     return value
 
 
+def redact_data(value: object, name: str = "") -> object:
+    """Plain data without secrets, in its text and its keys. It is quick for text that it has met before."""
+    held = held_secrets()
+
+    def walk(value: object, name: str) -> object:
+        if value is None or isinstance(value, int | float):
+            return value
+        if isinstance(value, str):
+            return _redact_named(value, name, held)
+        if isinstance(value, list | tuple):
+            return [walk(item, name) for item in value]
+        if isinstance(value, dict):
+            return {walk(key, ""): walk(item, str(key)) for key, item in value.items()}
+        raise TypeError(f"a {type(value).__name__} is not plain data")
+
+    return walk(value, name)
+
+
+@functools.lru_cache(maxsize=8192)
+def _redact_named(text: str, name: str, _held_secrets: tuple[str, ...]) -> str:
+    return HIDDEN if is_secret(name, text) else redact(text)
+
+
 def redact_command(command: Sequence[str]) -> list[str]:
     """A command line without secrets."""
     return [f"{argument.lead}{redact_value(argument.value, argument.name)}" for argument in _arguments(command)]

@@ -1,0 +1,99 @@
+"""Judges a run's record again, with the checks that are installed here. It writes nothing."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from fkat_core._events import Finding
+from fkat_core._plugins import discovery
+from fkat_core._plugins.guard import Plugin, Plugins, disable
+from fkat_core._plugins.loading import import_plugins, import_selected
+from fkat_core._plugins.settings import load_recorded
+from fkat_core._store.events import from_event, in_its_trial, trial_offsets
+from fkat_core._store.process import Process
+from fkat_core._store.process_record import ProcessRecord
+from fkat_core._store.reader import RunFolder
+from fkat_core._summary.findings import merge_findings, trials_of
+from fkat_core._summary.status import current_processes, settled
+from fkat_core._text.messages import say
+from fkat_core._text.secrets import redact_value
+
+
+def diagnose(run: RunFolder | str | os.PathLike[str], **settings: Any) -> list[dict[str, Any]]:
+    """The findings of a run, as in its summary, after the installed plugins have judged its record again.
+
+    Findings that no `judge` hook made stand as recorded, as do those of a plugin that is missing or fails, which
+    costs a message. `settings` are as `Run` takes them. Raises RunFolderError.
+    """
+    run = settled(run if isinstance(run, RunFolder) else RunFolder(run))
+    if not run.processes:
+        return []
+    for_all_runs = {candidate.name for candidate in discovery.candidates(discovery.READERS)}
+    judges = _load_judges(run, settings)
+    findings = {}
+    for attempt in run.attempts:
+        for process in attempt:
+            names = _judges_of(process) | for_all_runs
+            findings[process] = _judge_again(process, attempt, [judge for judge in judges if judge.name in names])
+    return merge_findings(findings, has_trials=bool(trials_of(current_processes(run)[0])))
+
+
+def verdict_of(plugin: Plugin, record: ProcessRecord) -> list[Finding] | None:
+    """What the plugin finds in a record. None if it has failed, or stands aside."""
+
+    def judge() -> list[Finding]:
+        findings = list(plugin.call("judge", record=record) or ())
+        for finding in findings:
+            if not isinstance(finding, Finding):
+                raise TypeError(f"judge has to return findings, and not a {type(finding).__name__}")
+        return findings
+
+    verdict: list[Finding] | None = plugin.guard("judge", judge)
+    return verdict
+
+
+def _judge_again(process: Process, attempt: Sequence[Process], judges: Sequence[Plugin]) -> list[Finding]:
+    events = process.events("finding")
+    offsets = trial_offsets(process.events("trial"))
+    for plugin in judges:
+        record = ProcessRecord(process, plugin.name, not process.alive, lambda: attempt)
+        verdict = verdict_of(plugin, record) if plugin.active else None
+        if verdict is None:
+            continue
+        events = [event for event in events if event.get("judge") != plugin.name]
+        for finding in verdict:
+            placed = in_its_trial(finding, offsets, process.last_step or 0)
+            events.append({name: redact_value(value) for name, value in attrs.asdict(placed).items()})
+    return [from_event(Finding, event) for event in events]
+
+
+def _judges_of(process: Process) -> set[str]:
+    names = (process.last_event("plugins") or {}).get("judges")
+    return set(map(str, names)) if isinstance(names, list) else set()
+
+
+def _load_judges(run: RunFolder, arguments: Mapping[str, object]) -> list[Plugin]:
+    """The folder only names them. What is imported is what is installed or configured here."""
+    names = {name for process in run.processes for name in _judges_of(process)}
+    settings = load_recorded(current_processes(run)[0], arguments, names)
+    for name in sorted(names - settings.known.keys()):
+        say(f"{name} is not installed here, so its findings stand as recorded.")
+    own = import_selected(settings)
+    readers = import_plugins(discovery.candidates(discovery.READERS), {})
+    complaints = _Messages()
+    for name, error in (readers.broken | own.broken).items():
+        disable(complaints, name, error, "while being imported")
+    loaded = {plugin.name: plugin for plugin in readers.loaded + own.loaded if "judge" in plugin.hooks}
+    return Plugins(loaded.values(), complaints, {}).active()
+
+
+class _Messages:
+    """Shows the plugins' complaints, as there is no record to keep them in."""
+
+    def warn(self, message: str) -> None:
+        say(message)
+
+    def blame(self, plugin: str, message: str, error: BaseException | None = None) -> None:
+        say(f"{plugin}: {message}. Its findings stand as recorded.")
