@@ -14,6 +14,17 @@ _NEEDS = [
     ((2, 8), "a record of gloo's collectives", ["test_collectives.py::"]),
     ((2, 8), "collectives that may return no Work", [r"test_slow_devices.py::.*(fsdp|dtensor)"]),
     (
+        (2, 8),
+        "the default windows of memray and viztracer",
+        [
+            "tensors_keep_their_whole_stack",
+            r"test_profilers_do_no_harm.py::.*(no_file_holds|exit_cut_short|middle_of_a_step|huge_batches)",
+            r"signal_handler_raises_inside_the_profiler.*\[(memray|viztracer)",
+            r"test_profilers_together.py::test_with_(no_settings|the_default_schedule)",
+            "log_torch_with_workers",
+        ],
+    ),
+    (
         (2, 9),
         "dispatch modes that compiled code does not notice",
         [

@@ -216,6 +216,21 @@ def test_the_job_runs_as_without_it(jobs, plugin):
     jobs.run(script, fresh=True, FKAT_PLUGINS=plugin, FKAT_REPORT_DEADLINE=0)
 
 
+@pytest.mark.parametrize("plugin", ["memray", "viztracer"])
+def test_on_a_torch_whose_profiler_it_could_break_it_records_only_when_asked(jobs, plugin):
+    script = """
+        import torch, fkat_core
+        torch.__version__ = "2.7.1"
+        with fkat_core.Run() as run:
+            list(run.steps(range(5)))
+    """
+    jobs.run(script, FKAT_PLUGINS=plugin, FKAT_REPORT_DEADLINE=0)
+    assert jobs.summary()["artifacts"] == jobs.summary()["unmade_reports"] == []
+    assert [f"`fkat profile {plugin}`" in part["message"] for part in jobs.summary()["left_out"]] == [True]
+    jobs.run(script, FKAT_PLUGINS=plugin, FKAT_REPORT_DEADLINE=0, **{f"FKAT_{plugin.upper()}_SCHEDULE": "steps 2"})
+    assert jobs.summary()["artifacts"]
+
+
 @pytest.mark.parametrize("plugin", PROFILERS)
 def test_what_a_signal_handler_raises_inside_the_profiler_reaches_the_job(jobs, plugin):
     """The signal comes at each line in turn that the plugin runs to open and to close a window."""
