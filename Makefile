@@ -58,6 +58,7 @@ gpu-check-deps:
 
 api: $(VENV)/.tools
 	$(BIN)/python docs/write_api.py > docs/api.md
+	$(BIN)/python docs/write_findings.py > docs/findings.md
 
 dist: $(VENV)/.product
 	$(BIN)/pip wheel -q --no-deps --no-build-isolation -w dist . $(addprefix ./,$(PLUGINS))

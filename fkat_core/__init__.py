@@ -10,7 +10,20 @@ from fkat_core._engine.driver import Driver
 from fkat_core._engine.progress import Activity
 from fkat_core._engine.step_feed import StepFeed
 from fkat_core._engine.trials import Trials
-from fkat_core._events import PHASES, Artifact, Crash, Finding, Metrics, Phase, Section, Stage, Status, Step, Stop
+from fkat_core._events import (
+    PHASES,
+    Artifact,
+    Crash,
+    Explanation,
+    Finding,
+    Metrics,
+    Phase,
+    Section,
+    Stage,
+    Status,
+    Step,
+    Stop,
+)
 from fkat_core._plugins.options import Bytes, Location, Seconds, option
 from fkat_core._runtime.bridges import bridge_failed, current_run, opted_in, script_id, script_run
 from fkat_core._runtime.postmortem import make_reports, report_crash, report_recovery
@@ -47,6 +60,7 @@ __all__ = [
     "Crash",
     "Driver",
     "Evidence",
+    "Explanation",
     "Finding",
     "Frame",
     "Location",

@@ -122,6 +122,16 @@ class Finding:
 
 
 @attrs.frozen
+class Explanation:
+    """What `fkat explain` says of one `kind` of finding: its `meaning`, the `method` that finds it, and `advice`."""
+
+    kind: str
+    meaning: str
+    method: str
+    advice: str
+
+
+@attrs.frozen
 class Crash:
     """How one `rank` died, or where it is stuck: the kind of `cause`, a `message`, and its `stack` as text.
 

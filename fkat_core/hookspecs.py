@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from fkat_core import (
         Artifact,
         Crash,
+        Explanation,
         Finding,
         Metrics,
         Process,
@@ -225,6 +226,11 @@ def summary_parts(folder: RunFolder, summary: Mapping[str, Any]) -> Mapping[str,
 @hookspec
 def summary_sections(folder: RunFolder, summary: Mapping[str, Any]) -> Iterable[Section] | None:
     """Return sections for the text summary and the HTML report. `summary` has every plugin's parts by now."""
+
+
+@hookspec
+def explain_kinds() -> Iterable[Explanation] | None:
+    """Return what `fkat explain` is to say of this plugin's kinds of finding. It asks every installed plugin."""
 
 
 @hookspec

@@ -15,7 +15,7 @@ def test_the_same_finding_in_two_trials_is_two_even_if_it_comes_late(tmp_path, c
     summary = run.summary()
     assert [tuple(trial.values()) for trial in summary["trials"]] == [(1, 10, 1, 10), (2, 20, 11, 30), (3, 30, 31, 60)]
     assert [(one["trial"], one["trial_step"]) for one in summary["findings"]] == [(1, 4), (2, 5), (3, None)]
-    assert "fkat: It is odd. (train.py:1; trial 2, at its step 4)\n" in capfd.readouterr().err
+    assert "fkat: It is odd. (train.py:1; trial 2, at its step 4)  [odd]\n" in capfd.readouterr().err
     assert "trial 2, at its step 5" in finding_tags(run, run.sink.findings[2], "f", "/")["f/odd/trial2"]
     assert "  in     trial 2, at its step 5\n" in summary_text(summary)
     assert "  2      20     11 to 30\n" in summary_text(summary)
@@ -52,14 +52,17 @@ def test_a_finding_of_several_ranks_reads_once_with_its_ranks(jobs):
                 run.add_finding(Finding("straggler", "Rank 1 is slow.", 1))
     """
     ranks = jobs.run_ranks(3, script, FKAT_PLUGINS="none", fresh=True)
-    assert "fkat: Rank 2: It grows by 3 MB. (a.py:1)\nfkat: Rank 2: The mode is wrong.\n" in ranks[2].stderr
-    assert "fkat: Rank 1 is slow.\n" in ranks[0].stderr
+    assert (
+        "fkat: Rank 2: It grows by 3 MB. (a.py:1)  [leak]\nfkat: Rank 2: The mode is wrong.  [mode]\n"
+        in ranks[2].stderr
+    )
+    assert "fkat: Rank 1 is slow.  [straggler]\n" in ranks[0].stderr
     summary = jobs.summary()
     assert [one["rank"] for one in summary["findings"] if one["kind"] == "leak"] == [2, 1, 0]
     text = summary_text(summary)
     assert text.count("It grows") == 1
-    assert "It grows by 3 MB.\n  on     ranks 0-2, with the figures of rank 2\n" in text
-    assert "The mode is wrong.\n  on     ranks 0-2\n" in text
+    assert "It grows by 3 MB.  [leak]\n  on     ranks 0-2, with the figures of rank 2\n" in text
+    assert "The mode is wrong.  [mode]\n  on     ranks 0-2\n" in text
 
 
 def test_a_command_in_advice_is_not_wrapped(tmp_path):

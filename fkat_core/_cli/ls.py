@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from fkat_core._plugins.settings import where_runs_are
+from fkat_core._plugins.settings import ignore_rules, where_runs_are
 from fkat_core._store.reader import RunFolderError
 from fkat_core._summary.listing import list_runs
 from fkat_core._text.messages import printable, say
@@ -55,7 +55,8 @@ def _ls(parsed: argparse.Namespace) -> int:
     folder = (parsed.folder or where_runs_are().dir).expanduser().absolute()
     if parsed.folder and not folder.is_dir():
         raise RunFolderError(f"there is no folder {folder}.")
-    runs = sorted(list_runs(str(folder)), key=lambda run: (run["started"] or 0, run["id"]), reverse=True)
+    found = list_runs(str(folder), ignore_rules({}))
+    runs = sorted(found, key=lambda run: (run["started"] or 0, run["id"]), reverse=True)
     chosen = [run for run in runs if _matches(run, parsed)][: parsed.limit and max(parsed.limit, 0)]
     if parsed.json:
         print(json.dumps(chosen))

@@ -151,7 +151,7 @@ class Delivery:
             case "tags":
                 return None if event.get("from_tracker") else {"tags": event["tags"]}
             case "finding" | "withdrawn":
-                return {"finding": from_event(Finding, event)}
+                return None if event.get("was_ignored") else {"finding": from_event(Finding, event)}
             case "recovered":
                 return None if event.get("cause") == "idle" else {}
             case "crash":

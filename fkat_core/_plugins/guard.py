@@ -16,7 +16,7 @@ import pluggy
 from fkat_core import hookspecs
 from fkat_core._plugins.loading import Loaded, hook_functions
 from fkat_core._system.signals import reraise_if_from_handler
-from fkat_core._text.messages import NoDestination, StandAside, describe, unknown
+from fkat_core._text.messages import NoDestination, StandAside, describe, say, unknown
 from fkat_core._window import Window
 
 SINK_HOOKS = frozenset(
@@ -41,6 +41,19 @@ class Complaints(Protocol):
     def warn(self, message: str) -> None: ...
 
     def blame(self, plugin: str, message: str, error: BaseException | None = None) -> None: ...
+
+
+class ShownComplaints:
+    """Shows the plugins' complaints, where there is no record to keep them in. A failure has this `consequence`."""
+
+    def __init__(self, consequence: str = "") -> None:
+        self._consequence = consequence
+
+    def warn(self, message: str) -> None:
+        say(message)
+
+    def blame(self, plugin: str, message: str, error: BaseException | None = None) -> None:
+        say(f"{plugin}: {message}.{self._consequence}")
 
 
 class Plugin:

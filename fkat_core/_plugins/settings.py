@@ -15,6 +15,7 @@ from fkat_core._plugins.discovery import Candidate, plugin_name
 from fkat_core._plugins.options import Bytes, Seconds, Setting, build, convert, normal, option, plain
 from fkat_core._store.process import Process
 from fkat_core._system.launch_folder import launch_folder
+from fkat_core._text.ignoring import parse_rule
 from fkat_core._text.messages import SettingsError, nearest, unknown
 
 MAX_FILE_BYTES = 1_000_000
@@ -43,6 +44,7 @@ class CoreOptions:
         "auto", "A local folder for the record, from which it is copied"
     )
     auto_metrics: bool = option(True, "Record the loss, the learning rate and what the framework logs")
+    ignore: tuple[Annotated[str, parse_rule], ...] = option((), "Findings to keep quiet about: KIND or KIND@FILE:LINE")
     debug: bool = option(False, "Say on standard error what fkat does, with the stack of each plugin's error")
 
     def __attrs_post_init__(self) -> None:
@@ -67,13 +69,10 @@ class Settings:
 
 def load_settings(arguments: Mapping[str, object] | None = None, recorded: Mapping[str, Any] | None = None) -> Settings:
     """Gather the settings. `recorded` are the plugins' options from a run folder, which rank lowest."""
-    arguments = {normal(name): value for name, value in (arguments or {}).items() if value is not None}
     environment = _environment()
-    named_file = environment.pop("config", None)
-    if "config" in arguments:
-        named_file = Setting(arguments.pop("config"), "the argument config")
+    from_arguments = _from_arguments(arguments or {})
+    named_file = from_arguments.pop("config", environment.pop("config", None))
     from_file = _read_file(named_file)
-    from_arguments = {name: Setting(value, f"the argument {name}") for name, value in arguments.items()}
 
     core_given = {
         name: layer.pop(name)
@@ -109,9 +108,23 @@ def load_recorded(process: Process, arguments: Mapping[str, object] | None, only
 
 def where_runs_are() -> CoreOptions:
     """`dir` and `run_id` alone, so that a mistake in another setting keeps nobody from reading a run."""
-    environment = _environment()
-    given = _read_file(environment.get("config")) | environment
-    return build(CoreOptions, {key: given[key] for key in ("dir", "run_id") if key in given})
+    return _only(["dir", "run_id"], {})
+
+
+def ignore_rules(arguments: Mapping[str, object]) -> tuple[str, ...]:
+    """Those of whoever reads a run, which hold beside the run's own."""
+    return _only(["ignore"], arguments).ignore
+
+
+def _only(names: Collection[str], arguments: Mapping[str, object]) -> CoreOptions:
+    given = _environment() | _from_arguments(arguments)
+    given = _read_file(given.get("config")) | given
+    return build(CoreOptions, {name: given[name] for name in names if name in given})
+
+
+def _from_arguments(arguments: Mapping[str, object]) -> Given:
+    named = {normal(name): value for name, value in arguments.items() if value is not None}
+    return {name: Setting(value, f"the argument {name}") for name, value in named.items()}
 
 
 def _environment() -> Given:

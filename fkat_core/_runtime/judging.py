@@ -46,7 +46,7 @@ class Judging:
         self._is_concluded = False
 
     def restore(self, process: Process) -> None:
-        for event in process.events("finding"):
+        for event in process.events("finding", "ignored"):
             if isinstance(plugin := event.get("judge"), str):
                 finding = from_event(Finding, event)
                 self._standing.setdefault(plugin, {})[finding.identity] = finding

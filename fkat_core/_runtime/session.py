@@ -15,6 +15,7 @@ from fkat_core._engine.requests import Requests
 from fkat_core._engine.scheduler import Scheduler
 from fkat_core._engine.step_times import StepTimes
 from fkat_core._engine.trials import RunTrials
+from fkat_core._plugins.catalogue import catalogue_of, misspellings
 from fkat_core._plugins.guard import Plugins, disable
 from fkat_core._plugins.loading import Imported
 from fkat_core._plugins.settings import Settings
@@ -55,7 +56,7 @@ class Session:
         self.shared = shared = SharedState()
         self.last_losses = LastLosses()
         self.progress = progress = Progress(clock)
-        self.record = record = Record(writer, place.rank)
+        self.record = record = Record(writer, place.rank, settings.core.ignore)
         self.plugins = plugins = Plugins(imported.loaded, writer, hook_arguments)
         self.reporter = Reporter(record, plugins)
         self.thins_trackers = place.world_size > LARGE_JOB and settings.core.tracker_ranks == "auto"
@@ -88,6 +89,8 @@ class Session:
             self.heartbeat.chores.append(self.provenance.look_for_device)
         self.plugins.start()
         self._record_plugins()
+        if self.record.ignore:
+            self._record_ignoring()
         if self.scheduler.waits_for_tags:
             self.publisher.watch_tags(_TAG_INTERVAL)
         if self.has_spread:
@@ -106,6 +109,11 @@ class Session:
 
     def _record_plugins(self) -> None:
         self.writer.event("plugins", **self.plugins.by_kind(), **self.heartbeat.how_to_dump_stacks())
+
+    def _record_ignoring(self) -> None:
+        self.writer.event("ignoring", rules=self.record.ignore)
+        for warning in misspellings(self.record.ignore, catalogue_of(self.plugins)):
+            self.writer.warn(warning)
 
     @property
     def has_spread(self) -> bool:

@@ -33,7 +33,7 @@ def without_withdrawn(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
     for event in reversed(events):
         if event["event"] == "withdrawn":
             withdrawn.add(_subject(event))
-        if not (withdrawn and event["event"] == "finding" and _subject(event) in withdrawn):
+        if not (withdrawn and event["event"] in ("finding", "ignored") and _subject(event) in withdrawn):
             kept.append(event)
     return kept[::-1]
 

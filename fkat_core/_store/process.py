@@ -17,7 +17,7 @@ SILENCE_MEANS_DEATH = 120.0  # for processes on other machines, whose state file
 
 # `fkat report` and `fkat sync` may add these, days after the process has ended.
 _ADDED_LATER = frozenset(
-    ["artifact", "artifact_removed", "finding", "plugin_error", "shared", "tags", "warning", "withdrawn"]
+    ["artifact", "artifact_removed", "finding", "ignored", "plugin_error", "shared", "tags", "warning", "withdrawn"]
 )
 
 # What each kind of event must hold before the rest of the code relies on it.
@@ -26,6 +26,8 @@ _REQUIRED: dict[str, dict[str, type]] = {
     "tags": {"tags": dict},
     "artifact": {"key": str, "plugin": str, "stage": str, "step": int},
     "finding": {"kind": str, "message": str},
+    "ignored": {"kind": str, "message": str},
+    "ignoring": {"rules": list},
     "withdrawn": {"kind": str, "message": str},
     "crash": {"cause": str, "rank": int, "step": int, "message": str},
     "idle": {"cause": str, "rank": int, "step": int, "message": str},
@@ -224,6 +226,16 @@ class Process:
     def findings(self) -> list[Finding]:
         """All of them in order, with those that were replaced and without those that were withdrawn."""
         return [from_event(Finding, event) for event in self.events("finding")]
+
+    @property
+    def ignored_findings(self) -> list[Finding]:
+        """Likewise those that the job's settings, or a comment on their line, said to ignore."""
+        return [from_event(Finding, event) for event in self.events("ignored")]
+
+    @property
+    def ignore_rules(self) -> tuple[str, ...]:
+        """The job's setting `ignore`."""
+        return tuple(str(rule) for event in self.events("ignoring") for rule in event["rules"])
 
     def evidence(self, plugin: str) -> dict[str, Any]:
         """What that plugin has kept through `run.evidence()`, by key."""

@@ -16,6 +16,7 @@ from fkat_core._store.process import Process
 from fkat_core._store.writer import Writer
 from fkat_core._system.files import copy_atomically, replacing, write_atomically
 from fkat_core._system.signals import reraise_if_from_handler
+from fkat_core._text.ignoring import is_ignored
 from fkat_core._text.messages import name_trial, quote, say
 from fkat_core._text.secrets import redact_value
 
@@ -25,7 +26,7 @@ MAX_TAG_VALUE = 1_000_000
 
 
 class Record:
-    def __init__(self, writer: Writer, rank: int) -> None:
+    def __init__(self, writer: Writer, rank: int, ignore: tuple[str, ...]) -> None:
         self.tags: dict[str, str] = {}
         self.artifacts: dict[str, Artifact] = {}
         self.shared: dict[str, Any] = {}
@@ -34,9 +35,11 @@ class Record:
         self.posted: dict[str, object] = {}
         self.writer = writer
         self.rank = rank
+        self.ignore = ignore
         self._logged_by_hand: set[str] = set()
         self._findings: set[tuple[object, ...]] = set()
         self._standing: dict[tuple[object, ...], Finding] = {}
+        self._ignored: dict[tuple[object, ...], Finding] = {}
         self._withdrawn: set[tuple[object, ...]] = set()
         self._sent: deque[tuple[str, str]] = deque(maxlen=1000)
         self._lock = threading.Lock()
@@ -46,8 +49,10 @@ class Record:
         self.artifacts = {artifact.key: artifact for artifact in process.artifacts}
         self.shared = {event["key"]: event.get("value") for event in process.events("shared")}
         self._kept = set(self.shared)
+        self.ignore += process.ignore_rules
         self._standing = {finding.identity: finding for finding in process.findings}
         self._findings = set(self._standing)
+        self._ignored = {finding.identity: finding for finding in process.ignored_findings}
 
     def add_metrics(self, values: Mapping[str, object], step: int) -> None:
         numbers = {}
@@ -102,6 +107,12 @@ class Record:
 
     def add_finding(self, finding: Finding, world_size: int, judge: str | None = None) -> None:
         """`judge` names the plugin whose hook of that name has returned it."""
+        if is_ignored(self.ignore, finding.kind, finding.location, finding.source):
+            self._withdraw_aloud(finding)  # one with a key may have moved to a line that is ignored
+            self._ignored[finding.identity] = finding
+            self.writer.event("ignored", **_fields_of(finding), judge=judge)
+            return
+        self._withdraw_silently(finding)
         self.writer.event("finding", **_fields_of(finding), judge=judge)
         self._standing[finding.identity] = finding
         if finding.identity not in self._findings:
@@ -110,9 +121,18 @@ class Record:
             who = f"{rank}: " if world_size > 1 and not finding.message.startswith(f"{rank} ") else ""
             trial = name_trial(finding.trial, finding.trial_step) if finding.trial else None
             where = "; ".join(filter(None, [finding.location, trial]))
-            say(who + finding.message + (f" ({where})" if where else ""))
+            say(who + finding.message + (f" ({where})" if where else "") + f"  [{finding.kind}]")
 
     def withdraw_finding(self, finding: Finding) -> None:
+        self._withdraw_silently(finding)
+        self._withdraw_aloud(finding)
+
+    def _withdraw_silently(self, finding: Finding) -> None:
+        """One that was ignored, and of which no sink has heard."""
+        if ignored := self._ignored.pop(finding.identity, None):
+            self.writer.event("withdrawn", **_fields_of(ignored), was_ignored=True)
+
+    def _withdraw_aloud(self, finding: Finding) -> None:
         if standing := self._standing.pop(finding.identity, None):
             self.writer.event("withdrawn", **_fields_of(standing))
             if finding.identity not in self._withdrawn:

@@ -12,6 +12,7 @@ from typing import Any
 import attrs
 
 from fkat_core._events import PHASES, Crash
+from fkat_core._plugins.settings import ignore_rules
 from fkat_core._store import layout
 from fkat_core._store.process import Process
 from fkat_core._store.reader import RunFolder, RunFolderError
@@ -19,8 +20,9 @@ from fkat_core._store.steps import StepTable
 from fkat_core._summary.action import with_action
 from fkat_core._summary.attempts import account_for
 from fkat_core._summary.contributions import add_contributions, load_readers
-from fkat_core._summary.findings import latest_findings, trials_of
+from fkat_core._summary.findings import findings_of, trials_of
 from fkat_core._summary.status import crashes_of, current_processes, newest_of, run_status, settled
+from fkat_core._text.messages import SettingsError
 from fkat_core._window import Capture
 
 _SOON_AFTER = 2.0
@@ -78,12 +80,21 @@ def summarize(run: RunFolder | str | os.PathLike[str], **settings: Any) -> dict[
         "crash": _crash(shown) | {"profilers": _profilers_near(run, crashes[0]) if crashes else []} if shown else None,
         "earlier_crashes": [attrs.asdict(crash) for crash in chain(*earlier, _of_superseded(run))],
         "stop": stop and {name: stop.get(name) for name in ("reason", "rank", "step", "stage", "signal")},
-        "findings": latest_findings(run, has_trials=bool(trials)),
+        **findings_of(run, bool(trials), _readers_rules(settings, summary["warnings"])),
         "plugins": sorted({str(name) for p in newest for event in p.events("plugins") for name in event["active"]}),
         "damaged": run.damaged,
         "sections": [],
     }
     return add_contributions(readers, summary)
+
+
+def _readers_rules(settings: dict[str, Any], warnings: list[dict[str, Any]]) -> tuple[str, ...]:
+    """A mistake in the settings keeps nobody from reading a run."""
+    try:
+        return ignore_rules(settings)
+    except SettingsError as problem:
+        warnings.append({"message": f"only what the job itself ignored is left out: {problem}", "ranks": []})
+        return ()
 
 
 def _subprocesses(run: RunFolder) -> list[dict[str, Any]]:

@@ -8,14 +8,14 @@ import attrs
 
 from fkat_core._events import Finding
 from fkat_core._plugins import discovery
-from fkat_core._plugins.guard import Plugin, Plugins, disable
+from fkat_core._plugins.guard import Plugin, Plugins, ShownComplaints, disable
 from fkat_core._plugins.loading import import_plugins, import_selected
-from fkat_core._plugins.settings import load_recorded
+from fkat_core._plugins.settings import ignore_rules, load_recorded
 from fkat_core._store.events import from_event, in_its_trial, trial_offsets
 from fkat_core._store.process import Process
 from fkat_core._store.process_record import ProcessRecord
 from fkat_core._store.reader import RunFolder
-from fkat_core._summary.findings import merge_findings, trials_of
+from fkat_core._summary.findings import apart_from_ignored, merge_findings, trials_of
 from fkat_core._summary.status import current_processes, settled
 from fkat_core._text.messages import say
 from fkat_core._text.secrets import redact_value
@@ -32,11 +32,13 @@ def diagnose(run: RunFolder | str | os.PathLike[str], **settings: Any) -> list[d
         return []
     for_all_runs = {candidate.name for candidate in discovery.candidates(discovery.READERS)}
     judges = _load_judges(run, settings)
+    rules = ignore_rules(settings)
     findings = {}
     for attempt in run.attempts:
         for process in attempt:
             names = _judges_of(process) | for_all_runs
-            findings[process] = _judge_again(process, attempt, [judge for judge in judges if judge.name in names])
+            found = _judge_again(process, attempt, [judge for judge in judges if judge.name in names])
+            findings[process], _ = apart_from_ignored(found, process.ignore_rules + rules)
     return merge_findings(findings, has_trials=bool(trials_of(current_processes(run)[0])))
 
 
@@ -82,18 +84,8 @@ def _load_judges(run: RunFolder, arguments: Mapping[str, object]) -> list[Plugin
         say(f"{name} is not installed here, so its findings stand as recorded.")
     own = import_selected(settings)
     readers = import_plugins(discovery.candidates(discovery.READERS), {})
-    complaints = _Messages()
+    complaints = ShownComplaints(" Its findings stand as recorded.")
     for name, error in (readers.broken | own.broken).items():
         disable(complaints, name, error, "while being imported")
     loaded = {plugin.name: plugin for plugin in readers.loaded + own.loaded if "judge" in plugin.hooks}
     return Plugins(loaded.values(), complaints, {}).active()
-
-
-class _Messages:
-    """Shows the plugins' complaints, as there is no record to keep them in."""
-
-    def warn(self, message: str) -> None:
-        say(message)
-
-    def blame(self, plugin: str, message: str, error: BaseException | None = None) -> None:
-        say(f"{plugin}: {message}. Its findings stand as recorded.")

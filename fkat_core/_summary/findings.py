@@ -1,6 +1,7 @@
 """The summary's findings, and the trials that they belong to."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -8,10 +9,29 @@ import attrs
 from fkat_core._events import Finding
 from fkat_core._store.process import Process
 from fkat_core._store.reader import RunFolder
+from fkat_core._text.ignoring import is_ignored
 
 
-def latest_findings(run: RunFolder, has_trials: bool) -> list[dict[str, Any]]:
-    return merge_findings({process: process.findings for process in run.processes}, has_trials)
+def findings_of(run: RunFolder, has_trials: bool, rules: Sequence[str]) -> dict[str, list[dict[str, Any]]]:
+    """The summary's two lists. The reader's `rules` may ignore more than the job did."""
+    heard = {}
+    ignored = {}
+    for process in run.processes:
+        heard[process], newly_ignored = apart_from_ignored(process.findings, rules)
+        ignored[process] = process.ignored_findings + newly_ignored
+    return {"findings": merge_findings(heard, has_trials), "ignored_findings": merge_findings(ignored, has_trials)}
+
+
+def apart_from_ignored(findings: Iterable[Finding], rules: Sequence[str]) -> tuple[list[Finding], list[Finding]]:
+    """The latest word on each: those that count, and those that are ignored."""
+    heard = []
+    ignored = []
+    for finding in {finding.identity: finding for finding in findings}.values():
+        if is_ignored(rules, finding.kind, finding.location, finding.source):
+            ignored.append(finding)
+        else:
+            heard.append(finding)
+    return heard, ignored
 
 
 def merge_findings(by_process: dict[Process, list[Finding]], has_trials: bool) -> list[dict[str, Any]]:

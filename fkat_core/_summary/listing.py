@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fkat_core._events import Finding
@@ -13,25 +13,26 @@ from fkat_core._store.events import from_event, standing_crash, without_withdraw
 from fkat_core._store.reader import RunFolder, RunFolderError
 from fkat_core._summary.findings import costliest_first
 from fkat_core._summary.status import crashes_of, current_processes, run_status
+from fkat_core._text.ignoring import is_ignored
 
 _RANKS_READ = 16
 _WANTED = re.compile(rb'^\{"event":"(?:finding|withdrawn|crash|recovered|closing|end|dead)".*\n', re.MULTILINE)
 
 
-def list_runs(folder: str) -> Iterator[dict[str, Any]]:
+def list_runs(folder: str, rules: Sequence[str]) -> Iterator[dict[str, Any]]:
     for name in _names(folder):
         path = f"{folder}/{name}"
         ranks = sorted(int(rank) for rank in _names(f"{path}/{layout.RANKS}") if rank.isdecimal())
         records = [found for rank in ranks[:_RANKS_READ] if (found := _records(f"{path}/{layout.RANKS}/{rank}"))]
         if records:
             try:
-                yield {"id": name, "folder": path, **_row(path, records)}
+                yield {"id": name, "folder": path, **_row(path, records, rules)}
             except (OSError, ValueError, LookupError, TypeError, RunFolderError):
                 unknown = dict.fromkeys(["started", "seconds", "world_size", "finding", "crash"])
                 yield {"id": name, "folder": path, "status": "damaged", "steps": 0, "command": [], **unknown}
 
 
-def _row(path: str, records: list[list[str]]) -> dict[str, Any]:
+def _row(path: str, records: list[list[str]], rules: Sequence[str]) -> dict[str, Any]:
     """`records` has each rank's processes' folders, oldest first."""
     first = _description(records[0][0])
     lead = _description(records[0][-1]) if len(records[0]) > 1 else first
@@ -55,7 +56,10 @@ def _row(path: str, records: list[list[str]]) -> dict[str, Any]:
         for event in events
         if event["event"] == "finding"
     }
-    top = min(latest.values(), key=costliest_first, default=None)
+    heard = [
+        event for event in latest.values() if not is_ignored(rules, event["kind"], event.get("location"), source=None)
+    ]
+    top = min(heard, key=costliest_first, default=None)
     return {
         "status": status,
         "steps": min(last_steps),

@@ -34,6 +34,7 @@ def summary_text(summary: dict[str, Any]) -> str:
         _headline(summary),
         _crash(summary["crash"], summary["steps"] > 0),
         *(_finding(alike, summary["world_size"]) for alike in findings[:_MAX_LISTED]),
+        _no_findings(summary),
         _attempts(summary.get("attempts", []), summary.get("goodput", {})),
         _trials(summary.get("trials", [])),
         _subprocesses(summary.get("subprocesses", [])),
@@ -140,7 +141,7 @@ def _alike(findings: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
 
 def _finding(alike: list[dict[str, Any]], world_size: int) -> Iterator[str]:
     finding, ranks = alike[0], {rank for one in alike for rank in one.get("ranks", ())}
-    yield from _wrapped(finding["message"])
+    yield from _with_kind(list(_wrapped(finding["message"])), finding["kind"])
     if world_size > 1 and ranks:
         differ = finding["rank"] is not None and any(one["message"] != finding["message"] for one in alike)
         whose = f", with the figures of rank {finding['rank']}" if differ else ""
@@ -157,6 +158,24 @@ def _finding(alike: list[dict[str, Any]], world_size: int) -> Iterator[str]:
         advice, *commands = re.split(r"\n(?=FKAT_\w+=|fkat )", finding["advice"])
         yield from _wrapped(advice, "try")
         yield from (f"{'':9}{command}" for command in commands)  # one that is wrapped cannot be pasted
+    yield from _wrapped(f"fkat explain {shlex.quote(finding['kind'])}", "next")
+
+
+def _with_kind(lines: list[str], kind: str) -> list[str]:
+    """At the end of the last line, if there is room."""
+    label = list(_wrapped(f"[{kind}]", limit=3))
+    if lines and len(last := f"{lines[-1]}  {label[0]}") <= WIDTH:
+        return [*lines[:-1], last, *label[1:]]
+    return lines + label
+
+
+def _no_findings(summary: dict[str, Any]) -> Iterator[str]:
+    """Beside a crash, "No findings" would sound like a verdict on it."""
+    kinds = ", ".join(dict.fromkeys(finding["kind"] for finding in summary.get("ignored_findings", ())))
+    sentences = [] if summary["findings"] or summary["crash"] else ["No findings."]
+    if kinds:
+        sentences.append(f"Ignored, as you asked: {kinds}.")
+    yield from _wrapped(" ".join(sentences))
 
 
 def _time(summary: dict[str, Any]) -> Iterator[str]:

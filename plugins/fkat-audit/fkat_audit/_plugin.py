@@ -6,7 +6,8 @@ import contextlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from fkat_core import Run, Stage, hookimpl
+from fkat_audit._kinds import EXPLANATIONS
+from fkat_core import Explanation, Run, Stage, hookimpl
 from fkat_core.toolkit import before_teardown
 from fkat_torch.ranks import has_peers
 
@@ -71,6 +72,10 @@ class Audit:
         elif self._auditor:
             self._counting = self._auditor
             self._auditor.resume()
+
+    @hookimpl
+    def explain_kinds(self) -> list[Explanation]:
+        return EXPLANATIONS
 
     @hookimpl(trylast=True)  # after the plugins whose own last exchange the other ranks may still be in
     def on_finish(self) -> None:

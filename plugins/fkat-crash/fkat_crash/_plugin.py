@@ -11,12 +11,13 @@ from typing import Any, Literal
 
 import attrs
 
-from fkat_core import Cgroup, Crash, Finding, Process, Run, Seconds, hookimpl, option
+from fkat_core import Cgroup, Crash, Explanation, Finding, Process, Run, Seconds, hookimpl, option
 from fkat_core.toolkit import initialized_cuda
 from fkat_crash import _gpu_memory
 from fkat_crash._collectives import blame
 from fkat_crash._collectives.evidence import STUCK_FILE
 from fkat_crash._collectives.roll_call import RollCalls
+from fkat_crash._kinds import EXPLANATIONS
 from fkat_torch import versions
 
 _STEPS_KEPT = 20
@@ -102,6 +103,10 @@ class CrashWatch:
         self._clear_tags(run)
         if self._roll_calls:
             self._roll_calls.recover()
+
+    @hookimpl
+    def explain_kinds(self) -> list[Explanation]:
+        return EXPLANATIONS
 
     @hookimpl
     def on_finish(self, run: Run) -> None:

@@ -9,9 +9,10 @@ from typing import Any
 
 import attrs
 
-from fkat_core import Phase, Run, Seconds, Stage, StandAside, hookimpl, hookspec, option
+from fkat_core import Explanation, Phase, Run, Seconds, Stage, StandAside, hookimpl, hookspec, option
 from fkat_core.toolkit import before_teardown, device_of
 from fkat_dpsync._groups import STRATEGIES, group_of
+from fkat_dpsync._kinds import EXPLANATIONS
 from fkat_torch.ranks import Posts
 
 _FIRST_EXCHANGE = 2.0
@@ -119,6 +120,10 @@ class DpSync:
     def on_stage_end(self, stage: Stage) -> None:
         if stage == "train":
             self._conclude()
+
+    @hookimpl
+    def explain_kinds(self) -> list[Explanation]:
+        return EXPLANATIONS
 
     @hookimpl(trylast=True)  # a device lags behind its host, so its last steps come in another plugin's on_finish
     def on_finish(self, run: Run) -> None:

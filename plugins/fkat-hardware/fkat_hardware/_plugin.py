@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from fkat_core import Crash, Process, Run, RunFolder, Seconds, Section, Stage, hookimpl, option
+from fkat_core import Crash, Explanation, Process, Run, RunFolder, Seconds, Section, Stage, hookimpl, option
 from fkat_hardware import _before_crash
 from fkat_hardware._gpu import Gpu
+from fkat_hardware._kinds import EXPLANATIONS
 from fkat_hardware._peaks import Peak, host_usage
 
 if TYPE_CHECKING:
@@ -77,6 +78,10 @@ class Hardware:
     @hookimpl
     def on_crash(self, run: Run) -> None:
         self._sample(run)
+
+    @hookimpl
+    def explain_kinds(self) -> list[Explanation]:
+        return EXPLANATIONS
 
     @hookimpl
     def on_finish(self, run: Run) -> None:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from fkat_core import Crash, Finding, Run, Stage, StandAside, Window, hookimpl, hookspec, option
+from fkat_core import Crash, Explanation, Finding, Run, Stage, StandAside, Window, hookimpl, hookspec, option
+from fkat_numerics._kinds import EXPLANATIONS
 
 if TYPE_CHECKING:
     from fkat_numerics._monitor import Monitor
@@ -92,6 +93,10 @@ class Numerics:
         if not crash.stuck:  # otherwise this is not the training thread
             with contextlib.suppress(RuntimeError):  # the device may be what has failed
                 self._stop(wait=False)
+
+    @hookimpl
+    def explain_kinds(self) -> list[Explanation]:
+        return EXPLANATIONS
 
     @hookimpl(tryfirst=True)  # so that `explain_non_finite_loss` has the last word ready
     def on_finish(self, run: Run) -> None:

@@ -429,6 +429,16 @@ def test_a_nan_fails_on_any_rank_unless_both_runs_get_over_some(compare):
     assert "ends as NaN on rank 1" in compare("two", "one_lost", expect=FAIL)["text"]
 
 
+def test_an_ignored_finding_fails_no_gate(compare, monkeypatch):
+    job("a"), job("leak", each=finding("memory_leak", location="train.py:7"))
+    job("meant", each=finding("memory_leak", location="train.py:7", source="kept += [x]  # fkat: ignore[memory_leak]"))
+    assert "finding" not in compare("a", "meant", expect=PASS)["text"]
+    assert "no longer" not in compare("leak", "meant", expect=PASS)["text"]
+    compare("a", "leak", expect=FAIL)
+    monkeypatch.setenv("FKAT_IGNORE", "memory_leak")
+    compare("a", "leak", expect=PASS)
+
+
 def test_a_new_finding_fails_and_one_about_time_only_if_time_was_lost(compare):
     job("a"), job("leak", each=finding("memory_leak", location="train.py:7"))
     job("moved", each=finding("memory_leak", location="train.py:9"))

@@ -12,8 +12,8 @@ _MAY_BE_CHANCE = {"slow_step", "cpu_starved"}
 
 def compare_findings(pair: Pair, wall: Change | None, threshold: float) -> Iterator[Reason]:
     a, b = pair.a.record, pair.b.record
-    known = {_identity(finding) for finding in a.summary["findings"]}
-    kinds = {finding["kind"] for finding in a.summary["findings"]}
+    known = {_identity(finding) for finding in a.all_findings}
+    kinds = {finding["kind"] for finding in a.all_findings}
     unwatched = set(b.summary["plugins"]) - set(a.summary["plugins"])
     for finding in b.summary["findings"]:
         if _identity(finding) in known:
@@ -31,7 +31,7 @@ def compare_findings(pair: Pair, wall: Change | None, threshold: float) -> Itera
         yield reason
     if blind := sorted(set(a.summary["plugins"]) - set(b.summary["plugins"])):
         yield Reason("findings", "note", f"B ran without {', '.join(blind)}, so some findings may be missing.")
-    elif gone := sorted(kinds - {finding["kind"] for finding in b.summary["findings"]}):
+    elif gone := sorted(kinds - {finding["kind"] for finding in b.all_findings}):
         yield Reason("findings", "note", f"B no longer has the finding {', '.join(gone)}.")
 
 

@@ -49,7 +49,7 @@ def _fastest(side: Side) -> float:
 
 
 def _starved(record: Record) -> bool:
-    return any(finding["kind"] == "cpu_starved" for finding in record.summary["findings"])
+    return any(finding["kind"] == "cpu_starved" for finding in record.all_findings)
 
 
 def _load(record: Record) -> _Load | None:

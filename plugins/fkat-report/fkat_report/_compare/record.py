@@ -44,6 +44,11 @@ class Record:
     def last_step(self) -> int:
         return self.numbers[-1] if self.numbers else 0
 
+    @property
+    def all_findings(self) -> list[dict[str, Any]]:
+        """With those that are ignored, which are no less true."""
+        return [*self.summary["findings"], *self.summary["ignored_findings"]]
+
     def usable_steps(self) -> set[int]:
         plain = map(operator.not_, self.columns["profiled"])
         return set(compress(self.numbers, plain)) - self.first_steps
