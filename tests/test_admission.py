@@ -214,6 +214,25 @@ def test_a_run_folder_cannot_have_any_other_function_called(jobs, module):
     assert (jobs.summary()["unmade_reports"], (jobs.folder / "copy").exists()) == ([], False)
 
 
+def test_exit_never_claims_to_wait_for_a_report_that_nobody_asked_for(jobs):
+    slow_listener = """
+    @hookimpl
+    def on_artifact():
+        time.sleep(1)
+    """
+    script = """
+        import fkat_core
+        with fkat_core.Run() as run:
+            for step in run.steps(range(1, 9)):
+                if step == 5:
+                    run.request_window("p", 1)
+    """
+    jobs.write(SLOW_PROFILER + slow_listener, "p.py")
+    job = jobs.run(script, fresh=True, **SLOW)
+    assert "asked for" not in job.stderr
+    assert [artifact["step"] for artifact in jobs.summary()["artifacts"]] == [3, 6]
+
+
 def test_a_report_that_was_asked_for_is_awaited_aloud(jobs):
     jobs.write(SLOW_PROFILER, "p.py")
     job = jobs.start(LOOP, fresh=True, FKAT_P_SCHEDULE="steps 2", **SLOW)

@@ -144,6 +144,29 @@ def test_validation_splits_a_window_and_is_recorded_only_when_named(tmp_path):
     assert (plugins["a"].windows, plugins["b"].windows) == ([(2, 3), (4, 4)], [(2, 3, "validation")])
 
 
+def evaluate_after_each_step(run, steps):
+    """As a loop with no loader does, in which the next step seems to have begun when the evaluation does."""
+    for _ in range(steps):
+        run.simulate(1)
+        run.driver.batch_arrived()
+        run.driver.cancel_batch()
+        run.simulate(1, "validation")
+
+
+def test_evaluating_after_each_step_leaves_one_capture_of_each_default_window(tmp_path):
+    plugins = {name: Profiler() for name in "abc"}
+    with FakeRun(tmp_path, plugins) as run:
+        evaluate_after_each_step(run, 12)
+    assert sorted(artifact.plugin for artifact in run.sink.artifacts) == ["a", "b", "c"]
+
+
+def test_evaluating_after_each_step_does_not_lengthen_a_window_that_has_to_wait(tmp_path):
+    plugins = {"a": Profiler("hook"), "b": Profiler("hook")}
+    with FakeRun(tmp_path, plugins, a={"schedule": "steps 2-4"}, b={"schedule": "steps 2-4"}) as run:
+        evaluate_after_each_step(run, 20)
+    assert sorted(artifact.plugin for artifact in run.sink.artifacts) == ["a"] * 3 + ["b"] * 3
+
+
 def test_a_job_that_only_predicts_gets_its_default_window(tmp_path):
     profiler = Profiler()
     with FakeRun(tmp_path, {"p": profiler}) as run:

@@ -40,6 +40,7 @@ class Reporter:
         self._is_live = False
         self._patience = self._closed_at = float("inf")
         self._last_stamp = 0
+        self._awaited: set[Capture] = set()  # until their reports are made
 
     def start(self) -> None:
         self._is_live = True
@@ -55,6 +56,8 @@ class Reporter:
             with contextlib.suppress(OSError):
                 window.save()
             with self._lock, contextlib.suppress(RuntimeError):  # with no thread to be had, it is salvaged at exit
+                if window.is_awaited:
+                    self._awaited.add(window)
                 self._queue.put(window)
                 self._thread = self._thread or start_thread("reports", self._work)
 
@@ -64,9 +67,9 @@ class Reporter:
         self._queue.put(None)
         if thread := self._thread:
             thread.join(_UNASKED_PATIENCE + 0.5)
-            if thread.is_alive():
+            if self._awaited:
                 say(f"waiting up to {self._patience:g} s for the profilers' reports that were asked for.")
-                thread.join(patience + 5)
+            thread.join(patience + 5)  # other captures are only published by now
         with contextlib.suppress(OSError):
             (self._writer.folder / layout.CAPTURES).rmdir()
 
@@ -112,6 +115,7 @@ class Reporter:
             with contextlib.suppress(queue.Empty):
                 while window := self._queue.get(timeout=_LINGER):
                     self.make(window)
+                    self._awaited.discard(window)
             self.end_process()
             with self._lock:
                 if self._queue.empty():

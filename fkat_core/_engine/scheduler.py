@@ -106,6 +106,7 @@ class Scheduler:
     def after_batch(self, done: Batch, following: Batch) -> None:
         for slot in self._slots:
             if not (window := slot.window):
+                slot.owe_if_missed(done)
                 continue
             window.batches += 1
             if done.stage in (window.stage, "train"):
@@ -115,18 +116,23 @@ class Scheduler:
                 if slot.request or not slot.selected.get(done.stage):
                     slot.owed = max(slot.owed - 1, 0)
             if not is_capturing() and self._is_over(slot, window, following):
-                self._close(slot)
-                slot.owed, slot.request, slot.fires = 0, None, False
-                if window.reason != "request":
-                    slot.interrupted.discard(window.stage)
+                self._close_for_good(slot, window)
                 others_wait = any(other.continuous and not other.window for other in self._slots if other is not slot)
                 if slot.continuous and not others_wait and not self._rivals(slot):
                     self._open(slot, following, "continuous")
 
     def change_stage(self) -> None:
-        """A window covers one stage. What is left of it is recorded when that stage goes on."""
+        """A window covers one stage. What is left of it is recorded when that stage goes on.
+
+        A default window makes do with the batches that it has, as each capture costs a start and a stop.
+        """
         for slot in self._slots:
-            if slot.window and slot.window.reason != "continuous" and not is_capturing():
+            window = slot.window
+            if window is None or window.reason == "continuous" or is_capturing():
+                continue
+            if window.batches and window.allowance is not None:
+                self._close_for_good(slot, window)
+            else:
                 self._close(slot)
         self.rejudge()
 
@@ -169,7 +175,7 @@ class Scheduler:
             self._writer.warn(f"{slot.plugin.name} and {rivals[0].plugin.name} cannot overlap, so they alternate.")
         elif selected and not slot.request and (batch.starts_step or slot.fires):
             slot.interrupted.add(batch.stage)
-            slot.owed, slot.owed_stage = min(slot.owed + 1, slot.options.max_steps), batch.stage
+            slot.missing = batch.stage, batch.batch
 
     def _rivals(self, slot: Slot) -> list[Slot]:
         return [other for other in self._slots if other.window and other is not slot and other.needs & slot.needs]
@@ -216,7 +222,8 @@ class Scheduler:
         hints = slot.request.hints if slot.request and reason == "request" else {}
         window = Capture(slot.plugin.name, batch.stage, batch.step, reason, folder, hints)
         window.output_dir = slot.options.output_dir
-        window.is_awaited = reason == "request" or bool(slot.plugin.loaded.given) or self._awaits_all
+        is_urgent = reason == "request" and slot.request is not None and slot.request.urgent
+        window.is_awaited = is_urgent or bool(slot.plugin.loaded.given) or self._awaits_all
         slot.last_opened, slot.opened_at = batch.tick, batch.now
         slot.interrupted.discard(batch.stage)
         is_admitted = slot.plugin.exclusive is None or self._admit(slot, window)
@@ -255,6 +262,14 @@ class Scheduler:
             slot.was_warned = True
             self._writer.warn(f"{name}: {shortage}, and the window that was asked for may exhaust it.")
         return self._reporter.has_room()
+
+    def _close_for_good(self, slot: Slot, window: Capture) -> None:
+        self._close(slot)
+        slot.owed = 0
+        slot.request = None
+        slot.fires = False
+        if window.reason != "request":
+            slot.interrupted.discard(window.stage)
 
     def _close(self, slot: Slot, keep: bool = False) -> None:
         window, context, slot.window, slot.context = slot.window, slot.context, None, None

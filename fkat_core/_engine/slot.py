@@ -60,6 +60,7 @@ class Slot:
         self.interrupted: set[Stage] = set()  # where its window was cut short, or could not open
         self.owed = 0  # steps that it still has to record, whatever the schedule says
         self.owed_stage: Stage | None = None
+        self.missing: tuple[Stage, int] | None = None  # the last batch for which a rival was in the way
         self.requests: deque[Request] = deque()
         self.request: Request | None = None
         self.window: Capture | None = None
@@ -83,6 +84,12 @@ class Slot:
             self._progress.steps_done - self.fired_after,
         )
         return judge(self.options.schedule, position)
+
+    def owe_if_missed(self, done: Batch) -> None:
+        """Only once the batch is complete, as one that an evaluation interrupts may yet be recorded."""
+        if self.missing == (done.stage, done.batch):
+            self.owed = min(self.owed + 1, self.options.max_steps)
+            self.owed_stage = done.stage
 
     def judge(self, batch: Batch, tags: frozenset[str]) -> None:
         """Note what its schedule says of this batch, and when to ask again."""
