@@ -21,6 +21,8 @@ def fold(trace: Trace) -> tuple[str, str]:
         cpu[path] += span.self_time
         for kernel in span.kernels:
             device[f"{path};{kernel.name.translate(_SEPARATORS)}"] += kernel.duration
+    for name, time in trace.time_outside_operators().items():
+        cpu[name.translate(_SEPARATORS)] += time
     placed = {kernel for span in trace.operators for kernel in span.kernels}
     for kernel in trace.kernels:
         if kernel not in placed:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from fkat_core import Phase, Run, RunFolder, Section, StandAside, Window, format_bytes, hookimpl
-from fkat_torchprof import _files, _options, _summary
+from fkat_torchprof import _files, _options, _phases, _summary
 from fkat_torchprof._forecast import Forecast
 
 if TYPE_CHECKING:
@@ -57,6 +57,8 @@ class TorchProfiler:
         budget = self._budget(run, window, capture.expects_kernels)
         feed = run.step_feed()
         feed.read(0)
+        marks = [_phases.mark(run.driver.phase)]
+        stop_marking = run.watch_phases(lambda phase: marks.append(_phases.mark(phase)))
         try:
             capture.start(budget)
             self._bounded = (window, budget) if budget else None
@@ -66,6 +68,7 @@ class TorchProfiler:
             ended = time.time()
         finally:  # one of the job's signal handlers may raise at any point
             self._bounded = None
+            stop_marking()
             capture.stop()
         if window.reason != "continuous":
             _budget.release_memory()
@@ -79,7 +82,8 @@ class TorchProfiler:
             if window.steps <= window.last_step - window.first_step or was_paused:
                 note = f"The recording ends in the middle of step {window.last_step}. {_HOW_TO_ASK}\n"
                 ends += [] if window.last_step in dict(ends) else [(window.last_step, ended)]
-            self._ask_for_reports(window, began, ends, capture.expects_kernels, note)
+            recorded = {"expects_kernels": capture.expects_kernels, "marks": marks, "was_paused": was_paused}
+            self._ask_for_reports(window, began, ends, note=note, **recorded)
 
     @hookimpl
     def on_finish(self) -> None:
@@ -121,9 +125,7 @@ class TorchProfiler:
             )
         return budget
 
-    def _ask_for_reports(
-        self, window: Window, began: float, ends: list[tuple[int, float]], expects_kernels: bool, note: str
-    ) -> None:
+    def _ask_for_reports(self, window: Window, began: float, ends: list[tuple[int, float]], **recorded: object) -> None:
         from fkat_torchprof import _reports, _timeline
 
         options = self._options
@@ -133,8 +135,7 @@ class TorchProfiler:
             row_limit=options.row_limit,
             by_shape=options.group_by_input_shape,
             stack_depth=options.group_by_stack_n,
-            expects_kernels=expects_kernels,
-            note=note,
+            **recorded,
         )
         if options.memory_timeline:
             window.report_with(_timeline.collect_categories)

@@ -4,9 +4,11 @@ import gc
 import json
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from fkat_torchprof import _files, _folded, _table
+from fkat_torchprof._phases import Mark
 from fkat_torchprof._trace import Trace
 
 _NO_KERNELS = "No kernel was recorded. If some ran, KINETO_LOG_LEVEL=2 shows what CUPTI objects to.\n"
@@ -15,18 +17,26 @@ _HEAD_SIZE = 64_000_000  # process groups are listed before the events, and may 
 
 
 def summarize_trace(
-    folder: Path, sort_by: str, row_limit: int, by_shape: bool, stack_depth: int, expects_kernels: bool, note: str = ""
+    folder: Path,
+    sort_by: str,
+    row_limit: int,
+    by_shape: bool,
+    stack_depth: int,
+    expects_kernels: bool,
+    note: str = "",
+    marks: Sequence[Mark] = (),
+    was_paused: bool = False,
 ) -> None:
     """The operator table and the folded stacks."""
     gc.disable()
     flops = folder / _files.FLOPS
-    trace = Trace(folder / _files.TRACE, json.loads(flops.read_bytes()) if flops.exists() else None)
+    trace = Trace(folder / _files.TRACE, json.loads(flops.read_bytes()) if flops.exists() else None, marks, was_paused)
     if sort_by == "auto" or (not trace.kernels and "device_time" in sort_by):
         metric = "self_cpu_time_total" if sort_by == "auto" else sort_by
         sort_by = metric.replace("cpu", "device") if trace.kernels else metric.replace("device", "cpu")
     table = _table.rows(trace, sort_by, by_shape, stack_depth)
     note += _NO_KERNELS if expects_kernels and not trace.kernels else ""
-    (folder / _files.TABLE).write_text(_table.as_text(table, sort_by, row_limit) + note, encoding="utf-8")
+    (folder / _files.TABLE).write_text(_table.as_text(table, trace.phases, sort_by, row_limit) + note, encoding="utf-8")
     _table.write_csv(folder / _files.TABLE_DATA, table)
     cpu_stacks, device_stacks = _folded.fold(trace)
     (folder / _files.STACKS).write_text(cpu_stacks, encoding="utf-8")

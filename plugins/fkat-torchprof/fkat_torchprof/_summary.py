@@ -46,10 +46,17 @@ def _operators(path: Path, artifact: Mapping[str, Any]) -> Section:
         microseconds[row["name"]] += round(float(row[f"self_{'device' if on_device else 'cpu'}_time_total"]))
         calls[row["name"]] += int(row["count"])
     rows = [
-        (name, format_seconds(time / 1e6), f"{time / microseconds.total():.1%}", f"{calls[name]:,}")
+        (
+            name,
+            format_seconds(time / 1e6),
+            f"{time / microseconds.total():.1%}",
+            f"{calls[name]:,}" if calls[name] else "",
+        )
         for name, time in microseconds.most_common(_SHOWN)
         if time
     ]
     note = "From torch.profiler on rank {rank}, in the window that ended at {stage} step {step:,}.".format(**artifact)
+    whole = "that its kernels took" if on_device else "of the recorded steps, without fkat's own work"
+    note += f" Shares are of the {format_seconds(microseconds.total() / 1e6)} {whole}."
     columns = ("operator", f"own {'device' if on_device else 'CPU'} time", "share", "calls")
     return Section(_TITLE, rows, columns, note=note, page_only=True, files=_FILES)

@@ -2,7 +2,7 @@
 
 import csv
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import attrs
 
 from fkat_core import format_bytes, printable
+from fkat_torchprof._phases import Phases
 from fkat_torchprof._trace import Span, Trace
 
 _NAME_WIDTH = 60
@@ -49,7 +50,7 @@ def rows(trace: Trace, sort_by: str, by_shape: bool, stack_depth: int) -> list[R
         totals = table[Key(span.name, span.shapes if by_shape else "", stacks.get(span, ()))]
         own_kernels = 0 if span.is_async else sum(kernel.duration for kernel in span.kernels)
         device_time[span] = own_kernels + sum(device_time[child] for child in span.children)
-        totals.count += 1
+        totals.count += not span.is_continuation
         totals.flops += span.flops
         totals.cpu_time_total += span.duration
         totals.self_cpu_time_total += span.self_time
@@ -62,6 +63,8 @@ def rows(trace: Trace, sort_by: str, by_shape: bool, stack_depth: int) -> list[R
         totals.count += 1
         totals.device_time_total += kernel.duration
         totals.self_device_time_total += kernel.duration
+    for name, time in trace.time_outside_operators().items():
+        table[Key(name)] = Totals(self_cpu_time_total=time, cpu_time_total=time)
     if outside := _memory_outside_operators(trace):
         table[Key("[memory]")] = outside
     return sorted(table.items(), key=lambda row: (-getattr(row[1], sort_by), row[0]))
@@ -78,21 +81,21 @@ def write_csv(path: Path, table: list[Row]) -> None:
             writer.writerow([key.name, *values, key.input_shapes, ";".join(key.stack)])
 
 
-def as_text(table: list[Row], sort_by: str, row_limit: int) -> str:
+def as_text(table: list[Row], phases: Phases, sort_by: str, row_limit: int) -> str:
     cpu_time = sum(totals.self_cpu_time_total for _, totals in table)
     device_time = sum(totals.device_time_total for key, totals in table if key.is_kernel)
     columns: dict[str, Callable[[Totals], str]] = {
         "Self CPU %": lambda totals: f"{totals.self_cpu_time_total / (cpu_time or 1):.2%}",
         "Self CPU": lambda totals: _time(totals.self_cpu_time_total),
         "CPU total": lambda totals: _time(totals.cpu_time_total),
-        "CPU avg": lambda totals: _time(totals.cpu_time_total / totals.count),
+        "CPU avg": lambda totals: _average(totals.cpu_time_total, totals.count),
     }
     if device_time:
         columns |= {
             "Self device %": lambda totals: f"{totals.self_device_time_total / device_time:.2%}",
             "Self device": lambda totals: _time(totals.self_device_time_total),
             "Device total": lambda totals: _time(totals.device_time_total),
-            "Device avg": lambda totals: _time(totals.device_time_total / totals.count),
+            "Device avg": lambda totals: _average(totals.device_time_total, totals.count),
         }
     if any(totals.cpu_memory_usage for _, totals in table):
         columns["Self CPU mem"] = lambda totals: _size(totals.self_cpu_memory_usage)
@@ -102,7 +105,7 @@ def as_text(table: list[Row], sort_by: str, row_limit: int) -> str:
         columns["Device mem"] = lambda totals: _size(totals.device_memory_usage)
     if any(totals.flops for _, totals in table):
         columns["FLOPs"] = lambda totals: f"{totals.flops:,}" if totals.flops else ""
-    columns["Calls"] = lambda totals: f"{totals.count:,}"
+    columns["Calls"] = lambda totals: f"{totals.count:,}" if totals.count else ""
 
     shown = table if row_limit < 0 else table[:row_limit]
     heading = ["Name", *columns]
@@ -119,7 +122,18 @@ def as_text(table: list[Row], sort_by: str, row_limit: int) -> str:
     lines += ["", f"{len(shown)} of {len(table)} rows, by {sort_by}.", f"Self CPU time total: {_time(cpu_time)}"]
     if device_time:
         lines.append(f"Self device time total: {_time(device_time)}")
-    return "\n".join(lines) + "\n"
+    lines.append(f"Shares are of {'these totals' if device_time else 'this total'}.")
+    return "\n".join([*lines, *_by_phase(phases)]) + "\n"
+
+
+def _by_phase(phases: Phases) -> list[str]:
+    spent: Counter[str] = Counter()
+    for start, end, phase in phases.of_the_job():
+        spent[phase] += end - start
+    if not spent:
+        return []
+    shares = ", ".join(f"{phase} {time / spent.total():.1%}" for phase, time in spent.most_common())
+    return [f"The recorded steps took {_time(spent.total())}, without fkat's own work: {shares}."]
 
 
 def _stacks(trace: Trace, depth: int) -> dict[Span, tuple[str, ...]]:
@@ -165,6 +179,10 @@ def _shortened(name: str) -> str:
 def _time(nanoseconds: float) -> str:
     size, unit = (1e9, "s") if nanoseconds >= 1e9 else (1e6, "ms") if nanoseconds >= 1e6 else (1e3, "us")
     return f"{nanoseconds / size:.3f}{unit}"
+
+
+def _average(nanoseconds: int, count: int) -> str:
+    return _time(nanoseconds / count) if count else ""
 
 
 def _size(size: int) -> str:

@@ -1,16 +1,21 @@
-"""Reads an exported trace into a tree of operators, by the rules that torch's `key_averages` follows."""
+"""Reads an exported trace into a tree of operators, by the rules that torch's `key_averages` follows.
+
+Unlike torch, it leaves out fkat's own work, and keeps an optimizer's annotation to the update itself.
+"""
 
 import bisect
 import itertools
 import json
 import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import attrs
+
+from fkat_torchprof._phases import OWN_WORK, Mark, Phases
 
 _OPERATORS = {"cpu_op", "user_annotation"}
 _DRIVER_CALLS = {"cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime", "privateuse1_runtime"}
@@ -23,6 +28,7 @@ _BOOKKEEPING = {
     "profiler::_record_function_enter_new",
     "profiler::_record_function_exit",
 }
+_UPDATE = "Optimizer.step#"
 _COLLECTIVE = re.compile(r"(gloo|nccl|mpi|ucc|xccl):\w")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _HOST_DEVICE_TYPES = {0, 2, 5}  # c10's CPU, MKLDNN and IDEEP
@@ -39,6 +45,9 @@ class Span:
     sequence: int | None = None
     is_backward: bool = False
     is_async: bool = False
+    is_annotation: bool = False
+    is_continuation: bool = False
+    """It is a later piece of an annotation, and no call of its own."""
     parent: "Span | None" = None
     children: list["Span"] = attrs.field(factory=list)
     caller: "Span | None" = None
@@ -71,7 +80,11 @@ class Allocation(NamedTuple):
 
 
 class Trace:
-    def __init__(self, path: Path, flops: dict[str, int] | None = None) -> None:
+    """`was_paused` says that recording stopped at the last operator, and not when the window closed."""
+
+    def __init__(
+        self, path: Path, flops: dict[str, int] | None = None, marks: Sequence[Mark] = (), was_paused: bool = False
+    ) -> None:
         self.kernels: list[Span] = []
         self.allocations: list[Allocation] = []
         self._flops = flops or {}
@@ -79,16 +92,20 @@ class Trace:
         self._calls: dict[object, list[Span]] = defaultdict(list)
         self._by_id: dict[int, Span] = {}
         self._launched: dict[int, list[Span]] = defaultdict(list)
+        self._last_operator_end = self._window_end = 0
         # Each event is boiled down as soon as it is parsed, or a large trace would take ten times its size.
         text = path.read_text(encoding="utf-8", errors="replace")
-        json.loads(text, object_hook=self._take, parse_float=Decimal, strict=False)
+        header = json.loads(text, object_hook=self._take, parse_float=Decimal, strict=False)
+        end = self._last_operator_end if was_paused else max(self._last_operator_end, self._window_end)
+        self.phases = Phases(marks, header.get("baseTimeNanoseconds", 0), end)
 
         for number, kernels in self._launched.items():
             if operator := self._by_id.get(number):
                 operator.kernels = kernels
         self.operators: list[Span] = []
         """Parents come before their children."""
-        for thread, operators in self._operators.items():
+        for thread, recorded in self._operators.items():
+            operators = [piece for span in recorded for piece in _jobs_part(span, self.phases)]
             operators.sort(key=_outermost_first)
             _find_callers(operators, self._calls[thread])
             _nest(operators)
@@ -97,6 +114,14 @@ class Trace:
         self._times = [allocation.time for allocation in self.allocations]
         self._host = [0, *itertools.accumulate(a.size * a.on_host for a in self.allocations)]
         self._device = [0, *itertools.accumulate(a.size * (not a.on_host) for a in self.allocations)]
+
+    def time_outside_operators(self) -> Counter[str]:
+        """For each phase, under the name of its row."""
+        outermost = [(span.start, span.end) for span in self.operators if not (span.parent or span.is_async)]
+        spent: Counter[str] = Counter()
+        for start, end, phase in self.phases.outside(outermost):
+            spent[f"[{phase}, outside operators]"] += end - start
+        return spent
 
     def allocations_during(self, span: Span) -> range:
         return range(bisect.bisect_left(self._times, span.start), bisect.bisect_right(self._times, span.end))
@@ -120,6 +145,8 @@ class Trace:
         if category == "python_function":
             span.name = _ADDRESS.sub("", name)
             self._calls[thread].append(span)
+        elif category == "Trace":
+            self._window_end = span.end
         elif category in _KERNELS:
             self.kernels.append(span)
             self._launched[number].append(span)
@@ -131,11 +158,36 @@ class Trace:
             span.sequence = arguments.get("Sequence number")
             span.is_backward = bool(arguments.get("Fwd thread id"))
             span.is_async = bool(_COLLECTIVE.match(name))
+            span.is_annotation = category == "user_annotation"
+            if not span.is_annotation:
+                self._last_operator_end = max(self._last_operator_end, span.end)
             span.flops = self._flops.get(str(number), 0)
             self._operators[thread].append(span)
             if number is not None:
                 self._by_id[number] = span
         return None
+
+
+def _jobs_part(span: Span, phases: Phases) -> list[Span]:
+    """An annotation lasts while its block does, whatever that calls: a closure with the whole step, or our hooks."""
+    parts = phases.during(span.start, span.end)
+    if span.is_async or not parts:
+        return [span]
+    kept = [part for part in parts if part.phase != OWN_WORK]
+    if span.name.startswith(_UPDATE):  # a bridge that does not mark the update leaves it whole
+        kept = [part for part in kept if part.phase == "optimizer"] or kept
+    if not span.is_annotation:
+        return [span] if kept else []
+    pieces: list[Span] = []
+    for part in kept:
+        if pieces and pieces[-1].end == part.start:
+            pieces[-1].end = part.end
+        else:
+            kernels = [] if pieces else span.kernels
+            piece = attrs.evolve(span, start=part.start, end=part.end, children=[], kernels=kernels)
+            piece.is_continuation = bool(pieces)
+            pieces.append(piece)
+    return pieces
 
 
 def _shapes(inputs: list[list[Any]]) -> str:

@@ -93,6 +93,7 @@ def test_the_table_agrees_with_key_averages(jobs, with_stack):
     """)
     run(jobs, script)
     ours = {(row["name"], row["input_shapes"]): row for row in table(jobs.artifacts("torchprof", ".csv")[0])}
+    ours = {key: row for key, row in ours.items() if not row["name"].endswith("outside operators]")}
     theirs = json.loads((jobs.folder / "torch.json").read_text())
     # With stacks, some versions of torch list Python calls among the operators.
     theirs = [row for row in theirs if not re.search(r"\(\d+\): |^<built-in|^nn.Module", row["key"])]
