@@ -21,7 +21,7 @@ from fkat_core._runtime.session import Session
 from fkat_core._store import layout
 from fkat_core._store.reader import RunFolder
 from fkat_core._summary.status import crashes_of, current_processes
-from fkat_core._system.shared_state import GRACE
+from fkat_core._system.shared_state import GRACE, IDLE, MOVED, SINCE
 from fkat_core._system.timers import Timer
 
 
@@ -158,6 +158,18 @@ class RunServices:
         """What the training thread is doing at this moment."""
         return self._session.progress.activity()
 
+    @property
+    def seconds_still(self) -> float:
+        """For how long nothing has moved: no phase has begun, and no plugin has called `note_movement`."""
+        progress = self._session.progress
+        shared = self._session.shared.values
+        return progress.clock() - max(progress.step_began, shared[SINCE], shared[MOVED])
+
+    @property
+    def is_idle(self) -> bool:
+        """No stage is open, or a plain loop has been left. So training may be over, and a silence is no hang."""
+        return self.stage is None or bool(self._session.shared.values[IDLE])
+
     def step_feed(self) -> StepFeed:
         """A reader of completed steps, at no cost to the training thread."""
         return StepFeed(self.driver)
@@ -193,6 +205,10 @@ class RunServices:
     def add_finding(self, finding: Finding) -> None:
         """Record a diagnosis, for the summary and the sinks. A new one is shown too."""
         self._session.record.add_finding(self._session.trials.place(finding), self.world_size)
+
+    def note_movement(self) -> None:
+        """Say that the job is not hung at this moment, though no step may have ended for a long time."""
+        self._session.shared.values[MOVED] = self._session.progress.clock()
 
     def warn(self, message: str) -> None:
         """Show a message once, under the calling plugin's name, and keep it for the summary."""
@@ -261,6 +277,10 @@ class RunServices:
     def share(self, key: str, value: object) -> None:
         """Make a small JSON value known to all ranks, and to later processes of the run. For rare use."""
         self._session.record.share(key, value)
+        self.broadcast(key, value)
+
+    def broadcast(self, key: str, value: object) -> None:
+        """Like `share`, for news that soon goes stale: only the live ranks hear it, and the record does not keep it."""
         if not self.reopened:
             self._session.requests.agreement.submit({"kind": "shared", "key": key, "value": value})
             self._session.requests.agreement.wake()

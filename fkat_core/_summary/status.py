@@ -71,7 +71,7 @@ def _is_too_early(processes: Sequence[Process], first: Crash) -> bool:
         return False
     reported = min(event["time"] for process in processes if (event := process.last_event("crash", "idle")))
     is_silent = any(not (one.crash or _idle(one)) and one.last_event("watcher") for one in processes)
-    return is_silent and all(one.alive for one in processes) and time.time() - reported < 2 * _PATIENCE
+    return is_silent and all(one.alive for one in processes) and abs(time.time() - reported) < 2 * _PATIENCE
 
 
 def _idle(process: Process) -> Crash | None:

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 
 FIELDS = (
     *("step", "stage", "phase", "since", "steps_done", "heartbeat", "want_stacks", "grace", "stop_signals", "idle"),
-    *("exit_code", "steady"),
+    *("exit_code", "steady", "moved"),
 )
 STEP, STAGE, PHASE, SINCE, STEPS_DONE, HEARTBEAT, WANT_STACKS, GRACE, STOP_SIGNALS, IDLE = range(10)
-EXIT_CODE, STEADY = range(10, len(FIELDS))
+EXIT_CODE, STEADY, MOVED = range(10, len(FIELDS))
 STACK_BYTES = 8000
 _NUMBERS = 8 * len(FIELDS)
 _SIZE = _NUMBERS + STACK_BYTES

@@ -5,18 +5,21 @@ import json
 import math
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import attrs
 
-from fkat_core import Cgroup, Crash, Finding, Process, Run, Seconds, hookimpl, option
+from fkat_core import Cgroup, Crash, Finding, Process, Run, RunFolder, Seconds, Section, hookimpl, option
 from fkat_core.toolkit import initialized_cuda
 from fkat_crash import _gpu_memory
 from fkat_crash._collectives import blame
 from fkat_crash._collectives.evidence import STUCK_FILE
 from fkat_crash._collectives.roll_call import RollCalls
+from fkat_crash._movement import pause
+from fkat_crash._movement.lookout import Lookout
+from fkat_crash._watcher import SHORTEST_TIMEOUT
 from fkat_torch import versions
 
 _STEPS_KEPT = 20
@@ -45,6 +48,7 @@ class CrashWatch:
         self._holders: Finding | None = None
         self._recording: contextlib.ExitStack | None = None
         self._roll_calls: RollCalls | None = None
+        self._lookout: Lookout | None = None
 
     @hookimpl(tryfirst=True)
     def on_start(self, run: Run) -> None:
@@ -60,8 +64,9 @@ class CrashWatch:
         )
         if hasattr(sys.modules.get("torch"), "compile") and not run.reopened:
             _check_record_of_collectives(run)
+        fixed = options.hang_timeout if isinstance(options.hang_timeout, float) else 0
+        self._lookout = Lookout(run, min(fixed or math.inf, SHORTEST_TIMEOUT))
         if run.world_size > 1:
-            fixed = options.hang_timeout if isinstance(options.hang_timeout, float) else 0
             self._roll_calls = RollCalls(run, fixed or math.inf)
         if run.rank == 0 and len(list(run.folder.glob("ranks/0/[!.]*"))) > 1:  # an earlier attempt may have set them
             self._clear_tags(run)
@@ -70,6 +75,13 @@ class CrashWatch:
     def on_shared(self, key: str, value: Any) -> None:
         if self._roll_calls:
             self._roll_calls.hear(key, value)
+        if self._lookout:
+            self._lookout.hear(key, value)
+
+    @hookimpl
+    def summary_sections(self, folder: RunFolder, summary: Mapping[str, Any]) -> list[Section]:
+        is_healthy = summary["status"] == "running" and not summary["crash"]
+        return pause.sections(folder.ranks.values()) if is_healthy else []
 
     @hookimpl
     def explain_crash(self, processes: Sequence[Process], crashes: Sequence[Crash]) -> list[Crash] | None:
@@ -105,6 +117,8 @@ class CrashWatch:
 
     @hookimpl
     def on_finish(self, run: Run) -> None:
+        if self._lookout:
+            self._lookout.close()
         if self._roll_calls:
             self._roll_calls.last_word(run.crash)
         if self._holders:  # only now, as a search for the largest batch runs out of memory on purpose

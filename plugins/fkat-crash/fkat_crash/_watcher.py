@@ -26,7 +26,10 @@ SLOW_WORK_TIMEOUT = 540.0  # just under NCCL's ten minutes, after which the evid
 COMPILING_TIMEOUT = 1800.0
 _SETTLING_STEPS = 2
 _REAPING_ATTEMPTS = 600  # of 10 ms. Lightning's launcher looks at its ranks every five seconds
-_COMPILING = ("torch/_dynamo/convert_frame", "torch/_inductor/compile_fx", "torch/utils/cpp_extension")
+_COMPILING = (
+    *("torch/_dynamo/convert_frame", "torch/_inductor/compile_fx", "torch/utils/cpp_extension"),
+    *("torch/export/", "torch/_export/", "torch/onnx/", "torch/jit/_trace", "torch/fx/experimental/"),
+)
 _SAVING = ("torch/serialization", "torch/distributed/checkpoint", "safetensors/")
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
 _PF_EXITING = 4
@@ -55,6 +58,13 @@ class HangLimit:
 
     def is_over(self, state: dict[str, float]) -> bool:
         return state["stage"] < 0 and bool(self._steps_seen or self._steps_done)
+
+    def has_stopped_moving(self, state: dict[str, float], now: float) -> bool:
+        """Whether a wait that is about to time out is a hang. It is not while the awaited rank is known to move."""
+        if self._setting in ("off", 0):
+            return False
+        shortest = SHORTEST_TIMEOUT if isinstance(self._setting, str) else min(self._setting, SHORTEST_TIMEOUT)
+        return state["moved"] <= state["since"] or now - state["moved"] > shortest / 2
 
     def limit(self, state: dict[str, float], phase: str, stack: str, stuck: str = "") -> float:
         """`stuck` is what the rank knows of its collectives."""
@@ -101,7 +111,9 @@ class Watcher:
         signalled_at, stack, is_mere_idling = None, "", False
         while not self._wait_for_death(self._tick):
             state, now = self._state(), time.monotonic()
-            if state["since"] != before["since"] or now - looked_at > 30:  # or we were suspended with the job
+            if (
+                _last_movement(state) != _last_movement(before) or now - looked_at > 30
+            ):  # or we were suspended with the job
                 if hung_at is None:
                     self._hang_limit.observe(before, now - quiet_since, self._phase(before), stack)
                 quiet_since, stack = now, ""
@@ -122,7 +134,7 @@ class Watcher:
             elif not hung_at or (is_mere_idling and stuck):
                 silence = now - quiet_since
                 is_due = silence > self._hang_limit.limit(state, self._phase(state), self._last_stack(), stuck)
-                if is_due or (stuck == "timeout" and self._options["timeout"] not in ("off", 0)):
+                if is_due or (stuck == "timeout" and self._hang_limit.has_stopped_moving(state, now)):
                     hung_at = state | {"silence": silence, "is_waiting": bool(stuck)}
                     # The script may have finished training, so only other ranks can show it to be stuck.
                     if is_mere_idling := bool(state["idle"] and not stuck):
@@ -175,7 +187,7 @@ class Watcher:
         limit = self._hang_limit.limit(state, self._phase(state), self._last_stack(), stuck)
         # The other ranks' watchers need a moment to record their stacks, and sinks to tell of the hang.
         is_due = silence > limit and (is_training or stuck == "deadlock") and not self._wait_for_death(6)
-        if is_due and self._state()["since"] == state["since"]:
+        if is_due and _last_movement(self._state()) == _last_movement(state):
             self._kill()
 
     def _kill(self) -> None:
@@ -316,7 +328,12 @@ def _zombies_status(fields: list[bytes]) -> int | None:
 
 def _has_moved_on(before: dict[str, float], now: dict[str, float]) -> bool:
     has_begun = now["stage"] >= 0 > before["stage"] or before["idle"] > now["idle"]
-    return has_begun or now["steps_done"] > before["steps_done"]
+    return has_begun or now["steps_done"] > before["steps_done"] or now["moved"] > before["moved"]
+
+
+def _last_movement(state: dict[str, float]) -> float:
+    """When a phase began or, if later, when the rank or one that it waits for was seen at work."""
+    return max(state["since"], state["moved"])
 
 
 def _read(pid: int, name: str) -> bytes:

@@ -14,7 +14,7 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.run }} has completed no step for {{ $value | humanizeDuration }}."
+          summary: "{{ $labels.run }} has made no progress for {{ $value | humanizeDuration }}."
           description: "`fkat summary {{ $labels.run }}` says where it is stuck."
 
       - alert: FkatRunNotStarting

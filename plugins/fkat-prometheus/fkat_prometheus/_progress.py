@@ -37,7 +37,7 @@ class LiveProgress:
             return []
         self._told, self._due = (state, is_last), time.monotonic() + self._interval
         now = time.time()
-        progressed = max(last_step or 0, int(now - run.activity().seconds))
+        progressed = max(last_step or 0, int(now - run.seconds_still))
         return [_group(run, self._attempts, state, samples, heartbeat=now, progressed=progressed)]
 
     @functools.cached_property
@@ -56,9 +56,7 @@ class LiveProgress:
         # Lightning validates a little before its first step, which may still have to compile.
         if not any(steps.values()) or (run.stage == "train" and not steps["train"]):
             return "starting"
-        # A plain loop whose data has run out may be done, or be evaluating in a way that we cannot see.
-        is_outside_loop = run.bridge.trainer is None and run.driver.between_epochs and not run.driver.in_batch
-        return "idle" if run.stage is None or is_outside_loop else "running"
+        return "idle" if run.is_idle else "running"
 
 
 def recorded_progress(run: Run, attempts: Attempts) -> Group:

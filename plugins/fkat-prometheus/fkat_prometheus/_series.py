@@ -10,7 +10,7 @@ METRICS = {
     "fkat_start_timestamp_seconds": ("gauge", "When rank 0 was last started."),
     "fkat_heartbeat_timestamp_seconds": ("gauge", "When rank 0 last gave a sign of life."),
     "fkat_last_step_timestamp_seconds": ("gauge", "When the last step ended, or the last batch of another stage."),
-    "fkat_last_progress_timestamp_seconds": ("gauge", "When a step last ended, or an epoch or a stage last began."),
+    "fkat_last_progress_timestamp_seconds": ("gauge", "When the job was last seen to move."),
     "fkat_last_step_duration_seconds": ("gauge", "How long the last training step took."),
     "fkat_step_duration_seconds": ("histogram", "How long training steps took."),
     "fkat_steps_total": ("counter", "Completed training steps, and batches of the other stages."),

@@ -29,16 +29,21 @@ class Evidence:
         self._lock = threading.Lock()
         self._status: object = None  # of the collectives, when the snapshot was taken
         self._step = 0
+        self._waiting_since = 0.0
         self._alarm_at = self._outdated_at = math.inf
         self._stuck: str | None = None
         self._is_waiting = self._with_lines = False
 
-    def keep_snapshot(self) -> str:
+    def keep_snapshot(self, waiting_since: float) -> str:
+        """`waiting_since` is when this rank's collectives last moved, on the monotonic clock."""
+        self._waiting_since = waiting_since
         self._status, self._step, self._outdated_at = recorder.status(), self._run.activity().step, math.inf
-        snapshot, deadline = take_snapshot(self._run, with_lines=self._with_lines)
-        timeout = recorder.shortest_timeout() or 0
-        warning = min(max(_WARNING * timeout, _LEAST_WARNING), timeout / 2)
-        self._is_waiting, self._alarm_at = bool(deadline), deadline - warning if deadline else math.inf
+        snapshot, timeout = take_snapshot(self._run, with_lines=self._with_lines)
+        self._is_waiting = timeout is not None
+        self._alarm_at = math.inf
+        if timeout is not None:
+            warning = min(max(_WARNING * timeout, _LEAST_WARNING), timeout / 2)
+            self._alarm_at = waiting_since + timeout - warning
         self._write(FILE, text := snapshot.to_json())
         return text
 
@@ -52,7 +57,7 @@ class Evidence:
             has_run_on = "torch/distributed/" not in verdict.get("stack", "") and verdict.get("phase") != "backward"
             if verdict["rank"] == self._run.rank and has_run_on:
                 self._with_lines = True
-                self.keep_snapshot()
+                self.keep_snapshot(self._waiting_since)
 
     def keep_last_word(self, crash: Crash | None) -> None:
         if not self.is_final and (snapshot := take_snapshot(self._run, crash)[0]).groups:
@@ -65,7 +70,7 @@ class Evidence:
         """Sound the alarm before the group's timeout, or drop it all if this rank's collectives have moved on."""
         if self._status is None:
             return
-        now = time.time()
+        now = time.monotonic()
         if self._status == recorder.status():
             if now > self._alarm_at and self._stuck != "timeout":
                 self._write(STUCK_FILE, "timeout")
@@ -85,8 +90,8 @@ class Evidence:
 
 
 def take_snapshot(run: Run, crash: Crash | None = None, with_lines: bool = False) -> tuple[Snapshot, float | None]:
-    """And the time at which the first of its waiting calls will time out."""
-    groups, deadline = recorder.groups(last_has_failed=bool(crash and crash.lost_a_peer), with_lines=with_lines)
+    """And the shortest timeout of its waiting calls, in seconds."""
+    groups, timeout = recorder.groups(last_has_failed=bool(crash and crash.lost_a_peer), with_lines=with_lines)
     now = run.activity()
     where: dict[str, Any] = {"host": socket.gethostname(), "pid": os.getpid()}
     if crash:
@@ -97,4 +102,10 @@ def take_snapshot(run: Run, crash: Crash | None = None, with_lines: bool = False
         where |= {"stack": format_stack(frames[-30:]), "location": own and own.location}
     has_left = run.closing and not crash  # its stages have been closed by now
     in_epoch = not run.driver.between_epochs and (where["stage"] == "train" or (has_left and run.step > 0))
-    return Snapshot(run.rank, groups, where, run.driver.epochs_ended, in_epoch, has_left), deadline
+    return Snapshot(run.rank, groups, where, run.driver.epochs_ended, in_epoch, has_left), timeout
+
+
+def waits_for_other_ranks(run: Run) -> bool:
+    """In a collective that torch has recorded, or in a call such as gloo's `recv`, which it does not record."""
+    snapshot, _ = take_snapshot(run)
+    return bool(snapshot.pending) or "torch/distributed/" in snapshot.where["stack"]

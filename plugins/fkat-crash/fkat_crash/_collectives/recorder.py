@@ -39,7 +39,7 @@ def shortest_timeout() -> float | None:
 
 
 def groups(last_has_failed: bool = False, with_lines: bool = False) -> tuple[dict[str, Group], float | None]:
-    """This rank's, and the time at which the first of its waiting calls will time out.
+    """This rank's, and the shortest timeout of its waiting calls, in seconds.
 
     For the lines of the calls torch imports its compiler, which takes seconds and memory.
     """
@@ -48,8 +48,8 @@ def groups(last_has_failed: bool = False, with_lines: bool = False) -> tuple[dic
     for entry in entries[-1:] if last_has_failed else ():  # gloo retires a call that has failed like any other
         entry.update(retired=False, state="scheduled")
     members = {group.group_name: sorted(ranks) for group, ranks in _live_groups().items()}
-    deadlines = [one["time_created_ns"] / 1e9 + one["timeout_ms"] / 1e3 for one in entries if _state(one) != DONE]
-    return from_entries(entries, members), min(deadlines, default=None)
+    timeouts = [entry["timeout_ms"] / 1e3 for entry in entries if _state(entry) != DONE]
+    return from_entries(entries, members), min(timeouts, default=None)
 
 
 def from_entries(entries: Iterable[Entry], members: Mapping[str, list[int]]) -> dict[str, Group]:

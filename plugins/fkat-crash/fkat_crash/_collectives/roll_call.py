@@ -29,7 +29,8 @@ class RollCalls:
         self._where: object = None
         self._status: object = None
         self._since, self._next_look = time.monotonic(), 0.0
-        self._heard = self._answered = 0.0  # a roll call is known by its time
+        self._heard = self._asked = self._answered = 0  # roll calls are numbered
+        self._answered_at = -math.inf
         self._asked_at: float | None = None
         self._verdict: dict[str, Any] | None = None
         self._interval = max(min(_TICK, hang_timeout / 10), 0.02)
@@ -83,19 +84,21 @@ class RollCalls:
         if silence < self._next_look:
             return
         self._next_look = 2 * silence
-        if time.time() - self._answered > silence / 2 and take_snapshot(self._run)[0].pending:
-            self._heard, self._asked_at = max(time.time(), self._heard + 1e-3), time.monotonic()
+        if time.monotonic() - self._answered_at > silence / 2 and take_snapshot(self._run)[0].pending:
+            self._heard += 1
+            self._asked = self._heard
+            self._asked_at = time.monotonic()
             self._run.share(_ASKING, self._heard)
             self._answer()
             self._timer.interval = self._interval / 5 + self._run.world_size / 2000
 
     def _answer(self) -> None:
         self._answered = self._heard
-        self._run.post(_ANSWER, [self._answered, self._evidence.keep_snapshot()])
+        self._answered_at = time.monotonic()
+        self._run.post(_ANSWER, [self._answered, self._evidence.keep_snapshot(self._since)])
 
     def _count(self, waited: float) -> None:
-        asked = time.time() - waited - 1  # another's roll call of the same moment serves as well
-        answers = [text for roll_call, text in self._run.collect(_ANSWER).values() if roll_call >= asked]
+        answers = [text for roll_call, text in self._run.collect(_ANSWER).values() if roll_call >= self._asked]
         patience = min(_PATIENCE + self._run.world_size / 200, self._timeout / 4)
         if len(answers) == self._run.world_size or waited > patience:
             self._asked_at, self._timer.interval = None, self._interval

@@ -1,0 +1,5 @@
+"""Tells a job that is busy between two steps from one that hangs.
+
+Once a step is overdue, the `lookout` searches for `signs` of work and for `prompts`, and asks its `peers`.
+What it finds holds off the watcher, and is shown in the summary as a `pause`.
+"""

@@ -1,0 +1,110 @@
+"""Looks at a rank whose step is overdue, and tells the core whenever something moves."""
+
+import math
+import time
+from collections.abc import Mapping
+from types import FrameType
+from typing import Any
+
+from fkat_core import Run, current_frames, frames_of, user_frame
+from fkat_core.toolkit import own_threads
+from fkat_crash._collectives import recorder
+from fkat_crash._movement import pause
+from fkat_crash._movement.peers import Peers
+from fkat_crash._movement.prompts import is_at_a_prompt
+from fkat_crash._movement.signs import ModelCalls, NewGround, WeightsInUse
+
+# These are shares of the time after which a silence may be taken for a hang.
+_OVERDUE = 1 / 12
+_BEFORE_ASKING = 1 / 6
+_BETWEEN_LOOKS = 1 / 60
+_BETWEEN_CLOSE_LOOKS = 1 / 240
+
+_SHORTEST_INTERVAL = 0.05
+
+
+class Search:
+    """The search for movement in one long time without a step. Each look is compared with those before it."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._model_calls = ModelCalls()
+        self._weights = WeightsInUse()
+        self._new_ground = NewGround()
+
+    def look(self) -> str | None:
+        """What this rank is doing, unless it is getting nowhere."""
+        if self._model_calls.has_moved() or self._weights.has_moved(self._run.bridge.optimizers):
+            return "running its model"
+        frames = _frames_of_the_job()
+        if is_at_a_prompt(frames, self._run.activity().thread):
+            return "waiting at a prompt"
+        if self._new_ground.has_moved(frames):
+            return "working"
+        return None
+
+
+class Lookout:
+    """`timeout` is the shortest silence that the watcher may take for a hang."""
+
+    def __init__(self, run: Run, timeout: float) -> None:
+        self._run = run
+        self._timeout = timeout
+        self._peers = Peers(run)
+        self._search: Search | None = None
+        self._worked_at = 0.0
+        self._shown: str | None = None
+        self._shown_at = 0.0
+        self._timer = run.every(self._interval(_BETWEEN_LOOKS), self._tick, own_thread=False)
+
+    def hear(self, key: str, value: Any) -> None:
+        self._peers.hear(key, value)
+
+    def close(self) -> None:
+        self._show(None)
+
+    def _tick(self) -> None:
+        run = self._run
+        without_a_step = run.activity().seconds
+        is_overdue = without_a_step > _OVERDUE * self._timeout
+        self._search = (self._search or Search(run)) if is_overdue else None
+        doing = self._search.look() if self._search else None
+        if doing:
+            self._worked_at = time.monotonic()
+            run.note_movement()
+        if run.world_size > 1:
+            self._consult_peers(without_a_step, is_overdue)
+        if without_a_step < self._timeout or run.seconds_still > self._timeout or run.stage is None:
+            self._show(None)
+        elif doing:
+            self._show(doing)
+        self._timer.interval = self._interval(_BETWEEN_CLOSE_LOOKS if is_overdue and not doing else _BETWEEN_LOOKS)
+
+    def _consult_peers(self, without_a_step: float, is_overdue: bool) -> None:
+        if is_overdue and self._peers.is_held_up():
+            self._run.note_movement()
+        # A wait that is close to its process group's timeout is reported too.
+        timeout = min(self._timeout, recorder.shortest_timeout() or math.inf) if is_overdue else self._timeout
+        moved_at = max(self._worked_at, time.monotonic() - without_a_step)
+        self._peers.ask_or_answer(_BEFORE_ASKING * timeout, moved_at, completes_steps=not is_overdue)
+
+    def _interval(self, share: float) -> float:
+        return max(share * self._timeout, _SHORTEST_INTERVAL)
+
+    def _show(self, doing: str | None) -> None:
+        now = time.monotonic()
+        is_outdated = doing is not None and now - self._shown_at > self._timeout  # its line may have changed
+        if doing == self._shown and not is_outdated:
+            return
+        self._shown = doing
+        self._shown_at = now
+        if doing is None:
+            pause.forget(self._run.process_folder)
+        else:
+            own = user_frame(frames_of(current_frames().get(self._run.activity().thread)))
+            pause.keep(self._run.process_folder, doing, own.location if own else None)
+
+
+def _frames_of_the_job() -> Mapping[int, FrameType]:
+    ours = {thread.ident for thread in own_threads()}
+    return {thread: frame for thread, frame in current_frames().items() if thread not in ours}

@@ -1,0 +1,75 @@
+"""Whether the job waits for a person: in a debugger, for a line of input, or between two cells of a notebook."""
+
+import builtins
+import contextlib
+import dis
+import os
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from types import FrameType
+
+# A module and a function of it. Debuggers such as ipdb and torch.distributed's build on pdb.
+_DEBUGGERS = {
+    ("pdb", "interaction"),
+    ("_pydevd_bundle.pydevd_frame", "do_wait_suspend"),
+    ("pydevd", "do_wait_suspend"),
+}
+_CONSOLES = {
+    ("_pyrepl.readline", "multiline_input"),
+    ("IPython.terminal.interactiveshell", "prompt_for_code"),
+    ("ipykernel.kernelbase", "_input_request"),
+}
+_KERNEL = ("ipykernel.kernelapp", "start")
+_CELL = ("IPython.core.interactiveshell", "run_code")
+
+
+def is_at_a_prompt(frames: Mapping[int, FrameType], training_thread: int) -> bool:
+    """Other threads count only in a debugger, as one may wait for a key all through a healthy run and a hang alike."""
+    if any(_calls(frame) & _DEBUGGERS for frame in frames.values()):
+        return True
+    thread = training_thread if training_thread in frames else threading.main_thread().ident or 0
+    if thread not in frames:
+        return hasattr(sys, "ps1")  # the classic interactive interpreter waits outside all Python code
+    calls = _calls(frames[thread])
+    is_between_cells = _KERNEL in calls and _CELL not in calls
+    return is_between_cells or bool(calls & _CONSOLES) or _is_in_input(frames[thread]) or _reads_a_terminal(thread)
+
+
+def _calls(frame: FrameType | None) -> set[tuple[str, str]]:
+    calls = set()
+    while frame is not None:
+        module = dict.get(frame.f_globals, "__name__")
+        if type(module) is str:
+            calls.add((module, frame.f_code.co_name))
+        frame = frame.f_back
+    return calls
+
+
+def _is_in_input(frame: FrameType) -> bool:
+    """Whether it stands at a call of `input`. That has no frame of its own, and under an IDE it reads a pipe."""
+    code = frame.f_code
+    names = {name for name in code.co_names if dict.get(frame.f_globals, name, vars(builtins).get(name)) is input}
+    if not names:
+        return False
+    begun = [instruction for instruction in dis.get_instructions(code) if instruction.offset <= frame.f_lasti]
+    if not begun or "CALL" not in begun[-1].opname:
+        return False
+    loads = [instruction for instruction in begun if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    return any(load.argval in names and _start(load) == _start(begun[-1]) for load in loads)
+
+
+def _start(instruction: dis.Instruction) -> object:
+    """Where its expression begins in the source. A call begins with what it calls."""
+    return instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)
+
+
+def _reads_a_terminal(thread: int) -> bool:
+    """As `sys.stdin.readline` and `getpass` do. Linux shows each thread's system call, with its arguments."""
+    native_ids = {known.ident: known.native_id for known in threading.enumerate()}
+    with contextlib.suppress(OSError, LookupError, ValueError):
+        read = Path("/proc/thread-self/syscall").read_text().split()[0]  # our own call, whose number differs by CPU
+        call, descriptor, *_ = Path(f"/proc/self/task/{native_ids[thread]}/syscall").read_text().split()
+        return call == read and os.isatty(int(descriptor, 16))
+    return False

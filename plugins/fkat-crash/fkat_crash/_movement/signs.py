@@ -1,0 +1,87 @@
+"""Signs that a job is at work, which a loop that spins or polls does not give.
+
+Each is read from another thread. Nothing is hooked or patched, so the job runs and compiles as it would unobserved.
+"""
+
+import sys
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+from fkat_core import frames_of
+
+# Every call of a module, every call of compiled code and every backward pass goes through one of these.
+_WAYS_INTO_A_MODEL = (
+    ("torch.nn.modules.module", "Module._wrapped_call_impl"),
+    ("torch._dynamo.eval_frame", "_TorchDynamoContext.__call__"),
+    ("torch.autograd.graph", "_engine_run_backward"),
+)
+_RECENT_LOOKS = 40
+_CHANGES_IN_USE = 3  # one stray reference, taken and given up again, makes two
+_NEW_IN_A_ROW = 8
+
+
+class ModelCalls:
+    """Notices each call of a model on any thread, however short and rare.
+
+    CPython keeps counters among a function's instructions, to decide when to specialise them. Those of an instruction
+    that it cannot specialise count for ever, so a function has run if its live bytecode has changed.
+    """
+
+    def __init__(self) -> None:
+        self._bytecode: dict[CodeType, bytes] = {}
+
+    def has_moved(self) -> bool:
+        before = self._bytecode
+        self._bytecode = {code: code._co_code_adaptive for code in _ways_into_a_model()}  # type: ignore[attr-defined]
+        return any(self._bytecode.get(code) != bytecode for code, bytecode in before.items())
+
+
+class WeightsInUse:
+    """Notices a model that is plain functions, as an operator holds a reference to each weight that it works on."""
+
+    def __init__(self) -> None:
+        self._references: list[int] | None = None
+        self._changes: deque[bool] = deque(maxlen=_RECENT_LOOKS)
+
+    def has_moved(self, optimizers: Sequence[Any]) -> bool:
+        before = self._references
+        self._references = [sys.getrefcount(weight) for weight in _weights(optimizers)]
+        has_changed = before not in (None, self._references)
+        self._changes.append(has_changed)
+        return has_changed and sum(self._changes) >= _CHANGES_IN_USE
+
+
+class NewGround:
+    """Notices a thread that keeps getting to stacks not seen before, as in an export. A loop soon repeats itself."""
+
+    def __init__(self) -> None:
+        self._seen: set[int] = set()
+        self._new_in_a_row: dict[int, int] = defaultdict(int)
+
+    def has_moved(self, frames: Mapping[int, FrameType]) -> bool:
+        for thread, frame in frames.items():
+            stack = hash(tuple(frames_of(frame)))
+            self._new_in_a_row[thread] = 0 if stack in self._seen else self._new_in_a_row[thread] + 1
+            self._seen.add(stack)
+        return any(self._new_in_a_row[thread] >= _NEW_IN_A_ROW for thread in frames)
+
+
+def _ways_into_a_model() -> Iterator[CodeType]:
+    """With the functions that they define. Those that the job has yet to import are left out."""
+    for module, path in _WAYS_INTO_A_MODEL:
+        found: Any = sys.modules.get(module)
+        for name in (*path.split("."), "__code__"):
+            found = getattr(found, name, None)
+        if found is not None:
+            yield found
+            yield from (constant for constant in found.co_consts if isinstance(constant, CodeType))
+
+
+def _weights(optimizers: Sequence[Any]) -> list[Any]:
+    if not optimizers:  # the job may be without torch, or in the middle of importing it
+        return []
+    from fkat_torch import models
+
+    return models.first_and_last([weight for optimizer in optimizers for weight in models.optimized_by(optimizer)])

@@ -1,0 +1,134 @@
+"""Real jobs that complete no step for longer than the hang timeout."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from fkat_core import RunFolder
+from harness.jobs import free_port, wait_until
+
+PAUSES = Path(__file__).parent / "jobs" / "pauses.py"
+TIMEOUT = 4
+SETTINGS = {"FKAT_PLUGINS": "crash", "FKAT_CRASH_HANG_TIMEOUT": TIMEOUT}
+
+
+def outlast_the_timeout(jobs, name):
+    wait_until((jobs.folder / f"{name}.began").exists)
+    time.sleep(1.75 * TIMEOUT)
+
+
+def alarms(folder):
+    return [event for process in RunFolder(folder).processes for event in process.events("crash")]
+
+
+def seconds_moved_since_the_last_step(textfile):
+    """As Prometheus is told."""
+    series = {line.partition("{")[0]: line.split()[-1] for line in textfile.read_text().splitlines()}
+    return float(series["fkat_last_progress_timestamp_seconds"]) - float(series["fkat_last_step_timestamp_seconds"])
+
+
+def test_sampling_is_a_line_in_the_summary_and_polling_is_a_hang_until_sampling_resumes(jobs):
+    textfile = jobs.folder / "job.prom"
+    settings = SETTINGS | {"FKAT_PLUGINS": "crash,prometheus", "FKAT_PROMETHEUS_INTERVAL": 1}
+    job = jobs.start(PAUSES, "sample", "poll", "sample", FKAT_PROMETHEUS_TEXTFILE=textfile, **settings)
+    outlast_the_timeout(jobs, "sample")
+    assert "running its model, at" in jobs.fkat("summary").stdout
+    assert alarms(jobs.run_folder) == []
+    wait_until(lambda: seconds_moved_since_the_last_step(textfile) > TIMEOUT)
+
+    (jobs.folder / "sample").touch()
+    crash = jobs.wait_for(lambda summary: summary["crash"])["crash"]
+    assert crash["cause"] == "hang"
+    assert "pauses.py:" in crash["location"]
+    assert "no hang" not in jobs.fkat("summary").stdout
+
+    (jobs.folder / "sample").unlink()
+    (jobs.folder / "poll").touch()
+    assert jobs.wait_for(lambda summary: not summary["crash"])["steps"] == 5
+    (jobs.folder / "sample").touch()
+    job.wait()
+    assert "no hang" not in jobs.fkat("summary").stdout
+
+
+def test_a_job_in_pdb_is_not_killed_as_hung(jobs):
+    os.mkfifo(jobs.folder / "keyboard")
+    command = ["sh", "-c", 'exec "$0" "$1" debug <> keyboard', sys.executable, PAUSES]
+    job = jobs.start_command(*command, FKAT_CRASH_ABORT_ON_HANG="on", **SETTINGS)
+    outlast_the_timeout(jobs, "debug")
+    assert "waiting at a prompt" in jobs.fkat("summary").stdout
+    (jobs.folder / "debug").touch()
+    (jobs.folder / "keyboard").write_text("continue\n")
+    job.wait()
+    assert alarms(jobs.run_folder) == []
+
+
+def test_ranks_on_other_nodes_wait_for_one_that_moves_and_blame_it_once_it_stops(jobs):
+    common = SETTINGS | {"WORLD_SIZE": 3, "LOCAL_RANK": 0, "MASTER_PORT": free_port()}
+    for rank in range(3):
+        jobs.start(PAUSES, "sample", "validate", "poll", RANK=rank, FKAT_DIR=f"node{rank}", **common)
+    nodes = [jobs.folder / f"node{rank}/run" for rank in range(3)]
+    for name in ("sample", "validate"):
+        outlast_the_timeout(jobs, name)
+        assert [alarms(node) for node in nodes] == [[], [], []]
+        (jobs.folder / name).touch()
+    for node in nodes:
+        crash = jobs.wait_for(lambda summary: summary["crash"] and summary["crash"]["collective"], node)["crash"]
+        assert (crash["cause"], crash["rank"]) == ("hang", 0)
+
+
+def test_a_rank_that_the_others_leave_behind_hangs(jobs):
+    script = """
+        import itertools, time, torch.distributed as dist, fkat_core
+        dist.init_process_group("gloo")
+        with fkat_core.Run() as run:
+            for step in run.steps(itertools.count(1), "predict"):
+                time.sleep(1000 if step == 5 and run.rank == 1 else 0.02)
+    """
+    jobs.start_ranks(2, script, FKAT_PLUGINS="crash", FKAT_CRASH_HANG_TIMEOUT=2)
+    crash = jobs.wait_for(lambda summary: summary["crash"])["crash"]
+    assert (crash["cause"], crash["rank"], crash["victims"]) == ("hang", 1, [])
+
+
+def test_ranks_that_spin_in_a_collective_hang(jobs):
+    script = """
+        import time, torch, torch.distributed as dist, fkat_core
+        dist.init_process_group("gloo")
+        with fkat_core.Run() as run:
+            for step in run.steps(range(1, 9)):
+                ready = torch.zeros(1)
+                while step == 5 and not ready.item():
+                    dist.all_reduce(ready)
+                    time.sleep(0.01)
+    """
+    jobs.start_ranks(2, script, FKAT_PLUGINS="crash", FKAT_CRASH_HANG_TIMEOUT=2)
+    crash = jobs.wait_for(lambda summary: summary["crash"] and summary["crash"]["victims"])["crash"]
+    assert (crash["cause"], crash["step"]) == ("hang", 5)
+
+
+@pytest.mark.parametrize("jump", [3600, -3600])
+def test_a_jump_of_the_clock_neither_makes_a_hang_nor_hides_the_verdict_on_one(jobs, jump):
+    script = f"""
+        import pathlib, time, torch.distributed as dist, fkat_core
+        dist.init_process_group("gloo")
+        real = time.time
+
+        def await_verdict():
+            while not list(run.folder.glob("ranks/0/*/collectives-verdict.json")):
+                time.sleep(0.05)
+
+        with fkat_core.Run() as run:
+            for step in run.steps(range(1, 9)):
+                if step in (3, 6) and run.rank == 1:
+                    await_verdict()
+                    time.sleep(2)
+                dist.barrier()
+                if step == 3:
+                    time.time = lambda: real() + {jump}
+                while step == 4 and list(run.folder.glob("ranks/*/*/collectives-verdict.json")):
+                    time.sleep(0.05)
+    """
+    jobs.run_ranks(2, script, FKAT_PLUGINS="crash", FKAT_CRASH_HANG_TIMEOUT=15)
+    assert alarms(jobs.run_folder) == []
