@@ -162,3 +162,21 @@ def test_a_step_takes_under_100_bytes(tmp_path):
     with FakeRun(tmp_path) as run:
         run.simulate(1000)
     assert sum(path.stat().st_size for path in run.folder.rglob("*") if path.is_file()) < 100 * 1000
+
+
+@pytest.mark.parametrize("jump", [3600, -3600])
+def test_a_jump_of_the_wall_clock_is_no_time_spent(jobs, jump):
+    script = f"""
+        import time, fkat_core
+        real_time = time.time
+        with fkat_core.Run() as run:
+            for step in run.steps(range(4)):
+                time.sleep(0.05)
+                if step == 2:
+                    time.time = lambda: real_time() + {jump}
+    """
+    jobs.run(script, FKAT_PLUGINS="none", fresh=True)
+    summary = jobs.summary()
+    (listed,) = json.loads(jobs.fkat("ls", "--json").stdout)
+    assert 0.2 < summary["wall_seconds"] < 600
+    assert listed["seconds"] == pytest.approx(summary["wall_seconds"], abs=0.1)

@@ -20,6 +20,7 @@ from fkat_core._plugins.guard import Plugins, disable
 from fkat_core._plugins.loading import Imported
 from fkat_core._plugins.settings import Settings
 from fkat_core._runtime import spread
+from fkat_core._runtime.clock_jumps import ClockJumps
 from fkat_core._runtime.heartbeat import Heartbeat
 from fkat_core._runtime.judging import Judging
 from fkat_core._runtime.provenance import Provenance
@@ -77,6 +78,8 @@ class Session:
         )
         self.heartbeat = Heartbeat(progress, record, shared, self.requests.signals, step_times)
         self.heartbeat.chores.append(curves.write)
+        self.clock_jumps = ClockJumps(writer)
+        self.heartbeat.chores.append(self.clock_jumps.look)
         self.provenance = Provenance(writer)
         self.watcher = Watcher(progress, record, shared, self.last_losses, self.heartbeat)
 

@@ -39,6 +39,7 @@ class Shutdown:
         for timer in session.timers.of_plugins:
             timer.cancel()
         session.timers.free_shared_thread(at_once=True)  # the heartbeat will stop, and requests have to go on
+        session.clock_jumps.look()
         session.heartbeat.step_times.log()
         session.curves.write(is_last=True)
         session.provenance.finish()

@@ -27,6 +27,7 @@ _REQUIRED: dict[str, dict[str, type]] = {
     "artifact": {"key": str, "plugin": str, "stage": str, "step": int},
     "finding": {"kind": str, "message": str},
     "ignored": {"kind": str, "message": str},
+    "clock_jump": {"seconds": float},
     "ignoring": {"rules": list},
     "withdrawn": {"kind": str, "message": str},
     "crash": {"cause": str, "rank": int, "step": int, "message": str},
@@ -182,7 +183,18 @@ class Process:
     @property
     def startup_seconds(self) -> float:
         """From its start until its first stage."""
-        return max(next((event["time"] for event in self.events("first_step")), self.ended) - self.started, 0.0)
+        jumped = 0.0
+        for event in self.events("clock_jump", "first_step"):
+            if event["event"] == "first_step":
+                return max(float(event["time"]) - self.started - jumped, 0.0)
+            jumped += event["seconds"]
+        return self.seconds
+
+    @property
+    def seconds(self) -> float:
+        """From its start until it `ended`, without any jumps of the wall clock."""
+        jumped: float = sum(event["seconds"] for event in self.events("clock_jump"))
+        return max(self.ended - self.started - jumped, 0.0)
 
     @property
     def last_step(self) -> int | None:

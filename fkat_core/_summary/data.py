@@ -183,7 +183,7 @@ def _time(processes: list[Process]) -> dict[str, Any]:
         end, ended = process.last_event("end"), process.ended
         started = max(process.started, counted_until.get((process.host, process.pid), 0))
         counted_until[process.host, process.pid] = ended
-        wall += max(ended - started, 0)
+        wall += max(process.seconds - (started - process.started), 0)
         if end and (closing := process.last_event("closing")):
             parts["fkat"] += max(ended - closing["time"], 0)  # waiting for reports
         parts["startup"] += max(process.startup_seconds - (started - process.started), 0)

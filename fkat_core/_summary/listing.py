@@ -16,7 +16,9 @@ from fkat_core._summary.status import crashes_of, current_processes, run_status
 from fkat_core._text.ignoring import is_ignored
 
 _RANKS_READ = 16
-_WANTED = re.compile(rb'^\{"event":"(?:finding|withdrawn|crash|recovered|closing|end|dead)".*\n', re.MULTILINE)
+_WANTED = re.compile(
+    rb'^\{"event":"(?:finding|withdrawn|clock_jump|crash|recovered|closing|end|dead)".*\n', re.MULTILINE
+)
 
 
 def list_runs(folder: str, rules: Sequence[str]) -> Iterator[dict[str, Any]]:
@@ -50,6 +52,7 @@ def _row(path: str, records: list[list[str]], rules: Sequence[str]) -> dict[str,
         crashes = crashes_of(processes := current_processes(run))
         status, ended = run_status(run, crashes), max(process.ended for process in processes)
         crash = {"cause": crashes[0].cause, "message": crashes[0].message} if crashes else None
+    jumped = sum(event["seconds"] for event in journals[0] if event["event"] == "clock_jump")
     latest = {
         from_event(Finding, event).identity: event
         for events in [*(_events(folder) for own in records for folder in own[:-1]), *journals]
@@ -65,7 +68,7 @@ def _row(path: str, records: list[list[str]], rules: Sequence[str]) -> dict[str,
         "steps": min(last_steps),
         "command": [str(word) for word in lead["command"]],
         "started": float(first["started"]),
-        "seconds": max(float(ended - first["started"]), 0.0),
+        "seconds": max(float(ended - first["started"] - jumped), 0.0),
         "world_size": lead["world_size"],
         "finding": top and {name: top.get(name) for name in ("kind", "message", "location")},
         "crash": crash and {"cause": crash["cause"], "message": crash["message"]},

@@ -122,5 +122,5 @@ def _time_spent(processes: list[Process], training: list[_Stretch]) -> dict[str,
             for table in process.steps(stage):
                 for name, seconds in table.time_spent().items():
                     parts[name] += seconds
-    parts["other"] += max(sum(process.ended - process.started for process in processes) - sum(parts.values()), 0)
+    parts["other"] += max(sum(process.seconds for process in processes) - sum(parts.values()), 0)
     return parts
