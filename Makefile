@@ -42,7 +42,7 @@ linters: $(VENV)/.tools
 	$(BIN)/mypy $(addprefix -p ,$(PACKAGES))
 	$(BIN)/lint-imports --no-logo
 
-bench: $(VENV)/.bytecode .venv-peers/.peers .venv-trainers/.trainers
+bench: $(VENV)/.bytecode .venv-peers/.peers .venv-trainers/.trainers .venv-corpus/.corpus
 	$(BIN)/python tests/benchmarks/run.py $(ONLY)
 
 # With the Python at hand, and not $(VENV): a machine with a GPU has its own torch, and may have no network.
@@ -74,6 +74,13 @@ dist: $(VENV)/.product
 	$(PYTHON) -m venv .venv-trainers
 	echo "import site; site.addsitedir('$$($(BIN)/python -c $(SITE))')" > "$$(.venv-trainers/bin/python -c $(SITE))/borrowed.pth"
 	.venv-trainers/bin/pip install -q --no-deps -r $<
+	touch $@
+
+# And the libraries of the corpus.
+.venv-corpus/.corpus: tests/corpus/requirements.txt | $(VENV)/.tools
+	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python .venv-corpus
+	echo "import site; site.addsitedir('$$($(BIN)/python -c $(SITE))')" > "$$(.venv-corpus/bin/python -c $(SITE))/borrowed.pth"
+	$(BIN)/uv pip install -q --python .venv-corpus/bin/python --no-deps -r $<
 	touch $@
 
 $(BIN)/pip:
