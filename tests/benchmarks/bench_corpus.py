@@ -37,7 +37,7 @@ def parse():
     parser.add_argument("--short", action="store_true", help="shorten the programs that run for minutes")
     parser.add_argument("--plain", action="store_true", help="run without fkat, to see that the programs work")
     parser.add_argument("--again", action="store_true", help="run nothing, and judge the folders that were kept")
-    parser.add_argument("--keep", type=Path, default=ROOT / "fkat-runs/corpus", help="where each program's folder goes")
+    parser.add_argument("--keep", type=Path, default=ROOT / ".corpus-runs", help="where each program's folder goes")
     parser.add_argument("--python", type=Path, default=ROOT / ".venv-corpus/bin/python", help="one with the libraries")
     options = parser.parse_args()
     known = PROGRAMS | PUT_ASIDE
@@ -59,16 +59,17 @@ def environment_for(folder, options):
     """fkat at its defaults, one thread, no network, and a home in which the libraries may leave their settings."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("FKAT_")}
     inherited.pop("PYTHONDONTWRITEBYTECODE", None)
+    if options.short:
+        inherited["CORPUS_SHORT"] = "1"
     return inherited | {
         "PYTHONPATH": str(CORPUS.parent),
-        "HOME": str(folder),
+        "HOME": str(folder.parent / "home"),
         "OMP_NUM_THREADS": "1",
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "AWS_EC2_METADATA_DISABLED": "true",
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "WANDB_MODE": "disabled",
-        "CORPUS_SHORT": "1" if options.short else "0",
     }
 
 
@@ -76,6 +77,7 @@ def run(program, folder, options):
     """Leaves the program's output, its truth, its run folder and how it ended in `folder`."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
+    (folder.parent / "home").mkdir(exist_ok=True)
     launcher = [options.python] if options.plain else [*fkat_command(options), "run"]
     began = time.monotonic()
     with open(folder / "output.txt", "w") as output:

@@ -39,7 +39,7 @@ loader = DataLoader(train_pictures, batch_size=128, shuffle=True)
 loss_before = inference.evaluate_loss(test_pictures)
 
 losses = []
-for epoch in range(1, 161):
+for epoch in range(1, 81):
     for batch in loader:
         losses.append(inference.step(batch))
     if epoch % 10 == 0:
