@@ -6,7 +6,8 @@ A **step** is one turn of the training loop that updates the weights, as the use
 - Optimizers that take turns on a batch, as in a GAN, make one step.
 - What an optimizer does inside one call, as L-BFGS does, makes one step.
 
-Steps are numbered from 1. A step's loss is the one that its update was computed from.
+Steps are numbered from 1. A step's loss is the one that its update was computed from. Where a step computes several,
+as under L-BFGS, it is the one that the library prints.
 """
 
 import json
