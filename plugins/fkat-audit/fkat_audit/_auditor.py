@@ -7,21 +7,21 @@ from typing import Any
 
 import attrs
 
-from fkat_audit._checks.gradients_not_cleared import GradientsNotCleared
-from fkat_audit._checks.untrained_parameters import UntrainedParameters
-from fkat_audit._checks.wrong_mode import WrongMode
 from fkat_audit._data_audit import DataAudit
 from fkat_audit._evidence.census import Census, take_census
 from fkat_audit._evidence.forward import ForwardWatch
 from fkat_audit._evidence.gradients import Sentinels
-from fkat_audit._evidence.history import Histories
 from fkat_audit._evidence.inventory import Inventory
 from fkat_audit._evidence.layout import read_layout
+from fkat_audit._evidence.learning import Learning
 from fkat_audit._evidence.modes import has_dropout, read_eval_parts
 from fkat_audit._evidence.origins import origins
-from fkat_audit._evidence.replica import BATCHES, TRAIL_STEPS, ReplicaRecord
+from fkat_audit._evidence.replica import ReplicaRecord
 from fkat_audit._evidence.samples import Copies
+from fkat_audit._evidence.streaks import Streaks
 from fkat_audit._exchange import Exchange
+from fkat_audit._facts import BATCHES, TRAIL_STEPS
+from fkat_audit._parameter_audit import ParameterAudit
 from fkat_audit._timetable import FIRST_AUDIT, LATER_AUDITS, Timetable
 from fkat_core import Frame, Phase, Run
 from fkat_core.toolkit import is_capturing, never_compiled
@@ -59,12 +59,11 @@ class Auditor:
         self._account = run.budget.account("audit", advance=_SECONDS_IN_ADVANCE)
         self._first_step = run.step + 1
         self._copies, self._forward, self._timetable = Copies(), ForwardWatch(), Timetable()
-        self._record = ReplicaRecord(self._first_step) if has_peers(run) else None
-        self._data = DataAudit(self._copies, self._record, exchange.report)
-        self._histories = Histories()
-        self._parameters = UntrainedParameters(self._histories, exchange.report)
-        self._gradients = GradientsNotCleared(exchange.report)
-        self._mode = WrongMode(exchange.report)
+        self._record = ReplicaRecord(self._first_step, exchange.notebook) if has_peers(run) else None
+        self._data = DataAudit(self._copies, self._record, exchange.notebook)
+        self._parameters = ParameterAudit(exchange.notebook)
+        self._gradients = Streaks(exchange.notebook)
+        self._learning = Learning(exchange.notebook)
         self._window: _Window | None = None
         self._sentinels: Sentinels | None = None
         self._modules: list[weakref.ref[Any]] = []
@@ -176,9 +175,9 @@ class Auditor:
         self._timetable.audited(self.batches)
         in_training = window.in_training | self._forward.ran_in_training
         self._forward.ran_in_training = set()
-        judge_modes = functools.partial(self._mode.judge, in_training=in_training, step=window.first_step)
-        read_eval_parts(self._take_inventory(), in_training, self._copies, judge_modes)
-        self._copies.then(functools.partial(self._parameters.judge, is_last=False))
+        note_modes = functools.partial(self._learning.end_audit, in_training=in_training, step=window.first_step)
+        read_eval_parts(self._take_inventory(), in_training, self._copies, note_modes)
+        self._copies.then(self._parameters.write)
         self._copies.then(self._post)
 
     def _prepare(self) -> None:
@@ -240,16 +239,15 @@ class Auditor:
                 record.see_dropout()
 
         def see(census: Census) -> None:
-            self._histories.see(census)
-            self._mode.see(census)
+            self._parameters.histories.see(census)
+            self._learning.see(census)
             if record and layout:
                 record.see(census, layout, self._is_synchronized)
 
         take_census(inventory, self._copies, step, self.batches, self._forward.take_calls(), see)
 
     def _post(self) -> None:
-        if self._record:
-            self._exchange.post(self._record.snapshot())
+        self._exchange.post(self._record.snapshot() if self._record else None)
 
     # The end
 
@@ -258,20 +256,21 @@ class Auditor:
         self._unwatch()
 
     def conclude(self) -> None:
-        """Judge what was given the benefit of the doubt."""
+        """Take a last look at what was given the benefit of the doubt."""
         if is_capturing() or not self.batches:
             return
         if self._window:
             self._close(self._window)
 
         def see(census: Census) -> None:
-            self._histories.see_last(census)
+            self._parameters.histories.see_last(census)
             if self._record:
                 self._record.see_last(census)
 
         self._copies.drain(_LAST_PATIENCE)
-        if self._parameters.has_doubts or (self._record and self._record.needs_trail):
+        if self._parameters.wants_last_look or (self._record and self._record.needs_trail):
             take_census(self._take_inventory(), self._copies, self._run.step, self.batches, [], see)
-            self._copies.then(functools.partial(self._parameters.judge, is_last=True))
-            self._copies.drain(_LAST_PATIENCE)
+            self._copies.then(self._parameters.write)
+        self._copies.then(functools.partial(self._exchange.notebook.note, is_complete=True))
+        self._copies.drain(_LAST_PATIENCE)
         self._post()

@@ -1,18 +1,19 @@
 """Decides which batches are fingerprinted, and which pass over a loader each belongs to."""
 
 import functools
+import itertools
 from typing import Any
 
 import attrs
 import torch
 
-from fkat_audit._checks.repeated_data import Epoch, RepeatedData
-from fkat_audit._evidence.batches import fingerprint, loader_facts
+from fkat_audit._evidence.batches import fingerprint, loader_facts, source_of
 from fkat_audit._evidence.origins import Pass, origins
-from fkat_audit._evidence.replica import BATCHES, ReplicaRecord
+from fkat_audit._evidence.replica import ReplicaRecord
 from fkat_audit._evidence.samples import Copies, Samples, digest
-from fkat_audit._report import Report
-from fkat_torch.objects import is_a
+from fkat_audit._facts import BATCHES, Epoch
+from fkat_audit._notebook import Notebook
+from fkat_torch.objects import ByIdentity, is_a
 from fkat_torch.tensors import unobserved
 
 _OF_EACH_EPOCH = 4
@@ -20,7 +21,7 @@ _EPOCHS = 3
 _MAX_BATCHES = 200
 
 
-@attrs.define
+@attrs.define(eq=False)
 class _Followed:
     epoch: Epoch
     batches: int = 0
@@ -29,14 +30,18 @@ class _Followed:
 
 
 class DataAudit:
-    def __init__(self, copies: Copies, record: ReplicaRecord | None, report: Report) -> None:
+    def __init__(self, copies: Copies, record: ReplicaRecord | None, notebook: Notebook) -> None:
         self.wanted = BATCHES
         """How many more batches to look at."""
         self.has_batches = False
         """The bridge passes them on."""
         self._copies = copies
         self._record = record
-        self._check = RepeatedData(report)
+        self._notebook = notebook
+        self._epochs: dict[_Followed, Epoch] = {}
+        self._sources: ByIdentity[int] = ByIdentity()
+        self._source_numbers = itertools.count(1)
+        self._optimizers_made = 0
         self._budget = _MAX_BATCHES
         self._passes: dict[Pass, _Followed] = {}
         self._trained_passes = 0
@@ -47,7 +52,7 @@ class DataAudit:
             self.wanted = max(self.wanted, _OF_EACH_EPOCH)
 
     def optimizer_made(self) -> None:
-        self._check.start_again()
+        self._optimizers_made += 1
 
     def see_inputs(self, tensors: list[Any]) -> None:
         """The model's inputs stand in for the batch where the bridge has none, as in a loop with no DataLoader."""
@@ -55,39 +60,47 @@ class DataAudit:
 
     def see(self, batch: Any, loss: Any, step: int, number: int) -> None:
         self.wanted, self._budget = self.wanted - 1, self._budget - 1
-        epochs = self._advanced(step, number)
+        passes = self._advanced(step, number)
         if self._record and is_a(loss, torch.Tensor) and _has_several_elements(loss):
             self._record.replica["is_stage"] = True
         losses: Samples = []
         self._copies.read([loss] if self._record else [], losses.extend)
-        self.has_batches |= fingerprint(batch, self._copies, functools.partial(self._see, epochs, losses))
+        self.has_batches |= fingerprint(batch, self._copies, functools.partial(self._see, passes, losses))
 
-    def _see(self, epochs: list[Epoch], losses: Samples, batch: int | None) -> None:
+    def _see(self, passes: list[_Followed], losses: Samples, batch: int | None) -> None:
         inputs = self._inputs.pop() if self._inputs else None
         if self._record:
             self._record.see_batch(batch if self.has_batches else inputs, digest(losses) if any(losses) else None)
-        for epoch in epochs:
-            epoch.fingerprints.append(batch)
-            self._check.see(epoch)
+        for followed in passes:
+            fingerprints = [*followed.epoch.fingerprints, batch]
+            followed.epoch = followed.epoch._replace(fingerprints=fingerprints, optimizers_made=self._optimizers_made)
+            self._epochs[followed] = followed.epoch
+            self._notebook.note(epochs=list(self._epochs.values()))
 
-    def _advanced(self, step: int, number: int) -> list[Epoch]:
+    def _advanced(self, step: int, number: int) -> list[_Followed]:
         """The passes that feed this batch. One for validation is over by now, or stands still."""
         before, self._passes, advanced = self._passes, {}, []
         for iterator, begun in origins.passes.items():
             if not (position := getattr(iterator, "_num_yielded", 0)):
                 continue
-            followed = before.get(begun) or _Followed(
-                Epoch(loader_facts(iterator, begun.loader), begun.frame, step, number)
-            )
+            followed = before.get(begun) or _Followed(self._new_epoch(iterator, begun, step, number))
             self._passes[begun] = followed
             # A trainer may fetch all of a step's batches at once, so the position need not rise with each.
             if position > followed.batches:
                 followed.batches += 1
-                followed.epoch.advances += position > followed.position
+                if position > followed.position:
+                    followed.epoch = followed.epoch._replace(advances=followed.epoch.advances + 1)
                 followed.position = position
-                advanced.append(followed.epoch)
+                advanced.append(followed)
                 self._follow(followed)
         return advanced
+
+    def _new_epoch(self, iterator: Any, begun: Pass, step: int, number: int) -> Epoch:
+        source = source_of(iterator)
+        source_number = self._sources.get(source) or next(self._source_numbers)
+        self._sources.set(source, source_number)
+        loader = loader_facts(iterator, source_number, begun.loader, self._notebook.line)
+        return Epoch(loader, self._notebook.line(begun.frame), step, number)
 
     def _follow(self, followed: _Followed) -> None:
         epoch, loader = followed.epoch, followed.epoch.loader

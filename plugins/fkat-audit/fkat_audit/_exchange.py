@@ -1,16 +1,20 @@
-"""Gets findings into the record, off the training thread. Rank 0 compares the ranks, and says each thing once."""
+"""Saves the evidence from a timer, and brings what the ranks have seen together on rank 0.
+
+That goes through torch.distributed's store, as each node may have a run folder of its own.
+"""
 
 import threading
-from collections import defaultdict, deque
+from collections import defaultdict
 from typing import Any
 
 import attrs
 
-from fkat_audit._checks.replicas_diverged import judge_replicas
-from fkat_audit._checks.shared_batches import judge_batches
+from fkat_audit._evidence.comparison import compare
 from fkat_audit._evidence.replica import Replica
-from fkat_audit._report import located
-from fkat_core import Finding, Frame, Run
+from fkat_audit._facts import LearningInEval, RankGroup
+from fkat_audit._judge import own_findings
+from fkat_audit._notebook import Notebook
+from fkat_core import Run
 from fkat_torch.ranks import Posts, has_peers
 
 _INTERVAL = 2.0
@@ -21,91 +25,108 @@ _PATIENCE = 3.0  # rank 0's, for the others' last posts
 
 class Exchange:
     def __init__(self, run: Run) -> None:
+        self.notebook = Notebook(run)
         self._run = run
         self._posts = Posts(run, "audit")
         self._lock = threading.Lock()
-        self._heard: set[str | None] = set()
-        self._said: set[str | None] = set()
-        self._waiting: deque[tuple[Finding, Frame | None]] = deque()
-        self._passed_on: list[dict[str, Any]] = []
         self._replica: Replica | None = None
-        self._is_shared = self._has_news = False
-        self._trial = self._looks = self._ticks = 0
+        self._groups: dict[tuple[str, int, int], RankGroup] = {}
+        self._passed_on: dict[str, dict[str, Any]] = {}
+        self._is_shared = False
+        self._has_news = False
+        self._looks = 0
+        self._ticks = 0
         self._timer = run.every(_INTERVAL, self._tick, own_thread=False)
 
     def begin_training(self) -> None:
         with self._lock:
-            if self._trial != self._run.trials.number:  # another model has faults of its own
-                self._trial, self._heard, self._said, self._passed_on = self._run.trials.number, set(), set(), []
             self._posts.begin_round()
-            self._replica, self._is_shared = None, has_peers(self._run)
+            self._replica = None
+            self._groups = {}
+            self._passed_on = {}
+            self._is_shared = has_peers(self._run)
+            self.notebook.begin_training(speaks_for_itself=self._run.rank == 0 or not self._is_shared)
 
-    def report(self, finding: Finding, frame: Frame | None) -> None:
-        if finding.key not in self._heard:
-            self._heard.add(finding.key)
-            self._waiting.append((finding, frame))
-            self._timer.trigger()
-
-    def post(self, replica: Replica) -> None:
-        self._replica, self._has_news = replica, True
+    def post(self, replica: Replica | None) -> None:
+        """An audit is over, and its facts are in the notebook."""
+        self._replica = replica
+        self._has_news = True
         self._timer.trigger()
 
     def conclude(self, waits: bool) -> None:
         """At the end of training, while the ranks can still reach each other."""
         with self._lock:
-            self._is_shared &= has_peers(self._run)
-            self._flush()
-            if not self._is_shared:
-                return
+            if self._is_shared and has_peers(self._run):
+                self._post(is_last=True)
+                if self._run.rank == 0:
+                    posts = self._posts.collect_when(lambda post: post["is_last"], _PATIENCE * waits)
+                    self._take_in(posts, is_last=waits)
+            elif self._is_shared:
+                self.notebook.note(speaks_for_itself=True)
             self._is_shared = False
-            self._post(is_last=True)
-            if self._run.rank == 0:
-                posts = self._posts.collect_when(lambda post: post["is_last"], _PATIENCE * waits)
-                self._judge(posts, is_last=waits)
+            self.notebook.save()
 
     def _tick(self) -> None:
         with self._lock:
             self._ticks += 1
-            self._flush()
-            if not self._is_shared:
-                return
-            if self._has_news:
-                self._post(is_last=False)
-                self._looks = _LOOKS
-            if self._run.rank == 0 and (self._looks or self._ticks % _IDLE_LOOKS_EVERY == 0):
-                self._looks = max(self._looks - 1, 0)
-                self._judge(self._posts.collect(), is_last=False)
+            if self._is_shared:
+                self._exchange()
+            self.notebook.save()
 
-    def _flush(self) -> None:
-        while self._waiting:
-            finding, frame = self._waiting.popleft()
-            finding = located(attrs.evolve(finding, rank=self._run.rank), frame)
-            if self._is_shared and self._run.rank:
-                self._passed_on.append(attrs.asdict(finding))
-                self._has_news = True
-            else:
-                self._say(finding)
-
-    def _say(self, finding: Finding, frame: Frame | None = None) -> None:
-        if finding.key not in self._said:
-            self._said.add(finding.key)
-            self._run.add_finding(located(finding, frame))
+    def _exchange(self) -> None:
+        if self._has_news:
+            self._post(is_last=False)
+            self._looks = _LOOKS
+        if self._run.rank == 0 and (self._looks or self._ticks % _IDLE_LOOKS_EVERY == 0):
+            self._looks = max(self._looks - 1, 0)
+            self._take_in(self._posts.collect(), is_last=False)
 
     def _post(self, is_last: bool) -> None:
         self._has_news = False
-        post = {"is_last": is_last, "step": self._run.step}
-        self._posts.post(post | {"replica": self._replica, "findings": self._passed_on})
+        training = self.notebook.training
+        findings = own_findings(training, self._run.rank) if self._run.rank else []
+        in_eval = next((part for part in training.learning_in_eval if part.is_all_that_learns), None)
+        post = {
+            "is_last": is_last,
+            "step": self._run.step,
+            "replica": self._replica,
+            "findings": [attrs.asdict(finding) for finding in findings],
+            "in_eval": in_eval and in_eval._asdict(),
+            "lines": [line for line in training.lines if in_eval and line[0] == in_eval.line],
+        }
+        self._posts.post(post)
 
-    def _judge(self, posts: dict[int, Any], is_last: bool) -> None:
-        groups: dict[tuple[str, int, int], dict[int, Replica]] = defaultdict(dict)
+    def _take_in(self, posts: dict[int, Any], is_last: bool) -> None:
+        self._compare_groups(posts, is_last)
+        self._choose_findings(posts, is_last)
+        self.notebook.note(groups=list(self._groups.values()), passed_on=list(self._passed_on.values()))
+
+    def _compare_groups(self, posts: dict[int, Any], is_last: bool) -> None:
+        members: dict[tuple[str, int, int], dict[int, Replica]] = defaultdict(dict)
+        in_eval = {rank: LearningInEval(**post["in_eval"]) for rank, post in posts.items() if post["in_eval"]}
         for rank, post in sorted(posts.items()):
-            if is_last or post["step"] < self._run.step:  # rank 0 gets the chance to find the same by itself
-                for finding in post["findings"]:
-                    self._say(Finding(**finding))
+            self.notebook.add_lines(post["lines"])
             if (replica := post["replica"]) and replica["kind"] != "other":
-                groups[replica["kind"], *replica["group"]][rank] = replica
-        for (_, _, size), group in groups.items():
-            if 1 < len(group) == size:
-                is_over = is_last and all(posts[rank]["is_last"] for rank in group)
-                judge_replicas(group, is_over, self._say)
-                judge_batches(group, is_over, self._say)
+                members[replica["kind"], *replica["group"]][rank] = replica
+        for name, replicas in members.items():
+            _, _, size = name
+            if not 1 < len(replicas) == size:
+                continue
+            group = compare(replicas, in_eval, is_over=is_last and all(posts[rank]["is_last"] for rank in replicas))
+            # Ranks remember only their first audits and their latest, and may have none of the latter in common.
+            if name not in self._groups or group.steps[-1:] >= self._groups[name].steps[-1:]:
+                self._groups[name] = group
+
+    def _choose_findings(self, posts: dict[int, Any], is_last: bool) -> None:
+        """Of each fault that rank 0 does not have, the lowest rank's."""
+        posted = [(post["step"], finding) for _, post in sorted(posts.items()) for finding in post["findings"]]
+        own = {finding.key for finding in own_findings(self.notebook.training, 0)} if posted else set()
+        chosen: dict[str, dict[str, Any]] = {}
+        for step, finding in posted:
+            if before := self._passed_on.get(finding["key"]):
+                is_chosen = before["rank"] == finding["rank"]
+            else:  # rank 0 gets the chance to find the same by itself
+                is_chosen = finding["key"] not in own and (is_last or step < self._run.step)
+            if is_chosen:
+                chosen.setdefault(finding["key"], finding)
+        self._passed_on = chosen

@@ -6,7 +6,7 @@ import contextlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from fkat_core import Run, Stage, hookimpl
+from fkat_core import Finding, ProcessRecord, Run, Stage, hookimpl
 from fkat_core.toolkit import before_teardown
 from fkat_torch.ranks import has_peers
 
@@ -81,6 +81,14 @@ class Audit:
                 self._teardown_patch.close()
             if self._origins:
                 self._origins.remove()
+
+    @hookimpl
+    def judge(self, record: ProcessRecord) -> list[Finding]:
+        if not record.evidence:
+            return []
+        from fkat_audit._judge import judge_evidence
+
+        return judge_evidence(record.evidence, record.rank)
 
     def _conclude(self, is_whole: bool) -> None:
         """After a crash, neither the device nor the other ranks can be relied on."""

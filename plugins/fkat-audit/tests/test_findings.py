@@ -1,72 +1,151 @@
-"""Each job of `jobs/` gets its one finding, or none."""
+"""Each job of `jobs/` gets its one finding, or none.
+
+The checks are tested on the evidence that each job once left, which is in `recordings/`. The looks that gather
+evidence are tested by the jobs of LIVE. With RECORDINGS=live all jobs run, and RECORDINGS=renew also stores them.
+"""
 
 import ast
+import json
+import os
+import shutil
+import signal
+import zlib
 from pathlib import Path
+from typing import NamedTuple
 
+import attrs
 import pytest
 
+from fkat_audit._judge import judge_evidence
+from fkat_core import RunFolder, diagnose
+
 JOBS = Path(__file__).with_name("jobs")
+RECORDINGS = Path(__file__).with_name("recordings")
+MODE = os.environ.get("RECORDINGS")
 PLUGINS = "audit,loop"
+LIVE = {
+    "layers_in_a_plain_list",
+    "backbone_unfrozen_and_not_added",
+    "detached_features",
+    "updates_lost_in_bfloat16",
+    "schedule_that_ends_too_soon",
+    "no_zero_grad",
+    "eval_mode_after_validation",
+    "baseline_measured_by_a_function",
+    "baseline_measured_on_a_loader",
+    "seeded_in_each_epoch",
+    "head_is_made_before_its_separate_backbone",
+    "dropout_is_off_for_rollouts_and_training",
+    "gan_whose_generator_steps_seldom",
+    "order_that_is_meant",
+    "sparse_embeddings",
+    "scripted_model",
+    "wrapper_is_bypassed",
+    "stream_is_not_split_under_fsdp",
+    "fault_on_every_rank",
+    "fault_on_the_last_rank",
+    "only_the_last_rank_never_clears",
+    "local_sgd",
+    "tensor_parallel",
+    "lightning_optimizes_by_hand",
+    "lightning_with_workers",
+    "pretrained_model_stays_in_eval_and_the_trainer_cures_that",
+    "steps_with_phases_marked_by_hand",
+}
 
 
-def jobs_in(name):
-    tree = ast.parse((JOBS / name).read_text())
-    functions = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
+class Case(NamedTuple):
+    file: str
+    name: str
+    first_line: int
+    lines: list[str]
+    expected: str | None
+    """The kind of its finding, and words of the message."""
+
+    @property
+    def recording(self):
+        return RECORDINGS / f"{self.name}.json"
+
+    @property
+    def checksum(self):
+        return zlib.crc32("\n".join(self.lines).encode())
+
+
+def cases_in(file):
+    text = (JOBS / file).read_text()
+    tree = ast.parse(text)
     called = {node.func.id for node in ast.walk(tree) if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
-    return [pytest.param(node, id=node.name) for node in functions if node.name not in called]
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef) and node.name not in called:
+            lines = text.splitlines()[node.lineno - 1 : node.end_lineno]
+            yield Case(file, node.name, node.lineno, lines, ast.get_docstring(node))
 
 
-def check(summary, name, function):
-    assert (summary["plugin_errors"], summary["warnings"]) == ([], [])
-    assert summary["batches"]["train"] or summary["steps"] or function.name == "no_step"
-    if not (expected := ast.get_docstring(function)):
-        assert summary["findings"] == []
-        return None
-    kind, _, words = expected.partition(": ")
-    (finding,) = summary["findings"]
+CASES = {
+    case.name: case for file in ("faulty.py", "healthy.py", "on_ranks.py", "trainers.py") for case in cases_in(file)
+}
+
+
+def check(findings, case, first_line):
+    """`first_line` is where the job's function began when it ran."""
+    if not case.expected:
+        assert findings == []
+        return
+    kind, _, words = case.expected.partition(": ")
+    (finding,) = findings
     assert (finding["kind"], words in finding["message"]) == (kind, True), finding["message"]
-    lines = (JOBS / name).read_text().splitlines()
-    culprits = [
-        number for number in range(function.lineno, function.end_lineno + 1) if "# culprit" in lines[number - 1]
-    ]
-    assert finding["location"] == (f"{JOBS / name}:{culprits[0]}" if culprits else None)
+    culprits = [(number, line) for number, line in enumerate(case.lines, first_line) if "# culprit" in line]
+    places = [(f"{case.file}:{number}", line.strip()) for number, line in culprits]
+    assert [(finding["location"], finding["source"])] == (places or [(None, None)])
+    assert finding["rank"] == (case.file == "on_ranks.py" and case.name != "fault_on_every_rank")
     assert finding["step"] >= 1
     assert finding["advice"]
-    return finding
 
 
-@pytest.mark.parametrize("function", jobs_in("faulty.py"))
-def test_a_fault_is_found_at_its_line(jobs, function):
-    job = jobs.run(JOBS / "faulty.py", function.name, FKAT_PLUGINS=PLUGINS)
-    finding = check(jobs.summary(), "faulty.py", function)
-    assert finding["rank"] == 0
-    assert job.stderr.count(finding["message"]) == 1
+def run_live(jobs, case):
+    """Returns what rank 0 has printed. It runs a copy, so that the lines' paths are those of no machine."""
+    shutil.copytree(JOBS, jobs.folder, dirs_exist_ok=True)
+    script = jobs.folder / case.file
+    if case.file == "on_ranks.py":
+        return jobs.run_ranks(2, script, case.name, FKAT_PLUGINS=PLUGINS)[0].stderr
+    plugins = f"{PLUGINS},transformers" if case.file == "trainers.py" else PLUGINS
+    return jobs.run(script, case.name, FKAT_PLUGINS=plugins).stderr
 
 
-@pytest.mark.parametrize("function", jobs_in("healthy.py"))
-def test_a_healthy_job_has_no_finding(jobs, function):
-    jobs.run(JOBS / "healthy.py", function.name, FKAT_PLUGINS=PLUGINS)
-    check(jobs.summary(), "healthy.py", function)
+@pytest.mark.parametrize("name", CASES if MODE else sorted(LIVE))
+def test_a_live_job_gets_its_finding(jobs, name):
+    case = CASES[name]
+    printed = run_live(jobs, case)
+    summary = jobs.summary()
+    if MODE == "renew":
+        evidence = [process.evidence("audit") for process in RunFolder(jobs.run_folder).ranks.values()]
+        recording = {"checksum": case.checksum, "first_line": case.first_line, "ranks": evidence}
+        case.recording.write_text(json.dumps(recording, separators=(",", ":")) + "\n")
+    assert (summary["plugin_errors"], summary["warnings"]) == ([], [])
+    assert summary["batches"]["train"] or summary["steps"] or name == "no_step"
+    check(summary["findings"], case, case.first_line)
+    assert diagnose(jobs.run_folder) == summary["findings"]
+    assert all(printed.count(finding["message"]) == 1 for finding in summary["findings"])
+    assert "withdrawn" not in printed or name == "backbone_joins_the_optimizer_late"
 
 
-@pytest.mark.parametrize("function", jobs_in("on_ranks.py"))
-def test_ranks_are_compared(jobs, function):
-    jobs.run_ranks(2, JOBS / "on_ranks.py", function.name, FKAT_PLUGINS=PLUGINS)
-    if finding := check(jobs.summary(), "on_ranks.py", function):
-        assert finding["rank"] == 1 or function.name == "fault_on_every_rank"
+@pytest.mark.parametrize("name", CASES)
+def test_a_recorded_job_gets_its_finding(name):
+    case = CASES[name]
+    recording = json.loads(case.recording.read_text())
+    assert recording["checksum"] == case.checksum, "the job has changed: run this file with RECORDINGS=renew"
+    assert all(recording["ranks"])
+    findings = [
+        finding for rank, evidence in enumerate(recording["ranks"]) for finding in judge_evidence(evidence, rank)
+    ]
+    check(list(map(attrs.asdict, findings)), case, recording["first_line"])
 
 
-@pytest.mark.parametrize("function", jobs_in("trainers.py"))
-def test_it_works_under_every_bridge(jobs, function):
-    jobs.run(JOBS / "trainers.py", function.name, FKAT_PLUGINS=f"{PLUGINS},transformers")
-    check(jobs.summary(), "trainers.py", function)
-
-
-def test_each_trial_gets_its_own_finding(jobs):
+def test_each_trial_gets_its_own_finding_though_only_the_last_keep_their_evidence(jobs):
     script = """
         import torch, fkat_core
         with fkat_core.Run() as run:
-            for _ in range(2):
+            for _ in range(6):
                 model = torch.nn.Linear(4, 1)
                 optimizer = torch.optim.SGD(model.parameters(), 0.001)
                 run.start_trial()
@@ -75,5 +154,21 @@ def test_each_trial_gets_its_own_finding(jobs):
                     optimizer.step()
     """
     jobs.run(script, FKAT_PLUGINS=PLUGINS)
-    found = [(one["kind"], one["trial"]) for one in jobs.summary()["findings"]]
-    assert found == [("gradients_not_cleared", 1), ("gradients_not_cleared", 2)]
+    for findings in (jobs.summary()["findings"], diagnose(jobs.run_folder)):
+        found = [(finding["kind"], finding["trial"]) for finding in findings]
+        assert found == [("gradients_not_cleared", trial) for trial in range(1, 7)]
+
+
+def test_a_finding_is_withdrawn_once_the_weights_learn_and_a_killed_run_keeps_its_evidence(jobs):
+    shutil.copytree(JOBS, jobs.folder, dirs_exist_ok=True)
+    job = jobs.start(jobs.folder / "mends_itself.py", FKAT_PLUGINS=PLUGINS)
+    found = jobs.wait_for(lambda summary: summary["findings"])["findings"]
+    assert [finding["kind"] for finding in found] == ["untrained_parameters"]
+    (jobs.folder / "mend").touch()
+    jobs.wait_for(lambda summary: [finding["kind"] for finding in summary["findings"]] == ["wrong_mode"])
+    job.signal(signal.SIGKILL)
+    job.wait(-signal.SIGKILL)
+    assert "withdrawn: 2 parameters get gradients" in job.stderr
+    judged = jobs.fkat("diagnose", "--json", PYTHONPROFILEIMPORTTIME=1)
+    assert [finding["kind"] for finding in json.loads(judged.stdout)] == ["wrong_mode"]
+    assert " torch\n" not in judged.stderr

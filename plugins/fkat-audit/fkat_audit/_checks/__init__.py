@@ -1,1 +1,1 @@
-"""One file for each kind of finding. They reason from plain values, and call nothing in the job."""
+"""One file for each kind of finding. Each is a function of the recorded facts alone."""

@@ -1,72 +1,72 @@
 """Weights that are trained while the dropout or batch norm among them stays in eval mode.
 
-That is often meant, as for a pretrained encoder. So there must be a sign that it is not.
+That is often meant, as for a pretrained encoder or to switch dropout off. So there must be a sign that it is not.
 """
 
-from fkat_audit._evidence.census import Census
-from fkat_audit._evidence.modes import EvalPart
-from fkat_audit._evidence.samples import digest
-from fkat_audit._report import Report, counted, listed
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from fkat_audit._facts import LearningInEval, RankGroup
+from fkat_audit._wording import counted, listed
 from fkat_core import Finding
 
 
-class WrongMode:
-    def __init__(self, report: Report) -> None:
-        self._report = report
-        self._trained_before: set[int] = set()  # modules whose weights changed in train mode, in an earlier audit
-        self._weights: dict[int, int] = {}
-        self._with_gradient: set[int] = set()
-        self._learning: set[int] = set()
-        self._has_seen_all = True
+def judge_modes(parts: Sequence[LearningInEval]) -> Iterator[Finding]:
+    for part in parts:
+        dropouts, norms = _not_meant(part)
+        if dropouts or norms:
+            yield _finding(part, dropouts, norms)
 
-    def see(self, census: Census) -> None:
-        self._has_seen_all = census.is_whole
-        for parameter in census.parameters:
-            now = digest([parameter.weights])
-            if parameter.gradient_stamp:
-                self._with_gradient.add(parameter.key)
-            # A moving average changes too, but it has no gradient.
-            has_learnt = self._weights.setdefault(parameter.key, now) != now and parameter.key in self._with_gradient
-            if has_learnt and parameter.module:
-                self._learning.add(parameter.module)
 
-    def judge(self, parts: list[EvalPart], in_training: set[int], step: int) -> None:
-        """At the end of each audit, which began at `step`."""
-        learning = self._learning
-        self._learning, self._with_gradient, self._weights = set(), set(), {}
-        is_everything = learning.isdisjoint(in_training) if self._has_seen_all else not in_training
-        for part in parts:
-            if part.owners & learning:
-                self._judge(part, step, is_everything)
-        self._trained_before |= learning & in_training
+def judge_modes_of_ranks(group: RankGroup) -> Finding | None:
+    """Nobody means to switch dropout off in only some copies of one model."""
+    part = group.part_in_eval
+    if part is None or group.kind == "unwrapped":
+        return None
+    dropouts = [name for name in part.dropouts if name in part.follows_trained]
+    return attrs.evolve(_finding(part, dropouts, []), rank=group.rank_in_eval) if dropouts else None
 
-    def _judge(self, part: EvalPart, step: int, is_everything: bool) -> None:
-        is_loaded = part.origin is not None and part.origin.in_from_pretrained
-        if part.owners & self._trained_before:
-            dropouts, norms = part.dropouts, part.batch_norms
-            advice = "It was trained in train mode before. Call .train() on it again after each evaluation."
-        elif is_everything or is_loaded:
-            dropouts = [name for name in part.dropouts if name in part.follows_trained]
-            # Statistics that came with the weights are often kept on purpose.
-            is_meant = not (part.has_no_statistics or is_loaded)
-            norms = [name for name in part.batch_norms if name in part.follows_trained and not is_meant]
-            advice = (
-                "from_pretrained returns the model in eval mode. Call .train() on it before training."
-                if is_loaded
-                else "Call .train() on it before training, and again after each evaluation. If dropout is not "
-                "wanted, set its probability to 0."
-            )
-        else:
-            return
-        effects = [counted(len(dropouts), "dropout layer", "does nothing", "do nothing")] * bool(dropouts)
-        effects += [counted(len(norms), "batch norm layer", "keeps", "keep") + " old statistics"] * bool(norms)
-        if effects:
-            finding = Finding(
-                "wrong_mode",
-                f"At step {step:,}, {part.name} is trained in eval mode: {' and '.join(effects)}.",
-                step=step,
-                advice=advice,
-                evidence=f"Its weights changed while {listed([*dropouts, *norms], 10)} stayed in eval mode.",
-                key=f"mode of {part.name}",
-            )
-            self._report(finding, part.origin.frame if part.origin else None)
+
+def _finding(part: LearningInEval, dropouts: list[str], norms: list[str]) -> Finding:
+    effects = []
+    if dropouts:
+        effects.append(counted(len(dropouts), "dropout layer", "does nothing", "do nothing"))
+    if norms:
+        effects.append(counted(len(norms), "batch norm layer", "keeps", "keep") + " old statistics")
+    return Finding(
+        "wrong_mode",
+        f"At step {part.step:,}, {part.name} is trained in eval mode: {' and '.join(effects)}.",
+        step=part.step,
+        location=part.line,
+        advice=_advice(part),
+        evidence=f"Its weights changed while {listed([*dropouts, *norms], 10)} stayed in eval mode.",
+        key=f"mode of {part.name}",
+    )
+
+
+def _not_meant(part: LearningInEval) -> tuple[list[str], list[str]]:
+    """The dropout and the batch norm layers that seem to be in eval mode by mistake."""
+    if part.learnt_in_train_mode:
+        return part.dropouts, part.batch_norms
+    dropouts = [name for name in part.dropouts if name in part.follows_trained]
+    norms = [name for name in part.batch_norms if name in part.follows_trained]
+    if part.is_from_pretrained:
+        return dropouts, norms
+    if not part.is_all_that_learns:
+        return [], []
+    if norms and part.has_no_statistics:
+        return dropouts, norms
+    # Statistics that came with the weights are often kept on purpose.
+    return dropouts if part.is_left_by_evaluation else [], []
+
+
+def _advice(part: LearningInEval) -> str:
+    if part.learnt_in_train_mode:
+        return "It was trained in train mode before. Call .train() on it again after each evaluation."
+    if part.is_from_pretrained:
+        return "from_pretrained returns the model in eval mode. Call .train() on it before training."
+    return (
+        "Call .train() on it before training, and again after each evaluation. If dropout is not wanted, set its "
+        "probability to 0."
+    )

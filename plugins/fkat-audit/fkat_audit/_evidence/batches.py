@@ -1,16 +1,15 @@
 """Fingerprints of batches, and what is known of the loaders that they come from."""
 
-import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import attrs
 import torch
 from torch.utils.data import DistributedSampler, IterableDataset, RandomSampler
 
 from fkat_audit._evidence.origins import Origin, origins
 from fkat_audit._evidence.samples import Copies, Samples, digest
+from fkat_audit._facts import LoaderFacts
 from fkat_core import Budget, Frame, user_frame
 from fkat_torch.batches import contents, is_array
 from fkat_torch.loaders import number_of_batches
@@ -48,55 +47,46 @@ def _excerpt(value: Any) -> object:
     return value.flat[: start : start // _ELEMENTS | 1].tobytes()
 
 
-@attrs.frozen
-class LoaderFacts:
-    source: "weakref.ref[Any]"
-    """Its dataset or, if that cannot be referred to weakly, its sampler."""
-    frame: Frame | None
-    """The line that made it."""
-    length: int | None
-    """Unknown if a `__len__` of the job's own decides it."""
-    workers: int
-    is_iterable: bool
-    dataset_name: str
-    iteration: Frame | None
-    """The first line of an iterable dataset's `__iter__`, if that is the user's."""
-    replicas: int | None
-    """Among how many its DistributedSampler shares out the data."""
-    shuffler: str | None
-    """The class of the sampler or dataset that is meant to shuffle."""
-    shuffler_frame: Frame | None
-    has_set_epoch: bool
-    order: tuple[int, ...] | None
-    """All that decides the order, for torch's own DistributedSampler."""
+def source_of(iterator: Any) -> Any:
+    """The dataset or, if that cannot be referred to weakly, the sampler."""
+    candidates = (iterator._dataset, *_samplers(iterator._index_sampler), iterator)
+    return next(candidate for candidate in candidates if type(candidate).__weakrefoffset__)
 
 
-def loader_facts(iterator: Any, made: Origin | None) -> LoaderFacts:
+def loader_facts(
+    iterator: Any, source: int, made: Origin | None, line_of: Callable[[Frame | None], str | None]
+) -> LoaderFacts:
     dataset, samplers = iterator._dataset, list(_samplers(iterator._index_sampler))
     is_iterable = is_a(dataset, IterableDataset)
     shuffler = next((one for one in [*samplers, *[dataset] * is_iterable] if _shuffles(one)), None)
     distributed = attributes(next((sampler for sampler in samplers if is_a(sampler, DistributedSampler)), None))
     order = None
     if all(map(_is_torchs, samplers)) and distributed.get("shuffle"):
-        order = (distributed["seed"], distributed["epoch"], distributed["total_size"])
+        numbers = [_whole_number(distributed[name]) for name in ("seed", "epoch", "total_size")]
+        order = None if None in numbers else [number or 0 for number in numbers]
     code = getattr(getattr(type(dataset), "__iter__", None), "__code__", None) if is_iterable else None
     iteration = Frame(code.co_filename, code.co_firstlineno, code.co_name) if code else None
     iteration = user_frame([iteration]) if iteration else None
     shuffler_made = origins.loaders.get(shuffler)
     return LoaderFacts(
-        source=weakref.ref(next(one for one in (dataset, *samplers, iterator) if type(one).__weakrefoffset__)),
-        frame=made.frame if made and (made.is_direct or not iteration) else iteration,
-        length=number_of_batches(iterator),
-        workers=iterator._num_workers,
+        source=source,
+        line=line_of(made.frame if made and (made.is_direct or not iteration) else iteration),
+        length=_whole_number(number_of_batches(iterator)),
+        workers=_whole_number(iterator._num_workers) or 0,
         is_iterable=is_iterable,
         dataset_name=type(dataset).__name__,
-        iteration=iteration,
-        replicas=distributed.get("num_replicas"),
+        iteration_line=line_of(iteration),
+        replicas=_whole_number(distributed.get("num_replicas")),
         shuffler=None if shuffler is None else type(shuffler).__name__,
-        shuffler_frame=shuffler_made.frame if shuffler_made else None,
+        shuffler_line=line_of(shuffler_made.frame if shuffler_made else None),
         has_set_epoch=hasattr(type(shuffler), "set_epoch"),
         order=order,
     )
+
+
+def _whole_number(value: Any) -> int | None:
+    """The job may have passed one of NumPy's, which is no plain data."""
+    return int(value) if is_a(value, int) or type(value).__module__ == "numpy" else None
 
 
 def _samplers(sampler: Any, depth: int = 4) -> Iterator[Any]:

@@ -17,7 +17,7 @@ from fkat_torch.tensors import field, shard
 
 
 @attrs.frozen
-class OptimizerFacts:
+class Optimizer:
     key: int
     name: str
     frame: Frame | None
@@ -35,8 +35,12 @@ class Parameter:
     module: int | None
     """The id of the module that owns it, and below that of its outermost ancestor."""
     root: int | None
+    is_in_layer: bool
+    """Its module has no submodules."""
+    is_in_container: bool
     in_eval: bool
-    optimizer: OptimizerFacts | None
+    optimizer: Optimizer | None
+    is_held_twice: bool
     learning_rate: float | None
     version: int
     gradient_stamp: tuple[int, int] | None
@@ -54,6 +58,8 @@ class Census:
     """Those whose weights could be read."""
     calls: list[Call]
     """Of the forward passes since the last census."""
+    roots: set[int]
+    """The ids of the outermost modules, be they frozen or not."""
     is_whole: bool
     """No parameter of the job was left out."""
 
@@ -63,6 +69,7 @@ def take_census(
 ) -> None:
     facts = {id(one): _facts_of(one) for one in inventory.optimizers}
     is_whole = inventory.is_whole
+    roots = set(inventory.roots.values())
     parameters, tensors = [], []
     with torch._C.DisableTorchFunction():
         for name, tensor, module in inventory.parameters:
@@ -78,8 +85,11 @@ def take_census(
                     half_dtype=str(dtype).removeprefix("torch.") if dtype in HALF else None,
                     module=None if module is None else id(module),
                     root=inventory.roots.get(id(module)),
+                    is_in_layer=module is not None and not attributes(module).get("_modules"),
+                    is_in_container=inventory.roots.get(id(module)) in inventory.roots_in_containers,
                     in_eval=module is not None and not is_training(module),
                     optimizer=facts.get(id(optimizer)),
+                    is_held_twice=id(tensor) in inventory.held_twice,
                     learning_rate=_number(group.get("lr")),
                     version=version(tensor),
                     gradient_stamp=None if gradient is None else (id(gradient), version(gradient)),
@@ -89,16 +99,16 @@ def take_census(
     def fill(samples: Samples) -> None:
         for parameter, weights, gradient in zip(parameters, samples[::2], samples[1::2], strict=True):
             parameter.weights, parameter.gradient = weights, gradient
-        then(Census(step, batch, [parameter for parameter in parameters if parameter.weights], calls, is_whole))
+        then(Census(step, batch, [parameter for parameter in parameters if parameter.weights], calls, roots, is_whole))
 
     copies.read(tensors, fill)
 
 
-def _facts_of(optimizer: Any) -> OptimizerFacts:
+def _facts_of(optimizer: Any) -> Optimizer:
     is_scheduled = any("initial_lr" in group for group in param_groups(optimizer))
     is_set_to_zero = _number(attributes(optimizer).get("defaults", {}).get("lr")) == 0 and not is_scheduled
     frame = getattr(origins.optimizers.get(optimizer), "frame", None)
-    return OptimizerFacts(id(optimizer), type(optimizer).__name__, frame, is_set_to_zero)
+    return Optimizer(id(optimizer), type(optimizer).__name__, frame, is_set_to_zero)
 
 
 def _number(value: Any) -> float | None:

@@ -1,7 +1,9 @@
 """The job's modules and optimizers at one moment. It holds them strongly, so it must not outlive the hook's call."""
 
 import functools
-from collections.abc import Iterable
+import itertools
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +14,11 @@ from fkat_core import Bridge, Budget
 from fkat_torch import models
 from fkat_torch.backward import is_trained
 from fkat_torch.models import Submodule, Weight
-from fkat_torch.objects import is_a
+from fkat_torch.objects import attributes, is_a
+
+_CONTAINERS = (list, tuple, dict, OrderedDict, defaultdict)
+_KEPT_BY_TORCH = frozenset(vars(torch.nn.Module()))
+_MOST_OF_A_CONTAINER = 64
 
 
 class Inventory:
@@ -85,6 +91,31 @@ class Inventory:
         return roots
 
     @functools.cached_property
+    def roots_in_containers(self) -> set[int]:
+        """The ids of the outermost modules that another module keeps in a plain list, tuple or dict."""
+        roots = set(self.roots.values())
+        if len(roots) < 2:
+            return set()
+        own = [
+            value
+            for entry in self.entries
+            for name, value in attributes(entry.module).items()
+            if name not in _KEPT_BY_TORCH and type(value) in _CONTAINERS
+        ]
+        return roots.intersection(map(id, itertools.islice(_contents(own), Budget.objects)))
+
+    @functools.cached_property
+    def held_twice(self) -> set[int]:
+        """The ids of the tensors that are in more than one optimizer."""
+        if len(self.optimizers) < 2:
+            return set()
+        wanted = {id(weight.tensor) for weight in self.weights}
+        holders: Counter[int] = Counter()
+        for optimizer in self.optimizers:
+            holders.update(wanted.intersection(map(id, models.optimized_by(optimizer))))
+        return {key for key, count in holders.items() if count > 1}
+
+    @functools.cached_property
     def wrappers(self) -> list[Any]:
         return [entry.module for entry in self.entries if is_a(entry.module, DistributedDataParallel)]
 
@@ -95,6 +126,16 @@ class Inventory:
         classes = {type(entry.module) for entry in self.entries}
         sharded = {cls for cls in classes if any(hasattr(cls, mark) for mark in marks)}
         return [entry.module for entry in self.entries if type(entry.module) in sharded]
+
+
+def _contents(containers: list[Any], depth: int = 3) -> Iterator[Any]:
+    """The first items of each, and of the containers among those."""
+    for container in containers:
+        values = container.values() if isinstance(container, dict) else container
+        items = list(itertools.islice(values, _MOST_OF_A_CONTAINER))
+        yield from items
+        if depth > 1:
+            yield from _contents([item for item in items if type(item) in _CONTAINERS], depth - 1)
 
 
 def _first_of_each_group(optimizer: Any) -> list[tuple[int, Any]]:

@@ -1,5 +1,6 @@
 """The parts of the model that stay in eval mode through an audit."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import nn
 from fkat_audit._evidence.inventory import Inventory
 from fkat_audit._evidence.origins import Origin, origins
 from fkat_audit._evidence.samples import Copies, Samples
+from fkat_core import frames_of
 from fkat_torch import models
 from fkat_torch.models import Submodule
 from fkat_torch.objects import attributes, is_a
@@ -32,6 +34,7 @@ class EvalPart:
     """The call that put it in eval mode."""
     has_no_statistics: bool = False
     """Its batch norm has never seen a batch."""
+    is_left_by_evaluation: bool = False
 
 
 def read_eval_parts(
@@ -54,6 +57,7 @@ def read_eval_parts(
     for group in members.values():
         if (part := _describe(group, owners)).owners and (part.dropouts or part.batch_norms):
             part.origin = _eval_call(group[0].module)
+            part.is_left_by_evaluation = part.origin is not None and _is_of_an_evaluation(part.origin)
             norms = (entry.module for entry in group if _is_batch_norm(entry.module))
             parts.append(part)
             means.append(next((models.own_weights(norm, "_buffers").get("running_mean") for norm in norms), None))
@@ -104,3 +108,13 @@ def _eval_call(module: Any) -> Origin | None:
         if not models.is_training(called) and any(inner.module is module for inner in models.modules_of(called))
     ]
     return max(calls, key=lambda origin: origin.serial, default=None)
+
+
+def _is_of_an_evaluation(call: Origin) -> bool:
+    """Whether a call of `eval()` was made for forward passes without gradients, and not for the training."""
+    if call.is_without_gradients:
+        return True
+    if not (call.caller_disables_gradients and call.frame):
+        return False
+    in_progress = {(frame.file, frame.function) for frame in frames_of(sys._getframe())}
+    return (call.frame.file, call.frame.function) not in in_progress

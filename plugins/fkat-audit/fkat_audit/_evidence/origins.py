@@ -20,8 +20,10 @@ from fkat_core.toolkit import reraise_if_from_handler
 from fkat_torch import patching
 from fkat_torch.objects import ByIdentity, attributes, is_a
 
+_WITHOUT_GRADIENTS = frozenset(["no_grad", "inference_mode"])
 
-@attrs.frozen
+
+@attrs.define
 class Origin:
     frame: Frame | None
     """The innermost line of the user's own code."""
@@ -30,6 +32,10 @@ class Origin:
     serial: int
     """Higher for a later call."""
     in_from_pretrained: bool = False
+    is_without_gradients: bool = False
+    """For `eval()`: they were off during the call, or as the next pass over a loader began."""
+    caller_disables_gradients: bool = False
+    """For `eval()`: the function that made the call uses `no_grad` or `inference_mode`."""
 
 
 @attrs.define(eq=False)
@@ -55,6 +61,7 @@ class Origins:
         self.listener: Callable[[str, Any, Frame | None], None] | None = None
         """Hears of each `optimizer`, `eval` and `pass`, with its object and line."""
         self._serial = 0
+        self._last_eval: Origin | None = None  # until the next pass over a loader
         self._direct: set[Frame] = set()  # spares a script that calls eval() in every step the walk up its stack
         self._lasting = False
         self._wrapped: set[tuple[type, str]] = set()
@@ -87,7 +94,9 @@ class Origins:
     def guess_eval_call(self, module: Any) -> None:
         """For a module found in eval mode as validation begins, as after `train(False)`. A real call outranks this."""
         if not self.evals.get(module):
-            self.evals.set(module, Origin(user_frame(frames_of(sys._getframe())), False, serial=0))
+            self.evals.set(
+                module, Origin(user_frame(frames_of(sys._getframe())), False, serial=0, is_without_gradients=True)
+            )
 
     def _origin(self, made: object, caller: FrameType) -> Origin:
         # A subclass's constructor may be the user's own code too, but it is not where the object was made.
@@ -119,13 +128,20 @@ class Origins:
 
     def _pass_began(self, loader: Any, was_training: bool, iterator: Any, caller: FrameType) -> None:
         self.passes.set(iterator, begun := Pass(user_frame(frames_of(caller)), self.loaders.get(loader)))
+        if self._last_eval and not torch.is_grad_enabled() and not self.listener:
+            self._last_eval.is_without_gradients = True
+        self._last_eval = None
         self._tell("pass", loader, begun.frame)
 
     def _eval_called(self, module: Any, was_training: bool, result: Any, caller: FrameType) -> None:
         earlier = self.evals.get(module)
+        self._last_eval = None
         if was_training or (earlier and earlier.in_from_pretrained):
             origin = self._origin(module, caller)
             if was_training or origin.is_direct:  # the user has now asked for what `from_pretrained` did unasked
+                origin.is_without_gradients = not torch.is_grad_enabled()
+                origin.caller_disables_gradients = not _WITHOUT_GRADIENTS.isdisjoint(caller.f_code.co_names)
+                self._last_eval = origin
                 self.evals.set(module, origin)
                 self._tell("eval", module, origin.frame)
 

@@ -5,20 +5,18 @@ from typing import Any, TypedDict
 
 import torch
 
-from fkat_audit._evidence.batches import LoaderFacts
 from fkat_audit._evidence.census import Census, Parameter
 from fkat_audit._evidence.layout import Layout
 from fkat_audit._evidence.samples import digest
+from fkat_audit._facts import BATCHES, LoaderFacts
+from fkat_audit._notebook import Notebook
 
-TRAIL_STEPS = 600
-"""Replicas that may be averaged only now and then are followed at every step, for this long."""
-BATCHES = 8
 _MAX_PARTS = 24
 _FIRST_CENSUSES, _LAST_CENSUSES = 4, 10
 
 
 class Replica(TypedDict):
-    """All of it is JSON. A frame is a list of its fields."""
+    """All of it is JSON."""
 
     first_step: int
     kind: str
@@ -44,16 +42,17 @@ class Replica(TypedDict):
     is_stage: bool
     """Its backward pass begins at no single number, as in a pipeline."""
     loader: dict[str, Any] | None
-    wrapper_frame: list[Any] | None
-    optimizer_frame: list[Any] | None
+    wrapper_line: str | None
+    optimizer_line: str | None
 
 
 class ReplicaRecord:
-    def __init__(self, first_step: int) -> None:
+    def __init__(self, first_step: int, notebook: Notebook) -> None:
+        self._notebook = notebook
         self.replica = Replica(
             first_step=first_step, kind="other", group=[], must_agree=True, structure=0, settings=[], parts=[],
             wrapped_parts=0, weights=[], trail={}, last_weights=None, batches=[], losses=[], seed=None,
-            is_stage=False, loader=None, wrapper_frame=None, optimizer_frame=None,
+            is_stage=False, loader=None, wrapper_line=None, optimizer_line=None,
         )  # fmt: skip
 
     def snapshot(self) -> Replica:
@@ -73,8 +72,8 @@ class ReplicaRecord:
         replica["kind"], replica["group"], replica["wrapped_parts"] = layout.kind, list(layout.group), len(wrapped)
         replica["must_agree"] &= layout.must_agree and is_synchronized
         replica["parts"] = [part[0].name for part in parts]
-        replica["wrapper_frame"] = list(layout.frame) if layout.frame else None
-        replica["optimizer_frame"] = list(frame) if frame else None
+        replica["wrapper_line"] = self._notebook.line(layout.frame)
+        replica["optimizer_line"] = self._notebook.line(frame)
         weights = replica["weights"]
         if layout.kind in ("ddp", "unwrapped") and not (weights and weights[-1][0] == census.step):
             digests = [digest(one.weights for one in part) for part in parts]
@@ -97,13 +96,7 @@ class ReplicaRecord:
             self.replica["losses"] = [*self.replica["losses"], loss]
 
     def see_loader(self, loader: LoaderFacts) -> None:
-        self.replica["loader"] = self.replica["loader"] or {
-            "frame": list(loader.frame) if loader.frame else None,
-            "length": loader.length,
-            "dataset": loader.dataset_name,
-            "is_iterable": loader.is_iterable,
-            "replicas": loader.replicas,
-        }
+        self.replica["loader"] = self.replica["loader"] or loader._asdict()
 
     def see_dropout(self) -> None:
         self.replica["seed"] = torch.initial_seed()

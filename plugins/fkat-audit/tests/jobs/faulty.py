@@ -39,6 +39,47 @@ def layers_in_a_plain_list():
     train(model, torch.optim.Adam(model.parameters()))  # culprit
 
 
+def first_layer_swapped_after_the_optimizer():
+    """untrained_parameters: in no optimizer"""
+    model = network()
+    optimizer = torch.optim.AdamW(model.parameters())  # culprit
+    model[0] = nn.Linear(8, 32)
+    train(model, optimizer)
+
+
+def backbone_unfrozen_and_not_added():
+    """untrained_parameters: 2 parameters get gradients and are in no optimizer"""
+    model = network()
+    model[0].requires_grad_(False)
+    optimizer = torch.optim.Adam(model[2].parameters())  # culprit
+    train(model, optimizer, batches(10))
+    model[0].requires_grad_(True)
+    train(model, optimizer)
+
+
+def both_optimizers_get_the_critic():
+    """untrained_parameters: 2 parameters get gradients and are in no optimizer"""
+    generator, critic = nn.Linear(4, 8), network()
+    for_critic = sgd(critic, 0.01)
+    for_generator = torch.optim.SGD(critic.parameters(), 0.01)  # culprit
+    for x, _ in batches():
+        for_critic.zero_grad()
+        (critic(generator(torch.randn(8, 4)).detach()).mean() - critic(x).mean()).backward()
+        for_critic.step()
+        for_generator.zero_grad()
+        critic(generator(torch.randn(8, 4))).mean().neg().backward()
+        for_generator.step()
+
+
+def head_is_left_out_and_frozen_late():
+    """untrained_parameters: 2 parameters get gradients and are in no optimizer"""
+    model = network()
+    optimizer = torch.optim.Adam(model[0].parameters())  # culprit
+    train(model, optimizer, batches(40))
+    model[2].requires_grad_(False)
+    train(model, optimizer, batches(30))
+
+
 def warm_up_that_is_never_stepped():
     """untrained_parameters: learning rate of AdamW is 0 from step 1"""
     model = network()
@@ -150,6 +191,27 @@ def eval_mode_from_the_start():
     """wrong_mode: 1 batch norm layer keeps old statistics"""
     model = network(nn.BatchNorm1d(32))
     model.eval()  # culprit
+    train(model, sgd(model))
+
+
+def baseline_measured_by_a_function():
+    """wrong_mode: step 1, Sequential is trained in eval mode: 1 dropout layer does nothing"""
+
+    def measure(model):
+        model.eval()  # culprit
+        with torch.no_grad():
+            return loss_of(model, dataset().tensors)
+
+    measure(model := network(nn.Dropout()))
+    train(model, sgd(model))
+
+
+def baseline_measured_on_a_loader():
+    """wrong_mode: step 1, Sequential is trained in eval mode: 1 dropout layer does nothing"""
+    model = network(nn.Dropout())
+    model.eval()  # culprit
+    with torch.no_grad():
+        [loss_of(model, batch) for batch in batches(2)]
     train(model, sgd(model))
 
 

@@ -54,6 +54,47 @@ def linear_probe_in_eval():
     train(model, sgd(model))
 
 
+def only_the_head_is_trained():
+    model = network(nn.Dropout(), nn.Linear(32, 32))
+    train(model, sgd(model[-1]))
+
+
+def head_is_made_before_its_separate_backbone():
+    head, backbone = network(), nn.Sequential(nn.Linear(8, 8), nn.Dropout())
+    train(lambda x: head(backbone(x)), sgd(head))
+
+
+def backbone_joins_the_optimizer_late():
+    model = network()
+    model[0].requires_grad_(False)
+    train(model, optimizer := sgd(model[2]), batches(10))
+    model[0].requires_grad_(True)
+    train(model, optimizer, batches(40))
+    optimizer.add_param_group({"params": model[0].parameters()})
+    train(model, optimizer, batches(4))
+
+
+def dropout_is_switched_off():
+    model = network(nn.Dropout()).eval()
+    train(model, sgd(model))
+
+
+def dropout_is_off_for_rollouts_and_training():
+    def measure(model):
+        model.eval()
+        with torch.no_grad():
+            [loss_of(model, batch) for batch in batches(2)]
+
+    model = network(nn.Dropout())
+    model.eval()
+    measure(model)
+    optimizer = sgd(model)
+    for _ in range(3):
+        with torch.no_grad():
+            rollouts = [(x, model(x).argmin(1)) for x, _ in batches(8)]
+        train(model, optimizer, rollouts)
+
+
 def adversarial_examples_made_in_eval():
     model = network(nn.Dropout())
     optimizer = sgd(model)

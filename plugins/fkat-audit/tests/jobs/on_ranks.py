@@ -63,7 +63,8 @@ def batches_drawn_with_one_seed():
 def fault_on_every_rank():
     """wrong_mode: eval mode"""
     model = DistributedDataParallel(network(nn.Dropout()))
-    model.eval()  # culprit
+    with torch.no_grad():
+        loss_of(model.eval(), dataset().tensors)  # culprit
     train(model, sgd(model), own_batches())
 
 
@@ -72,6 +73,22 @@ def fault_on_the_last_rank():
     model = DistributedDataParallel(network(nn.Dropout()))
     if dist.get_rank():
         model.eval()  # culprit
+    train(model, sgd(model), own_batches())
+
+
+def only_the_last_rank_never_clears():
+    """gradients_not_cleared: not cleared"""
+    optimizer = sgd(model := network(), 0.01 / (1 + dist.get_rank()))
+    for batch in batches():
+        if dist.get_rank() == 0:
+            optimizer.zero_grad()
+        loss_of(model, batch).backward()  # culprit
+        optimizer.step()
+
+
+def dropout_switched_off_on_all_ranks():
+    model = DistributedDataParallel(network(nn.Dropout()))
+    model.eval()
     train(model, sgd(model), own_batches())
 
 

@@ -56,6 +56,14 @@ def lightning_leaves_a_layer_out():
     fit(Partial())
 
 
+def lightning_trains_only_the_head():
+    class Probe(Module):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.net[-1].parameters())
+
+    fit(Probe())
+
+
 def lightning_optimizes_by_hand():
     """gradients_not_cleared: not cleared"""
 

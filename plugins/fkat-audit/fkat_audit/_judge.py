@@ -1,0 +1,63 @@
+"""From the audit's evidence to its findings. Nothing here or in the checks looks at the job, or needs torch."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from fkat_audit import _storage
+from fkat_audit._checks.gradients_not_cleared import judge_gradients
+from fkat_audit._checks.repeated_data import judge_epochs
+from fkat_audit._checks.replicas_diverged import judge_replicas
+from fkat_audit._checks.shared_batches import judge_batches
+from fkat_audit._checks.untrained_parameters import judge_parameters
+from fkat_audit._checks.wrong_mode import judge_modes, judge_modes_of_ranks
+from fkat_audit._facts import Training
+from fkat_core import Finding
+
+
+def judge_evidence(evidence: Mapping[str, Any], rank: int) -> list[Finding]:
+    """Each fault once in a trial, where it first showed."""
+    found = {(trial, fields["key"]): Finding(**fields) for trial, fields in evidence.get(_storage.EARLIER_FINDINGS, ())}
+    for training in _storage.stored_trainings(evidence):
+        for finding in reported_findings(training, rank):
+            found.setdefault((training.trial, finding.key), finding)
+    return list(found.values())
+
+
+def reported_findings(training: Training, rank: int) -> Iterator[Finding]:
+    """All that this rank has to say about a training."""
+    if not training.speaks_for_itself:
+        return
+    for fields in training.passed_on:
+        yield Finding(**fields)
+    yield from own_findings(training, rank)
+    for group in training.groups:
+        for finding in filter(None, [judge_replicas(group), judge_batches(group), judge_modes_of_ranks(group)]):
+            yield _with_source(finding, training)
+
+
+def own_findings(training: Training, rank: int) -> list[Finding]:
+    """Those that need no other rank's evidence."""
+    findings = [
+        *judge_epochs(training.epochs),
+        judge_gradients(training.streaks),
+        *judge_modes(training.learning_in_eval),
+        _judge_tables(training),
+    ]
+    return [_with_source(attrs.evolve(finding, rank=rank), training) for finding in findings if finding]
+
+
+def _judge_tables(training: Training) -> Finding | None:
+    if training.former_parameters:
+        return judge_parameters(training.former_parameters, is_complete=False).finding
+    if training.parameters:
+        return judge_parameters(training.parameters, training.is_complete).finding
+    return None
+
+
+def _with_source(finding: Finding, training: Training) -> Finding:
+    for location, function, source in training.lines:
+        if location == finding.location:
+            return attrs.evolve(finding, function=function, source=source or None)
+    return finding

@@ -1,0 +1,77 @@
+"""How the facts become plain data under the keys of the audit's evidence, and facts again."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from fkat_audit._facts import (
+    Epoch,
+    GradientStreak,
+    LearningInEval,
+    LoaderFacts,
+    OptimizerFacts,
+    ParameterFacts,
+    ParameterTable,
+    RankGroup,
+    Training,
+)
+
+EARLIER_FINDINGS = "earlier findings"
+"""The key for what was found in trainings whose evidence has made room for later ones."""
+_TRAININGS_KEPT = 4
+
+
+def key_of(number: int) -> str:
+    """Trainings take turns at a few keys, so that a sweep of any length has room."""
+    return f"training {number % _TRAININGS_KEPT}"
+
+
+def stored_trainings(evidence: Mapping[str, Any]) -> list[Training]:
+    """Oldest first."""
+    keys = map(key_of, range(_TRAININGS_KEPT))
+    trainings = [load_training(evidence[key]) for key in keys if key in evidence]
+    return sorted(trainings, key=lambda training: training.number)
+
+
+def as_data(value: Any) -> Any:
+    if isinstance(value, ParameterTable):  # which has too many rows to name the fields in each
+        fields = attrs.asdict(value, recurse=False)
+        return fields | {"optimizers": as_data(value.optimizers), "columns": ParameterFacts._fields}
+    if isinstance(value, Training):
+        return {name: as_data(field) for name, field in attrs.asdict(value, recurse=False).items()}
+    if hasattr(value, "_asdict"):
+        return {name: as_data(field) for name, field in value._asdict().items()}
+    if isinstance(value, list | tuple):
+        return [as_data(item) for item in value]
+    return value
+
+
+def load_training(data: dict[str, Any]) -> Training:
+    facts: dict[str, Any] = {
+        "parameters": _load_table(data["parameters"]),
+        "former_parameters": _load_table(data["former_parameters"]),
+        "streaks": [GradientStreak(**streak) for streak in data["streaks"]],
+        "learning_in_eval": [LearningInEval(**part) for part in data["learning_in_eval"]],
+        "epochs": [Epoch(**_with_loader(epoch)) for epoch in data["epochs"]],
+        "groups": [_load_group(group) for group in data["groups"]],
+    }
+    return Training(**data | facts)
+
+
+def _load_table(data: dict[str, Any] | None) -> ParameterTable | None:
+    if data is None:
+        return None
+    optimizers = [OptimizerFacts(**optimizer) for optimizer in data["optimizers"]]
+    parameters = [ParameterFacts(**dict(zip(data["columns"], row, strict=True))) for row in data["parameters"]]
+    return ParameterTable(data["step"], data["batch"], data["is_whole"], optimizers, parameters)
+
+
+def _load_group(data: dict[str, Any]) -> RankGroup:
+    fields = _with_loader(data)
+    fields["part_in_eval"] = data["part_in_eval"] and LearningInEval(**data["part_in_eval"])
+    return RankGroup(**fields)
+
+
+def _with_loader(data: dict[str, Any]) -> dict[str, Any]:
+    return data | {"loader": data["loader"] and LoaderFacts(**data["loader"])}
