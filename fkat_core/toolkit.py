@@ -64,6 +64,7 @@ __all__ = [
     "start_thread",
     "switch_interval",
     "upload",
+    "withdrawal_tags",
     "wrap",
     "write_atomically",
 ]
@@ -150,6 +151,15 @@ def finding_tags(run: "Run", finding: Finding, prefix: str, separator: str) -> d
     elif finding.rank:
         name.append(f"rank{finding.rank}")
     return {separator.join(name): text}
+
+
+def withdrawal_tags(run: "Run", finding: Finding, prefix: str, separator: str) -> dict[str, str]:
+    """The tag of a finding that was withdrawn. It says so, unless another finding has the same name."""
+    (name,) = finding_tags(run, finding, prefix, separator)
+    texts = {name: f"Withdrawn: {finding.message}"}
+    for standing in run.findings:
+        texts |= finding_tags(run, standing, prefix, separator)
+    return {name: texts[name]}
 
 
 def crash_tags(run: "Run", crash: Crash, prefix: str, separator: str) -> dict[str, str]:

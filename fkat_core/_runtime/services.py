@@ -20,6 +20,7 @@ from fkat_core._runtime.lifetime import Lifetime
 from fkat_core._runtime.session import Session
 from fkat_core._store import layout
 from fkat_core._store.evidence import Evidence
+from fkat_core._store.process import Process
 from fkat_core._store.reader import RunFolder
 from fkat_core._summary.status import crashes_of, current_processes
 from fkat_core._system.shared_state import GRACE
@@ -150,6 +151,11 @@ class RunServices:
         """This process's, oldest first."""
         record = self._session.record
         return [attrs.evolve(one, path=record.writer.artifacts / one.key) for one in list(record.artifacts.values())]
+
+    @property
+    def findings(self) -> list[Finding]:
+        """This process's latest of each, less the withdrawn ones. It reads the record, so not on every step."""
+        return list({finding.identity: finding for finding in Process(self.process_folder).findings}.values())
 
     def files(self) -> list[Path]:
         """All that this process has put in the run folder, in the order in which to copy it."""

@@ -22,7 +22,7 @@ from fkat_core import (
     hookimpl,
     option,
 )
-from fkat_core.toolkit import crash_tags, finding_tags
+from fkat_core.toolkit import crash_tags, finding_tags, withdrawal_tags
 from fkat_mlflow import _names, _uri
 from fkat_mlflow._destination import Destination, Target, may_have_run
 from fkat_mlflow._refusal import Refused, insist, send_all
@@ -107,6 +107,10 @@ class MlflowSink:
     @hookimpl
     def publish_finding(self, run: Run, finding: Finding) -> None:
         self.publish_tags(finding_tags(run, finding, "fkat.finding", "."))
+
+    @hookimpl
+    def publish_withdrawal(self, run: Run, finding: Finding) -> None:
+        self.publish_tags(withdrawal_tags(run, finding, "fkat.finding", "."))
 
     @hookimpl
     def on_crash(self, run: Run, crash: Crash) -> None:

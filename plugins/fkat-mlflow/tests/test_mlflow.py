@@ -153,6 +153,9 @@ def test_mlflows_limits_on_sizes_and_names_lose_nothing(tracker, tmp_path):
         run.set_tags({"error": traceback, "odd!": "x", "cleared": "", **{f"t{index}": index for index in range(150)}})
         run.log_artifact("a/100% #1?.txt", b"odd")
         run.add_finding(Finding("straggler", "Rank 1 is slow.", rank=1, location="train.py:4"))
+        for passing in (Finding("straggler", "Rank 1 is late.", rank=1), Finding("leak", "It leaks.")):
+            run.add_finding(passing)
+            run.withdraw_finding(passing)
     assert run.summary()["plugin_errors"] == []
     metrics, tags = tracker.run.data.metrics, tracker.run.data.tags
     assert len(metrics) == 2506
@@ -164,6 +167,7 @@ def test_mlflows_limits_on_sizes_and_names_lose_nothing(tracker, tmp_path):
     assert tracker.artifact("tags/error.txt").decode() == traceback
     assert tracker.artifact(_names.artifact_path("a/100% #1?.txt")) == b"odd"
     assert tags["fkat.finding.straggler.rank1"] == "Rank 1 is slow.\ntrain.py:4"
+    assert tags["fkat.finding.leak"] == "Withdrawn: It leaks."
 
 
 @given(strategies.text("a/.@é \n", min_size=1, max_size=8) | strategies.text(min_size=245, max_size=260))

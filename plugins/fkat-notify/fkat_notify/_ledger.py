@@ -25,9 +25,9 @@ class Occurrence:
 
     def is_news_after(self, last: "Entry | None") -> bool:
         if last is None:
-            return self.event != "recovered"
+            return self.event not in ("recovered", "withdrawn")
         if self.subject != HEALTH:
-            return False
+            return {last.event, self.event} == {"finding", "withdrawn"}
         if last.event == "recovered":
             return self.event != "recovered" and self.time > last.time
         if self.event == "recovered":

@@ -103,6 +103,11 @@ def finding(run: Run, found: Finding) -> Message:
     return _message(run, "finding", found.rank, found.step, f" has a finding{place}.", **rows, **{"try": found.advice})
 
 
+def withdrawal(run: Run, found: Finding) -> Message:
+    rows = {"was": found.message, "kind": found.kind, "where": found.location}
+    return _message(run, "withdrawn", found.rank, found.step, " has withdrawn a finding.", **rows)
+
+
 def end(run: Run, event: Event, summary: Mapping[str, Any]) -> Message:
     stop, losses = (
         summary["stop"] or {},

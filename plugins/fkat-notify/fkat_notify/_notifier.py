@@ -2,7 +2,8 @@
 
 import functools
 import time
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import attrs
 
@@ -24,7 +25,7 @@ class Notifier:
             channels.append(functools.partial(_command.run, destination.command, options.timeout))
         self._run, self._settle, self._events = run, options.settle, options.events
         self._view = View(run)
-        self._dispatcher = Dispatcher(run, self._view, channels, options.events)
+        self._dispatcher = Dispatcher(run, self._view, channels, [*options.events, "withdrawn"])
         self.retry, self.close = self._dispatcher.retry, self._dispatcher.close
 
     def failed(self, event: Literal["crash", "hang"], crash: Crash) -> None:
@@ -83,14 +84,27 @@ class Notifier:
         return Decision(occurrence, _messages.recovery(self._run, told.event, told.rank), told.is_ours)
 
     def found(self, finding: Finding) -> None:
-        """Once, whichever ranks have it and however its figures change."""
-        subject = f"finding {finding.kind} {finding.key or finding.location} {finding.trial or 1}"
+        """Once, whichever ranks have it and however its figures change. Not at all if it is withdrawn by now."""
+        subject = _subject(attrs.asdict(finding))
+        if subject not in map(_subject, self._view.own().events("finding")):
+            return
         occurrence = Occurrence("finding", subject, time.time())
 
         def decide() -> Decision | None:
             turn = 0 if 0 in self._view.ranks else _verdict.own_turn(self._view, self._run.world_size)
             is_news = self._wait(occurrence, time.monotonic() + turn * self._settle)
             return Decision(occurrence, _messages.finding(self._run, finding)) if is_news else None
+
+        self._dispatcher.dispatch(occurrence, decide)
+
+    def withdrawn(self, finding: Finding) -> None:
+        """If it was told, and no rank has it any more."""
+        occurrence = Occurrence("withdrawn", _subject(attrs.asdict(finding)), time.time())
+
+        def decide() -> Decision | None:
+            if occurrence.subject in map(_subject, self._view.summary()["findings"]):
+                return None
+            return Decision(occurrence, _messages.withdrawal(self._run, finding))
 
         self._dispatcher.dispatch(occurrence, decide)
 
@@ -113,3 +127,8 @@ class Notifier:
         summary = self._view.summary()
         has_failed = summary["status"] == "failed"  # on another rank, which says so
         return Decision(occurrence, None if has_failed else _messages.end(self._run, occurrence.event, summary))
+
+
+def _subject(finding: Mapping[str, Any]) -> str:
+    """The same for all ranks' copies of a finding."""
+    return f"finding {finding['kind']} {finding.get('key') or finding.get('location')} {finding.get('trial') or 1}"

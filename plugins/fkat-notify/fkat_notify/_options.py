@@ -10,7 +10,9 @@ import attrs
 from fkat_core import Seconds, option
 from fkat_core.toolkit import declare_secret, set_helper_variable
 
-Event = Literal["crash", "hang", "recovered", "finding", "stopped", "finished"]
+Choice = Literal["crash", "hang", "recovered", "finding", "stopped", "finished"]
+Event = Literal[Choice, "withdrawn"]
+"""Whoever asks for findings gets their withdrawals too."""
 
 _URL, _COMMAND = "_FKAT_NOTIFY_URL", "_FKAT_NOTIFY_COMMAND"
 
@@ -50,7 +52,7 @@ def _command(value: object) -> Secret:
 class Options:
     url: Annotated[Secret, _url] | None = option(None, "A webhook, such as Slack's, that gets a POST of JSON")
     command: Annotated[Secret, _command] | None = option(None, "A shell command that gets the JSON on standard input")
-    events: tuple[Event, ...] = option(
+    events: tuple[Choice, ...] = option(
         ("crash", "hang", "recovered"), "Any of crash, hang, recovered, finding, stopped and finished"
     )
     timeout: Seconds = option(10.0, "How long the webhook or the command may take", minimum=0.1)

@@ -73,6 +73,11 @@ class Notify:
             self._notifier.found(finding)
 
     @hookimpl
+    def publish_withdrawal(self, finding: Finding) -> None:
+        if "finding" in self._events:
+            self._notifier.withdrawn(finding)
+
+    @hookimpl
     def flush_sink(self, run: Run) -> None:
         """The end is told from here, as `on_finish` is not tried again."""
         if "_notifier" in vars(self):

@@ -364,6 +364,20 @@ def test_findings_stops_and_the_finish_are_told_once_and_only_by_choice(jobs, we
         assert part in message["text"]
 
 
+def test_a_finding_that_was_told_is_taken_back_once_no_rank_has_it(jobs, webhook):
+    here, there = (Finding("slow", "It is slow.", rank, 1, "a.py:1") for rank in (0, 1))
+    with fkat_core.Run(plugins="notify", run_id="run", notify={"events": "finding"}) as run:
+        run.add_finding(here)
+        run.add_finding(there)
+        wait_until(lambda: webhook.messages)
+        run.withdraw_finding(there)
+        run.add_finding(Finding("leak", "It leaks."))
+        wait_until(lambda: len(webhook.messages) > 1)
+        run.withdraw_finding(here)
+    assert [event for event, _, _ in webhook.told()] == ["finding", "finding", "withdrawn"]
+    assert "It is slow." in webhook.messages[-1]["text"]
+
+
 @pytest.mark.parametrize(
     ("name", "value", "problem"),
     [

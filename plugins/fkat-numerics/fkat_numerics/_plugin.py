@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 class Hooks:
     @hookspec(firstresult=True)
-    def explain_non_finite_loss(self, finding: Finding) -> Finding | None:
-        """Return what to report in place of this `non_finite_loss`, if its cause is known by now."""
+    def accounts_for_non_finite_loss(self, finding: Finding) -> bool | None:
+        """Return True if another finding gives the cause of this `non_finite_loss`, which is then not to be made."""
 
 
 class Numerics:
@@ -93,7 +93,7 @@ class Numerics:
             with contextlib.suppress(RuntimeError):  # the device may be what has failed
                 self._stop(wait=False)
 
-    @hookimpl(tryfirst=True)  # so that `explain_non_finite_loss` has the last word ready
+    @hookimpl(tryfirst=True)  # so that `accounts_for_non_finite_loss` has the last word ready
     def on_finish(self, run: Run) -> None:
         if self._monitor:
             if not (run.crash and run.crash.stuck):
@@ -102,8 +102,8 @@ class Numerics:
             self._monitor.finish()
 
     @hookimpl
-    def explain_non_finite_loss(self, finding: Finding) -> Finding | None:
-        return self._monitor.reporter.explain(finding) if self._monitor else None
+    def accounts_for_non_finite_loss(self, finding: Finding) -> bool | None:
+        return (self._monitor and self._monitor.reporter.take_over(finding)) or None
 
     def _pause(self) -> None:
         stop, self._stop_reading = self._stop_reading, None

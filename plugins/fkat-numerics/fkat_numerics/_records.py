@@ -43,6 +43,11 @@ class Origin:
     mask: "Origin | None" = None
     """The infinity, harmless by itself, of which it made a NaN."""
 
+    @property
+    def is_at_fault(self) -> bool:
+        """It did more than to pass on what the weights or another rank had."""
+        return self.how not in ("weights", "remote")
+
 
 @attrs.frozen
 class Oddity:
@@ -77,6 +82,8 @@ class Reading:
     """They are in float16."""
     oddities: tuple[Oddity, ...] = ()
     origin: Origin | None = None
+    dormant: Values = attrs.field(factory=dict)
+    """Frozen weights that were non-finite already in a healthy batch. They do not count among the `weights`."""
 
     @property
     def has_bad_loss(self) -> bool:
@@ -104,6 +111,11 @@ class Incident:
     @property
     def began(self) -> int:
         return self.weights_first.weights_after if self.weights_first else self.reading.step
+
+    def accounts_for_loss_at(self, step: int) -> bool:
+        """Whether a non-finite loss at this step is the fault itself, or comes of the weights that it has ruined."""
+        has_ruined_weights = bool(self.weights_first or (self.aftermath and self.aftermath.weights))
+        return step == self.reading.step or (has_ruined_weights and step > self.began)
 
     @property
     def first(self) -> Literal["batch", "loss", "gradients", "weights"]:

@@ -12,7 +12,7 @@ def says(finding, *phrases):
     assert [phrase for phrase in phrases if phrase not in finding["message"]] == [], finding["message"]
 
 
-def test_a_bad_gradient_is_found_before_clipping_spreads_it_and_the_doctor_agrees(findings):
+def test_a_bad_gradient_is_found_before_clipping_spreads_it_and_the_doctor_adds_no_finding(findings):
     script = """
         head = nn.Linear(8, 1)
         optimizer = torch.optim.Adam([*net.parameters(), *head.parameters()])
@@ -20,12 +20,8 @@ def test_a_bad_gradient_is_found_before_clipping_spreads_it_and_the_doctor_agree
         fit(lambda a, b: distance(a, b) + head(a).mean(), X, OTHER, optimizer=optimizer, before_update=clip)
     """
     found = findings(TWINS, script, plugins="numerics,doctor")
-    assert {kind: (one["step"], one["location"]) for kind, one in found.items()} == {
-        GRADIENT: (7, None),
-        LOSS: (8, None),
-    }
+    assert {kind: finding["step"] for kind, finding in found.items()} == {GRADIENT: 7}
     says(found[GRADIENT], "finite loss, in modules net.0 and net.2.", "batch[0][2] and batch[1][2]", "did not survive")
-    says(found[LOSS], "because the non-finite gradients of step 7")
 
 
 def test_the_advised_command_holds_no_secret_and_names_the_line(jobs, findings):
@@ -35,11 +31,10 @@ def test_the_advised_command_holds_no_secret_and_names_the_line(jobs, findings):
     assert shlex.split(command)[:2] == ["FKAT_NUMERICS_SCHEDULE=steps 7", "FKAT_PLUGINS=numerics"]
     assert shlex.split(command)[-4:] == ["--name", "a b", "--api-key", "***"]
     jobs.start_command("sh", "-c", command, FKAT_RUN_ID="again").wait()
-    gradient, operation = jobs.summary(jobs.run_folder.with_name("again"))["findings"]
+    (operation,) = jobs.summary(jobs.run_folder.with_name("again"))["findings"]
     assert (operation["kind"], operation["step"], operation["phase"]) == (OPERATION, 7, "backward")
     assert operation["location"] == jobs.line("# root")
-    says(operation, "the backward of sqrt")
-    assert gradient["advice"] == f"See the backward of sqrt at {operation['location']}."
+    says(operation, "the backward of sqrt", "did not survive")
 
 
 def test_a_nan_loss_that_recurs_with_finite_weights_gets_a_window_unasked(jobs, findings):
@@ -49,9 +44,9 @@ def test_a_nan_loss_that_recurs_with_finite_weights_gets_a_window_unasked(jobs, 
         fit(lambda x, y: F.cross_entropy(net(x).repeat(1, 3), y), X, labels)  # here
     """
     found = findings(script, plugins="numerics,doctor")
-    assert {kind: finding["step"] for kind, finding in found.items()} == {LOSS: 2, OPERATION: 9}
-    says(found[LOSS], "finite gradients", "all labels in batch[1] are ignored", "The weights survived", "in 3 steps")
-    says(found[OPERATION], "cross_entropy()")
+    assert {kind: finding["step"] for kind, finding in found.items()} == {OPERATION: 9}
+    says(found[OPERATION], "cross_entropy()", "at step 2, with finite gradients", "all labels in batch[1] are ignored")
+    says(found[OPERATION], "The weights survived", "in 3 steps")
     assert found[OPERATION]["location"] == jobs.line("# here")
 
 
@@ -101,8 +96,8 @@ def test_the_steps_that_a_grad_scaler_skips_are_healthy(findings):
 
 def test_a_grad_scaler_that_skips_every_step_is_not(findings):
     found = findings(SCALED.format("(net(x) * 0).sqrt().mean()"))
-    says(found[GRADIENT], "48 updates in a row were skipped")
-    says(found[OPERATION], "the backward of sqrt")
+    assert list(found) == [OPERATION]
+    says(found[OPERATION], "the backward of sqrt", "48 updates in a row were skipped")
 
 
 def test_a_model_too_large_to_read_in_each_step_still_gets_the_exact_step(findings):
@@ -150,8 +145,8 @@ FSDP = (
 )
 def test_only_the_rank_on_which_it_began_is_named(findings, fault, wrap, rank):
     found = findings(DISTRIBUTED.format(fault, wrap), ranks=2, window=7, plugins="numerics,doctor")
-    assert (found[GRADIENT]["rank"], found[GRADIENT]["step"], found[OPERATION]["rank"]) == (rank, 7, 1)
-    assert found[LOSS]["rank"] != 0
+    assert {kind: (finding["rank"], finding["step"]) for kind, finding in found.items()} == {OPERATION: (1, 7)}
+    says(found[OPERATION], "Sharding hides" if rank is None else f"Gradients are NaN at step 7 on rank {rank}")
 
 
 def test_under_lightning_with_accumulation_and_validation(jobs, findings):
@@ -165,7 +160,7 @@ def test_under_lightning_with_accumulation_and_validation(jobs, findings):
         trainer(accumulate_grad_batches=2, val_check_interval=3, limit_val_batches=1).fit(model, data, data)
     """
     found = findings(TWINS, script, window=4)
-    says(found[GRADIENT], "at step 4 with a finite loss", "duplicates")
+    says(found[OPERATION], "at step 4 with a finite loss", "duplicates")
     assert found[OPERATION]["location"] == jobs.line("# root")
 
 
@@ -180,7 +175,7 @@ def test_under_the_hugging_face_trainer(jobs, findings):
         Trainer(Pairs(net), options, train_dataset=rows).train()
     """
     found = findings(TWINS, script, window="1-12")
-    says(found[GRADIENT], "with a finite loss", 'batch["b"]', "did not survive")
+    says(found[OPERATION], "with a finite loss", 'batch["b"]', "did not survive")
     assert found[OPERATION]["location"] == jobs.line("# root")
 
 
@@ -192,7 +187,7 @@ def test_each_trial_has_a_first_fault_of_its_own(jobs, findings):
     """
     findings(TWINS, script, plugins="numerics,doctor")
     found = {(one["kind"], one["trial"], one["trial_step"]) for one in jobs.summary()["findings"]}
-    assert found == {(kind, trial, step) for kind, step in [(GRADIENT, 7), (LOSS, 8)] for trial in (1, 2)}
+    assert found == {(GRADIENT, 1, 7), (GRADIENT, 2, 7)}
 
 
 LATE = """
@@ -205,7 +200,7 @@ LATE = """
     ("fault", "kind", "phrase"),
     [
         ("OTHER[8 * 599] = X[8 * 599]; fit(distance, X, OTHER)", GRADIENT, "finite loss, in modules 0 and 2."),
-        ("X[8 * 599, 3] = math.nan; fit(lambda x, y: F.mse_loss(net(x), y))", GRADIENT, "batch[0]"),
+        ("X[8 * 599, 3] = math.nan; fit(lambda x, y: F.mse_loss(net(x), y))", LOSS, "batch[0]"),
         ("Y[8 * 599] = math.nan; fit(lambda x, y: net(x).mean() + y.mean())", LOSS, "is NaN at step 600"),
     ],
 )
@@ -237,3 +232,47 @@ def test_a_fault_that_passes_by_the_sentinels_is_found_in_the_weights_and_no_mor
     """
     (finding,) = findings(LATE, script, FKAT_NUMERICS_BUDGET="1e-6").values()
     says(finding, "The weights came first", "module 2", "step 600, if not earlier")
+
+
+def test_one_nan_makes_one_finding_with_the_line_that_the_doctor_knows(jobs, findings):
+    script = """
+        from harness.tiny import Model, trainer
+        class Squares(Model):
+            def training_step(self, batch):
+                return F.mse_loss(self.net(batch[0]), batch[1])  # here
+        X[43, 2] = math.nan
+        model = Squares()
+        model.net = net
+        trainer(max_epochs=1).fit(model, DataLoader(TensorDataset(X, Y), 8))
+    """
+    found = findings(script, plugins="numerics,doctor")
+    assert {kind: (finding["step"], finding["location"]) for kind, finding in found.items()} == {
+        LOSS: (6, jobs.line("# here"))
+    }
+    says(found[LOSS], "The batch came first")
+
+
+PACKED = """
+    class Params4bit(nn.Parameter):
+        pass
+    bits = torch.randint(256, (4096, 2), dtype=torch.uint8).view(torch.bfloat16)
+    assert bits.isnan().any()
+    net[0].packed = {}(bits, requires_grad=False)
+"""
+
+
+@pytest.mark.parametrize("kind", ["Params4bit", "nn.Parameter"])
+def test_packed_weights_are_healthy_and_get_no_blame_for_a_later_fault(jobs, findings, kind):
+    assert findings(PACKED.format(kind), "fit(distance, X, OTHER)") == {}
+    assert jobs.summary()["warnings"] == []
+    found = findings(PACKED.format(kind), TWINS, "fit(distance, X, OTHER)")
+    says(found[GRADIENT], "at step 7 with a finite loss", "It began in the backward pass")
+
+
+def test_a_frozen_nan_that_a_later_batch_reaches_is_named(findings):
+    script = """
+        net.insert(0, nn.Embedding(96, 8).requires_grad_(False))
+        net[0].weight[43] = math.nan
+        fit(lambda rows: net(rows).square().mean(), torch.arange(96))
+    """
+    says(findings(script)[LOSS], "at step 6", "The frozen weights of module 0 were NaN before.")

@@ -37,7 +37,7 @@ def test_weights_and_random_numbers_are_the_same_and_nothing_is_kept(jobs, sched
     observed = jobs.run(JOB, "loop,numerics", FKAT_NUMERICS_SCHEDULE=schedule)
     assert observed.stdout == plain.stdout
     assert observed.stdout.endswith("True\n0 True 0\n")
-    assert [finding["kind"] for finding in jobs.summary()["findings"]] == ["non_finite_loss", "non_finite_operation"]
+    assert [finding["kind"] for finding in jobs.summary()["findings"]] == ["non_finite_operation"]
 
 
 def test_a_healthy_steps_python_calls_do_not_grow_with_the_model(jobs):
@@ -107,5 +107,5 @@ def test_a_device_is_read_later_and_the_step_is_still_exact(jobs, device):
     jobs.run(DEVICE_JOB, device, fresh=device == "cuda")
     assert jobs.summary()["plugin_errors"] == []
     (finding,) = jobs.summary()["findings"]
-    assert (finding["kind"], finding["step"]) == ("non_finite_gradient", 7)
+    assert (finding["kind"], finding["step"]) == ("non_finite_loss", 7)
     assert 'batch["x"] holds NaN. The weights did not survive' in finding["message"]

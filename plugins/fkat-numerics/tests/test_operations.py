@@ -1,10 +1,11 @@
 """Faults of many kinds: what the first run says, and what the window that it advises then names."""
 
 import re
+import shutil
 
 import pytest
 
-GRADIENT, OPERATION = "non_finite_gradient", "non_finite_operation"
+GRADIENT, OPERATION, LOSS = "non_finite_gradient", "non_finite_operation", "non_finite_loss"
 
 
 def says(finding, *phrases):
@@ -17,7 +18,7 @@ CASES = {
         X[43, 2] = math.nan
         fit(lambda x, y: F.mse_loss(net(x), y))  # here
         """,
-        (GRADIENT, 6, "The batch came first", "batch[0] holds NaN in row 3"),
+        (LOSS, 6, "The batch came first", "batch[0] holds NaN in row 3"),
         "addmm was given NaN",
     ),
     "an outlier overflows": (
@@ -25,7 +26,7 @@ CASES = {
         X[43, 2] = 1e6
         fit(lambda x, y: (net(x) * x.exp()).mean())  # here
         """,
-        (GRADIENT, 6, "The loss came first", "a huge value, 1e+06"),
+        (LOSS, 6, "The loss came first", "a huge value, 1e+06"),
         "exp made inf",
     ),
     "an empty mask": (
@@ -38,7 +39,7 @@ CASES = {
             return (weights * net(x)).sum()
         fit(loss, X, mask)
         """,
-        (GRADIENT, 6, "batch[1] is empty (all 0) in row 3"),
+        (LOSS, 6, "batch[1] is empty (all 0) in row 3"),
         "softmax made NaN of the -inf that masked_fill put in",
     ),
     "the branch that where drops": (
@@ -63,7 +64,7 @@ CASES = {
             net(x).mean().backward()
             optimizer.step()  # here
         """,
-        (GRADIENT, 2, "The weights came first", "module 0 were NaN after the update of step 1"),
+        (LOSS, 2, "The weights came first", "module 0 were NaN after the update of step 1"),
         "addcdiv, in step() at adam.py",
     ),
     "no optimizer": (
@@ -121,7 +122,7 @@ CASES = {
         Y[43] = 0
         fit(loss)
         """,
-        (GRADIENT, 6, "The loss came first"),
+        (LOSS, 6, "The loss came first"),
         "div made",
     ),
     "an update that the job skips": (
@@ -131,7 +132,7 @@ CASES = {
         skip = lambda: nn.utils.clip_grad_norm_(net.parameters(), 1).isfinite() or net.zero_grad()
         fit(lambda x, y: F.mse_loss(net(x), y), before_update=skip)  # here
         """,
-        (GRADIENT, 6, "The weights survived, but the running statistics of module 1 did not"),
+        (LOSS, 6, "The weights survived, but the running statistics of module 1 did not"),
         "addmm was given inf",
     ),
 }
@@ -143,6 +144,8 @@ def test_a_fault_is_described_and_the_advised_window_names_its_operation(jobs, f
     found = findings(script)
     assert {kind: finding["step"] for kind, finding in found.items()} == {kind: step}
     says(found[kind], *phrases)
+    shutil.rmtree(jobs.run_folder)  # or the rerun would be a second attempt of the same run
     found = findings(script, window=re.search(r'"steps (.*?)"', found[kind]["advice"])[1])
-    says(found[OPERATION], operation)
+    assert list(found) == [OPERATION]
+    says(found[OPERATION], operation, *phrases)
     assert found[OPERATION]["location"] == jobs.line("# here")

@@ -2,7 +2,7 @@
 
 import re
 
-from fkat_core import Finding, printable
+from fkat_core import Finding, Process, printable
 from fkat_prometheus._series import Group, unlabelled
 
 _MAX_KINDS, _MAX_LENGTH = 32, 64
@@ -14,10 +14,7 @@ class Findings:
         self._newest: dict[str, Group] = {}
 
     def add(self, finding: Finding, when: float) -> None:
-        # A kind that ends in a rank or a step would make series without end.
-        kind = re.sub(r"[\W_]*\d+$", "", printable(finding.kind[:_MAX_LENGTH])).strip()
-        if not kind or (kind not in self._newest and len(self._newest) >= _MAX_KINDS):
-            kind = "other"
+        kind = self._label(finding.kind)
         samples = unlabelled(
             fkat_finding_timestamp_seconds=when,
             fkat_finding_rank=self._rank if finding.rank is None else finding.rank,
@@ -25,5 +22,18 @@ class Findings:
         )
         self._newest[kind] = Group({"kind": kind}, samples)
 
+    def withdraw(self, kind: str, process: Process) -> None:
+        """Empty the kind's group, unless the process has another finding that belongs in it."""
+        label = self._label(kind)
+        self._newest[label] = Group({"kind": label}, [])
+        for event, finding in zip(process.events("finding"), process.findings, strict=True):
+            if self._label(finding.kind) == label:
+                self.add(finding, event["time"])
+
     def groups(self) -> list[Group]:
         return list(self._newest.values())
+
+    def _label(self, kind: str) -> str:
+        # A kind that ends in a rank or a step would make series without end.
+        label = re.sub(r"[\W_]*\d+$", "", printable(kind[:_MAX_LENGTH])).strip()
+        return label if label and (label in self._newest or len(self._newest) < _MAX_KINDS) else "other"

@@ -44,6 +44,10 @@ class PrometheusSink:
             self._findings.add(finding, time.time())
 
     @hookimpl
+    def publish_withdrawal(self, run: Run, finding: Finding) -> None:
+        self._findings.withdraw(finding.kind, Process(run.process_folder))
+
+    @hookimpl
     def on_crash(self) -> None:
         self._crash_has_changed = True
 
@@ -77,11 +81,13 @@ class PrometheusSink:
         # Repeats bring costs up to date, and refill a gateway that has restarted. The more ranks, the rarer.
         if time.monotonic() >= self._repeat_at:
             self._repeat_at = time.monotonic() + max(_REPEAT_AFTER, run.world_size)
-            self._told.clear()
+            # A withdrawal is not repeated, as another rank may still have a finding of that kind.
+            self._told = {kind: told for kind, told in self._told.items() if not told.samples}
             self._outbox.put(self._crashes)
         for group in self._findings.groups():
             told = self._told.get(kind := group.labels["kind"])
-            if told is None or (told != group and (is_closing or run.rank == 0)):
+            has_come_or_gone = told is None or bool(told.samples) != bool(group.samples)
+            if has_come_or_gone or (told != group and (is_closing or run.rank == 0)):
                 self._told[kind] = group
                 self._outbox.put([group])
 

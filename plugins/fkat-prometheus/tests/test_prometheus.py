@@ -196,6 +196,18 @@ def test_a_short_jobs_figures_arrive_at_exit_and_follow_the_naming_rules(tmp_pat
     assert (done.returncode, done.stderr) == (0, b"")
 
 
+def test_a_finding_that_is_withdrawn_takes_its_series_along(tmp_path, gateway, file):
+    leak, slow = Finding("leak", "It leaks."), Finding("slow", "It is slow.", rank=2, location="a.py:1")
+    with fake_run(tmp_path, url=gateway, textfile=file) as run:
+        for finding in (leak, Finding("slow", "It is slow here too.", rank=1), slow):
+            run.add_finding(finding)
+        wait_until(lambda: Series(gateway).by("kind", "fkat_finding_rank") == {"leak": 0, "slow": 2})
+        run.withdraw_finding(leak)
+        run.withdraw_finding(slow)
+    for found in (Series(gateway), Series(file)):
+        assert found.by("kind", "fkat_finding_rank") == {"slow": 1}
+
+
 def test_start_up_validation_and_work_after_the_loop_are_no_stall(tmp_path, file):
     with fake_run(tmp_path, textfile=file, interval=1) as run:
         run.simulate(2, "validation")  # as Lightning's sanity check

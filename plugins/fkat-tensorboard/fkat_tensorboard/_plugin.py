@@ -21,7 +21,7 @@ from fkat_core import (
     option,
     redact,
 )
-from fkat_core.toolkit import crash_text, finding_tags
+from fkat_core.toolkit import crash_text, finding_tags, withdrawal_tags
 from fkat_tensorboard import _records
 from fkat_tensorboard._folders import Folder, LocalFolder, RemoteFolder
 
@@ -114,6 +114,10 @@ class TensorBoardSink:
     @hookimpl
     def publish_finding(self, run: Run, finding: Finding) -> None:
         self._write_texts(run, finding_tags(run, finding, "findings", "/"), finding.step or run.step)
+
+    @hookimpl
+    def publish_withdrawal(self, run: Run, finding: Finding) -> None:
+        self._write_texts(run, withdrawal_tags(run, finding, "findings", "/"), run.step)
 
     @hookimpl
     def on_crash(self, run: Run, crash: Crash) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 import attrs
 
 from fkat_core import Artifact, Crash, Finding, Metrics, NoDestination, Run, RunFolder, hookimpl, option, redact
-from fkat_core.toolkit import crash_tags, finding_tags
+from fkat_core.toolkit import crash_tags, finding_tags, withdrawal_tags
 from fkat_wandb._destination import Destination, may_have_run
 from fkat_wandb._detached import DetachedWriter
 from fkat_wandb._spool import Entry, Spool
@@ -73,6 +73,10 @@ class WandbSink:
     @hookimpl
     def publish_finding(self, run: Run, finding: Finding) -> None:
         self._add_texts("summary", finding_tags(run, finding, "findings", "/"))
+
+    @hookimpl
+    def publish_withdrawal(self, run: Run, finding: Finding) -> None:
+        self._add_texts("summary", withdrawal_tags(run, finding, "findings", "/"))
 
     @hookimpl
     def on_crash(self, run: Run, crash: Crash) -> None:

@@ -34,10 +34,10 @@ class NonFiniteLoss(Check):
         if self._finding is None:
             return Result()
         # A plugin that watches more than the loss may know the cause, now or a little later.
-        if explain := getattr(run.hook, "explain_non_finite_loss", None):
-            if not (told := explain(finding=self._finding)) and not final and time.time() < bad.time + _WAIT_FOR_CAUSE:
+        if is_accounted_for := getattr(run.hook, "accounts_for_non_finite_loss", None):
+            may_wait = not final and time.time() < bad.time + _WAIT_FOR_CAUSE
+            if is_accounted_for(finding=self._finding) or may_wait:
                 return Result()
-            return Result([told or self._finding])
         return Result([self._finding])
 
 

@@ -22,10 +22,13 @@ class Claims:
 
     def make(self, incident: Incident) -> None:
         self._run.share(_key(*_place(incident)), self._run.rank)
+        if incident.first == "gradients" and incident.origin and incident.origin.is_at_fault:
+            self._run.share(_operation_key(incident), self._run.rank)
 
     def gather(self, incidents: list[Incident]) -> None:
         """It may read the run folder, which has the claims that a job's last moments left no time to send."""
-        for key in {_key(*place) for incident in incidents for place in (*_before(incident), _place(incident))}:
+        keys = {_key(*place) for incident in incidents for place in (*_before(incident), _place(incident))}
+        for key in keys.union(map(_operation_key, incidents)):
             self._add(key, self._run.shared(key))
         if self._run.world_size <= _MAX_RANKS_TO_READ:
             with contextlib.suppress(OSError, RunFolderError):
@@ -38,6 +41,10 @@ class Claims:
         if any(_key(*place) in self._known for place in _before(incident)):
             return []
         return sorted({self._run.rank, *self._known.get(_key(*_place(incident)), ())})
+
+    def is_operation_known(self, incident: Incident) -> bool:
+        """Whether a rank has traced it to an operation, where sharding shows all ranks the same bad gradients."""
+        return _operation_key(incident) in self._known
 
     def _add(self, key: str, rank: object) -> None:
         if key.startswith(_PREFIX) and isinstance(rank, int):
@@ -57,3 +64,7 @@ def _before(incident: Incident) -> list[tuple[int, int]]:
 
 def _key(step: int, order: int) -> str:
     return f"{_PREFIX}{step}/{_ORDER[order]}"
+
+
+def _operation_key(incident: Incident) -> str:
+    return f"{_key(*_place(incident))}/operation"

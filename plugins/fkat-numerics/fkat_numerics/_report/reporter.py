@@ -28,6 +28,7 @@ class Reporter:
         self._ranks: dict[Key, list[int]] = {}
         self._states: dict[Key, tuple[object, ...]] = {}
         self._findings: dict[Key, Finding] = {}
+        self._losses: dict[Key, Finding] = {}  # as other plugins have found them, for their lines
         self._sent: set[Finding] = set()
         self._lock = threading.Lock()
         self._timer: Timer | None = None
@@ -68,22 +69,18 @@ class Reporter:
             self.has_named_operation = True
             self._add(finding)
 
-    def explain(self, finding: Finding) -> Finding | None:
-        """A `non_finite_loss` as it fits into our account. None while that is not settled."""
-        step = finding.step or 0
+    def take_over(self, loss: Finding) -> bool:
+        """Whether another plugin's `non_finite_loss` is part of an incident. If so, it is withdrawn."""
         with self._lock:
-            for key, incident in list(self._history.incidents.items()):
-                is_its_step = step == incident.reading.step and not incident.weights_first
-                cause = wording.consequence(incident) if incident.reading.step <= step else ""
-                if (is_its_step or cause) and (ours := self._findings.get(key)) and ours.kind == finding.kind:
-                    return attrs.evolve(ours, rank=finding.rank)
-                if is_its_step and incident.reading.gradients and key in self._ranks:
-                    return attrs.evolve(finding, advice="See the finding on that step's gradients.")
-                if cause and not is_its_step and key in self._ranks:
-                    message = f"{finding.message.removesuffix('.')}, because {cause}."
-                    rank = finding.rank if self._run.world_size == 1 else None  # every rank has it, and it is said once
-                    return Finding(finding.kind, message, rank, step, evidence=finding.evidence, key=finding.key)
-        return None
+            for key, ranks in self._ranks.items():
+                incident = self._history.incidents[key]
+                if incident.accounts_for_loss_at(loss.step or 0):
+                    self._run.withdraw_finding(loss)
+                    if key not in self._losses:
+                        self._losses[key] = loss
+                        self._send(incident, ranks)
+                    return True
+        return False
 
     def _settle_ranks(self, seen: dict[Key, Incident], final: bool) -> None:
         new = {key: incident for key, incident in seen.items() if key not in self._ranks}
@@ -95,16 +92,32 @@ class Reporter:
             self._ranks |= {key: self._claims.ranks(incident) for key, incident in ripe.items()}
 
     def _send(self, incident: Incident, ranks: list[int]) -> None:
-        if not ranks:
+        """Each incident has one finding, which gives way to that of its operation once a window has shown it."""
+        finding = self._finding_for(incident, ranks) if ranks else None
+        if finding is None:
             return
-        if ranks[0] == self._run.rank:
-            rerun = rerun_command(self._steps_to_trace(incident))
-            finding = wording.fault_finding(incident, ranks[0], ranks if self._run.world_size > 1 else None, rerun)
-            self._findings[incident.key] = finding
-            self._add(finding)
+        before = self._findings.get(incident.key)
+        self._findings[incident.key] = finding
+        if before and before.identity != finding.identity:
+            self._run.withdraw_finding(before)
+        self._add(finding)
+
+    def _finding_for(self, incident: Incident, ranks: list[int]) -> Finding | None:
+        """None if it is for another rank to make."""
+        run = self._run
+        has_peers = run.world_size > 1
+        rerun = rerun_command(self._steps_to_trace(incident))
+        fault = wording.fault_finding(incident, ranks[0], ranks if has_peers else None, rerun)
+        operation = wording.operation_finding(incident.origin, incident.origin_step, run.rank, has_peers)
         # Ranks that all had it in their weights ran the same update, which is said once.
-        if ranks[0] == self._run.rank or incident.first == "gradients":
-            self.add_operation(incident.origin, incident.origin_step)
+        if operation and (ranks[0] == run.rank or incident.first == "gradients"):
+            self.has_named_operation = True
+            return wording.with_its_effects(operation, fault)
+        if ranks[0] != run.rank or self._claims.is_operation_known(incident):
+            return None
+        if loss := self._losses.get(incident.key):
+            return attrs.evolve(fault, location=loss.location, function=loss.function, source=loss.source)
+        return fault
 
     def _steps_to_trace(self, incident: Incident) -> str:
         first = last = incident.last_step if incident.skipped else incident.began

@@ -4,6 +4,8 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 
+import attrs
+
 from fkat_core import Finding
 from fkat_numerics._records import Incident, Origin, Reading, Values
 
@@ -28,15 +30,15 @@ def fault_finding(incident: Incident, rank: int, ranks: Sequence[int] | None, re
     is_shared = ranks is not None and (len(ranks) > 1 or is_unknown)
     on = "" if ranks is None or is_unknown else f" on {_name_ranks(ranks)}"
     sentences = [_opening(incident, on), _oddities(incident), _aftermath(incident)]
+    if reading.dormant and first != "batch":
+        sentences.append(f"The frozen weights of {_modules(reading.dormant)} were {_kinds(reading.dormant)} before.")
     if is_unknown:
         sentences.append("Sharding hides the rank on which it began.")
-    if origin := _reportable(incident.origin):
-        advice = f"See {_subject(origin)}{f' at {origin.site.user.location}' if origin.site.user else ''}."
-    elif incident.began < 1:
+    if incident.began < 1:
         advice = "Check how the weights are initialised or loaded."
     else:
         advice = f"To find the operation and its line, repeat the run with the same seed:\n{rerun}"
-    kind = "non_finite_gradient" if reading.gradients else "non_finite_loss"
+    kind = "non_finite_loss" if reading.has_bad_loss else "non_finite_gradient"
     return Finding(
         kind,
         " ".join(filter(None, sentences)),
@@ -44,12 +46,12 @@ def fault_finding(incident: Incident, rank: int, ranks: Sequence[int] | None, re
         reading.step,
         advice=advice,
         evidence=tuple(_evidence(incident)),
-        key=f"{kind} that ruined the weights" if incident.key == "fatal" else kind,
+        key=f"numerics: {incident.key}",
     )
 
 
 def operation_finding(origin: Origin | None, step: int, rank: int, has_peers: bool) -> Finding | None:
-    if (origin := _reportable(origin)) is None:
+    if origin is None or not origin.is_at_fault:
         return None
     value, subject, (user, library) = _word(origin.value), _subject(origin), (origin.site.user, origin.site.library)
     if library and library.function != origin.operation:
@@ -85,22 +87,15 @@ def operation_finding(origin: Origin | None, step: int, rank: int, has_peers: bo
     )
 
 
-def consequence(incident: Incident) -> str:
-    """Why a later loss is not finite."""
-    if incident.weights_first:
-        return f"the weights were non-finite {_since(incident.weights_first)}"
-    if incident.aftermath and incident.aftermath.weights:
-        return f"the non-finite gradients of step {incident.reading.step} had reached the weights"
-    return ""
+def with_its_effects(operation: Finding, fault: Finding) -> Finding:
+    """One finding that names the operation, and says what came of it."""
+    message = f"{operation.message} {fault.message}"
+    return attrs.evolve(operation, message=message, evidence=operation.evidence + fault.evidence, key=fault.key)
 
 
 def lost_weights(reading: Reading) -> str:
     doubt = "" if reading.is_complete else ", if not earlier"
     return f"the weights of {_modules(reading.weights)} were non-finite {_since(reading)}{doubt}."
-
-
-def _reportable(origin: Origin | None) -> Origin | None:
-    return origin if origin and origin.how not in ("weights", "remote") else None
 
 
 def _opening(incident: Incident, on: str) -> str:

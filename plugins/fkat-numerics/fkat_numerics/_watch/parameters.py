@@ -12,7 +12,7 @@ from fkat_core import Bridge, Budget
 from fkat_torch import models
 from fkat_torch.backward import is_trained
 from fkat_torch.objects import is_a
-from fkat_torch.tensors import field
+from fkat_torch.tensors import PLAIN, field, shard
 from fkat_torch.variables import globals_of
 
 _WRAPPERS = ("_orig_mod.", "_forward_module.", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module.")
@@ -63,7 +63,9 @@ class Parameters:
         self._on_release()
 
     def frozen(self, bridge: Bridge) -> list[tuple[str, Any]]:
-        frozen = [(name, tensor) for name, tensor in _named(bridge.model) if not field(tensor, "requires_grad")]
+        """Those of a class of their own are left out. It is how quantized weights come, whose bits are no floats."""
+        plain = [(name, tensor) for name, tensor in _named(bridge.model) if type(shard(tensor)) in PLAIN]
+        frozen = [(name, tensor) for name, tensor in plain if not field(tensor, "requires_grad")]
         return models.first_and_last(frozen)
 
     def statistics(self, bridge: Bridge) -> list[tuple[str, Any]]:

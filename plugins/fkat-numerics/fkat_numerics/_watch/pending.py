@@ -1,6 +1,7 @@
 """The measurements of one batch, which may still be on their way from a device."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import attrs
@@ -20,6 +21,8 @@ class Scan:
     gradients: Magnitudes
     weights: Magnitudes
     statistics: Magnitudes
+    frozen: Collection[str]
+    """The names of those of the weights that are not trained."""
     is_complete: bool
     is_first: bool
     is_sharded: bool
@@ -62,14 +65,19 @@ class Pending:
         rest, known = profile_of_magnitudes(self.batch.values()), self.profile or Profile([], {})
         return Profile(known.traits + rest.traits, known.magnitudes | rest.magnitudes)
 
-    def reading(self, masks: set[str]) -> Reading:
-        """`masks` gains the weights that have been infinite from their first reading on, as a CRF's may be."""
+    def reading(self, masks: set[str], dormant: set[str]) -> Reading:
+        """`masks` gains the weights that have been infinite from their first reading on, as a CRF's may be.
+
+        `dormant` gains the frozen ones that are non-finite in a healthy batch, as packed 4-bit weights seem to be.
+        """
         loss = self._loss_value()
         if not self.scans:
             some = 0 if self.is_late else self.passes  # they passed the quick test, which does not count them
             return Reading(self.step, loss, {}, {}, self.step - 1, gradients_read=some, origin=self.origin_of_loss)
         masks.update(name for scan in self.scans if scan.is_first for name in _infinite(scan.weights))
-        faulty = (scan for scan in self.scans if scan.gradients.non_finite() or _weights(scan, masks))
+        if not self.is_faulty():
+            dormant.update(name for scan in self.scans for name in scan.weights.non_finite() if name in scan.frozen)
+        faulty = (scan for scan in self.scans if scan.gradients.non_finite() or _weights(scan, masks, dormant))
         scan = next(faulty, self.scans[-1])
         # With several backward passes, as in a GAN, the loss is the last one's, and updates lie between them.
         is_last, gradients_read = scan.number >= self.passes, len(scan.gradients.values())
@@ -78,7 +86,7 @@ class Pending:
             self.step,
             loss if is_last else None,
             scan.gradients.non_finite(),
-            _weights(scan, masks),
+            _weights(scan, masks, dormant),
             self.step if is_late or scan.number > 1 else self.step - 1,
             scan.statistics.non_finite(),
             gradients_read,
@@ -89,6 +97,7 @@ class Pending:
             scan.is_sharded,
             scan.is_half,
             origin=(self.origin_of_loss if is_last else None) or scan.origin or self.origin_of_weights,
+            dormant={name: value for name, value in scan.weights.non_finite().items() if name in dormant},
         )
 
     def _loss_value(self) -> float | None:
@@ -99,5 +108,6 @@ def _infinite(magnitudes: Magnitudes) -> list[str]:
     return [name for name, value in magnitudes.non_finite().items() if math.isinf(value)]
 
 
-def _weights(scan: Scan, masks: set[str]) -> dict[str, float]:
-    return {name: value for name, value in scan.weights.non_finite().items() if math.isnan(value) or name not in masks}
+def _weights(scan: Scan, masks: set[str], dormant: set[str]) -> dict[str, float]:
+    found = {name: value for name, value in scan.weights.non_finite().items() if name not in dormant}
+    return {name: value for name, value in found.items() if math.isnan(value) or name not in masks}

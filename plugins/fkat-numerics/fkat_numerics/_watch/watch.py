@@ -46,6 +46,7 @@ class Watch:
         self._sentinels: list[Any] = []  # if there are any, their gradients stand for all
         self._has_had_doubts = False
         self._masks: set[str] = set()
+        self._dormant: set[str] = set()
         self._is_on_host = self._is_stopped = True
         self._are_new = False
         self._reads_the_end = False
@@ -144,11 +145,13 @@ class Watch:
         if with_gradients and not is_whole:
             gradients = self._plan.samples() | gradients
         any_one = next(iter(chosen.values()), None)
+        frozen = dict(self._parameters.frozen(bridge)) if is_whole else {}
         return Scan(
             self._passes,
             Magnitudes(gradients.items()),
-            Magnitudes(readable_weights([*chosen.items(), *(self._parameters.frozen(bridge) if is_whole else ())])),
+            Magnitudes(readable_weights([*chosen.items(), *frozen.items()])),
             Magnitudes(self._parameters.statistics(bridge) if is_whole else ()),
+            frozenset(frozen),
             is_complete,
             is_first,
             is_sharded=shard(any_one) is not any_one,
@@ -201,7 +204,7 @@ class Watch:
     def _collect(self) -> None:
         while self._pending and self._pending[0].has_arrived(wait=self.origin_of is not None):
             pending = self._pending.popleft()
-            reading = pending.reading(self._masks)
+            reading = pending.reading(self._masks, self._dormant)
             if (profile := pending.whole_profile()) is not None:
                 if reading.gradients or reading.has_bad_loss:
                     reading = attrs.evolve(reading, oddities=self._usual.oddities(profile))
