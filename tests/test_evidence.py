@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import operator
+import shutil
 import signal
 import sys
 import threading
@@ -209,6 +210,8 @@ def test_the_findings_of_a_check_that_is_missing_or_fails_stand(tmp_path, probe,
     assert "probe is not installed here" in capfd.readouterr().err
     assert kinds(diagnose(run.folder, local_plugins={"probe": Broken})) == ["fault"]
     assert "has to return findings, and not a str" in capfd.readouterr().err
+    assert kinds(diagnose(run.folder, local_plugins={"probe": Probe}, probe={"gone": 1})) == ["fault"]
+    assert "the findings stand as recorded" in capfd.readouterr().err
 
 
 def test_a_folder_without_evidence_has_its_findings_as_recorded():
@@ -259,3 +262,18 @@ def test_a_check_can_read_the_other_ranks_of_its_attempt(jobs):
     jobs.run_ranks(2, job, fresh=True, FKAT_PLUGINS="squares", **local)
     assert [finding["message"] for finding in jobs.summary()["findings"]] == ["[1, 2]"]
     assert json.loads(jobs.fkat("diagnose", "--json", **local).stdout)[0]["message"] == "[1, 2]"
+
+
+def test_a_bundle_and_a_mirror_have_the_evidence(tmp_path, probe, jobs):
+    mirror = tmp_path / "mirror"
+    with FakeRun(tmp_path, {"probe": probe, "fsspec": None}, run_id="sent", fsspec={"url": str(mirror)}) as run:
+        probe.evidence.put("faults", [["passing", "." * 100_000, 1]])
+        wait_until(lambda: list(mirror.rglob("probe.evidence")))
+        probe.evidence.put("faults", [["fault", "It is wrong.", 1]])  # which replaces the file with a shorter one
+    (run.process_folder / "link.txt").symlink_to(JOB)
+    jobs.fkat("report", run.folder, "--bundle", tmp_path / "sent.zip")
+    shutil.unpack_archive(tmp_path / "sent.zip", tmp_path / "received")
+    for copy in (tmp_path / "received/sent", mirror / "sent"):
+        assert RunFolder(copy).ranks[0].evidence("probe") == stored(run)
+        assert diagnose(copy, local_plugins={"probe": Probe}) == run.summary()["findings"] != []
+        assert list(copy.rglob("link.txt")) == []

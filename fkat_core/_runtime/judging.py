@@ -16,6 +16,7 @@ from fkat_core._store.reader import RunFolder
 from fkat_core._store.record import Record
 from fkat_core._summary.diagnosis import verdict_of
 
+_PATIENCE = 10.0  # for a check that is stuck on a timer, which must not hold up the end
 _PROMPT_CHANGES = 10
 _PAUSE = 0.1  # between later changes to a finding, as a share of its age
 
@@ -60,11 +61,15 @@ class Judging:
 
     def conclude(self) -> None:
         """The record is complete, so each plugin has its last word."""
-        with self._lock:
-            self._is_concluded = True
+        self._is_concluded = True
+        if not self._lock.acquire(timeout=_PATIENCE):
+            return
+        try:
             for plugin in self._plugins.active():
                 if plugin.implements("judge"):
                     self._judge(plugin, is_over=True)
+        finally:
+            self._lock.release()
 
     def _judge(self, plugin: Plugin, is_over: bool) -> list[Finding]:
         kept = self._evidence.get(plugin.name)  # which is whole even if the disk is full

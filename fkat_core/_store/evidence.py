@@ -3,6 +3,7 @@
 The file is a log of changes, so that a change costs one small write. It is rewritten once most of it is out of date.
 """
 
+import functools
 import itertools
 import json
 import threading
@@ -144,8 +145,13 @@ def _encode(value: object, key: str) -> bytes:
     return json.dumps(redact_data(value, key), separators=(",", ":")).encode()
 
 
+@functools.lru_cache(maxsize=1024)
+def _encode_key(key: str) -> bytes:
+    return _encode(key, "")
+
+
 def _line(key: str, field: str, text: bytes) -> bytes:
-    return b'{"key":%s,"%s":%s}\n' % (_encode(key, ""), field.encode(), text)
+    return b'{"key":%s,"%s":%s}\n' % (_encode_key(key), field.encode(), text)
 
 
 def _as_list(points: list[_Point]) -> bytes:

@@ -17,7 +17,7 @@ from fkat_core._store.process_record import ProcessRecord
 from fkat_core._store.reader import RunFolder
 from fkat_core._summary.findings import merge_findings, trials_of
 from fkat_core._summary.status import current_processes, settled
-from fkat_core._text.messages import say
+from fkat_core._text.messages import SettingsError, say
 from fkat_core._text.secrets import redact_value
 
 
@@ -31,7 +31,11 @@ def diagnose(run: RunFolder | str | os.PathLike[str], **settings: Any) -> list[d
     if not run.processes:
         return []
     for_all_runs = {candidate.name for candidate in discovery.candidates(discovery.READERS)}
-    judges = _load_judges(run, settings)
+    try:
+        judges = _load_judges(run, settings)
+    except SettingsError as problem:  # such as a recorded option that this version does not have
+        say(f"the findings stand as recorded: {problem}")
+        judges = []
     findings = {}
     for attempt in run.attempts:
         for process in attempt:

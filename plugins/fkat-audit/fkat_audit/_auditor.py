@@ -34,6 +34,7 @@ _SECONDS_IN_ADVANCE = 0.2
 # What a census costs. It is not timed, as ranks are compared only at the steps at which they have all taken one.
 _SECONDS_A_PARAMETER = 30e-6
 _SECONDS_A_MODULE = 5e-6
+_SECONDS_TO_RECORD_A_PARAMETER = 30e-6
 _LAST_PATIENCE = 0.5  # seconds, for samples that are still on their way when training is over
 
 
@@ -176,7 +177,9 @@ class Auditor:
         in_training = window.in_training | self._forward.ran_in_training
         self._forward.ran_in_training = set()
         note_modes = functools.partial(self._learning.end_audit, in_training=in_training, step=window.first_step)
-        read_eval_parts(self._take_inventory(), in_training, self._copies, note_modes)
+        inventory = self._take_inventory()
+        self._account.spend(_SECONDS_TO_RECORD_A_PARAMETER * len(inventory.parameters))
+        read_eval_parts(inventory, in_training, self._copies, note_modes)
         self._copies.then(self._parameters.write)
         self._copies.then(self._post)
 
