@@ -10,7 +10,8 @@ EXPLANATIONS = [
             "A few values of each weight and gradient are compared from step to step, in the first steps and ever "
             "more rarely after them. The finding says which cause it saw: no optimizer has them, the learning rate "
             "stays at 0, the optimizer never steps or has no gradients when it does, the updates are lost in 16-bit "
-            "weights, or a layer's output is detached."
+            "weights, or a layer's output is detached. "
+            "A backbone that is left out of the optimizer, before the layers that are trained, is no finding."
         ),
         advice=(
             "Make the optimizer after the model is complete, and from all of its parameters. If they are meant to "
@@ -30,8 +31,10 @@ EXPLANATIONS = [
         "wrong_mode",
         meaning="Weights are trained while their dropout or batch norm is in eval mode.",
         method=(
-            "Each module's mode is noted in audited steps, which also follow a validation and a call of eval() that "
-            "is not undone."
+            "Each module's mode is noted in audited steps, which also follow a validation and a call of eval() that is "
+            "not undone. As eval() is also a way to switch dropout off, there has to be a sign of a mistake: the "
+            "layers were trained in train mode before, an evaluation or from_pretrained left them so, or batch norm "
+            "has never seen a batch."
         ),
         advice=("Call model.train() after validating, and after from_pretrained, which leaves a model in eval mode."),
     ),

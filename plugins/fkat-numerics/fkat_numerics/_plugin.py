@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 class Hooks:
     @hookspec(firstresult=True)
-    def explain_non_finite_loss(self, finding: Finding) -> Finding | None:
-        """Return what to report in place of this `non_finite_loss`, if its cause is known by now."""
+    def explain_non_finite_loss(self, finding: Finding) -> Finding | bool | None:
+        """If its cause is known by now, return what to report in its place, or True if you have reported that."""
 
 
 class Numerics:
@@ -107,8 +107,8 @@ class Numerics:
             self._monitor.finish()
 
     @hookimpl
-    def explain_non_finite_loss(self, finding: Finding) -> Finding | None:
-        return self._monitor.reporter.explain(finding) if self._monitor else None
+    def explain_non_finite_loss(self, finding: Finding) -> bool | None:
+        return (self._monitor and self._monitor.reporter.take_over(finding)) or None
 
     def _pause(self) -> None:
         stop, self._stop_reading = self._stop_reading, None

@@ -35,9 +35,11 @@ class NonFiniteLoss(Check):
             return Result()
         # A plugin that watches more than the loss may know the cause, now or a little later.
         if explain := getattr(run.hook, "explain_non_finite_loss", None):
-            if not (told := explain(finding=self._finding)) and not final and time.time() < bad.time + _WAIT_FOR_CAUSE:
+            told = explain(finding=self._finding)
+            if isinstance(told, Finding):
+                return Result([told])
+            if told or (not final and time.time() < bad.time + _WAIT_FOR_CAUSE):
                 return Result()
-            return Result([told or self._finding])
         return Result([self._finding])
 
 
