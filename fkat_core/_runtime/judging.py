@@ -56,7 +56,7 @@ class Judging:
 
     def judge(self, plugin: Plugin) -> list[Finding]:
         with self._lock:
-            return [] if self._is_concluded else self._judge(plugin, is_over=False)
+            return self._judge(plugin, is_over=self._is_concluded)  # a profiler's report may come after the end
 
     def conclude(self) -> None:
         """The record is complete, so each plugin has its last word."""

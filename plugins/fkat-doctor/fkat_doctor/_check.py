@@ -10,7 +10,6 @@ from fkat_doctor._evidence.collector import Evidence
 Trigger = Literal[
     "tick",  # ten times a second at first, and later every one to five seconds
     "trend",  # those ticks at which `Evidence.typical` is worked out anew: later, every five seconds
-    "allocations",  # a report has been added to `Evidence.allocations`
 ]
 
 

@@ -5,7 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from fkat_core import Phase, Run, RunFolder, Seconds, Section, Stage, StandAside, hookimpl, hookspec, option
+from fkat_core import (
+    Finding,
+    Phase,
+    ProcessRecord,
+    Run,
+    RunFolder,
+    Seconds,
+    Section,
+    Stage,
+    StandAside,
+    hookimpl,
+    hookspec,
+    option,
+)
 from fkat_doctor import _summary
 from fkat_doctor._evidence.device import Device, DeviceState
 
@@ -14,6 +27,7 @@ if TYPE_CHECKING:
     from fkat_doctor._evidence.startup import StartupSampler
     from fkat_doctor._evidence.workers import Workers
     from fkat_doctor._hotspots import HotspotFile
+    from fkat_doctor._memory.watch import MemoryWatch
     from fkat_doctor._runner import CheckRunner
 
 
@@ -44,6 +58,7 @@ class Doctor:
         self._workers: Workers | None = None
         self._evidence: Evidence | None = None
         self._runner: CheckRunner | None = None
+        self._memory: MemoryWatch | None = None
 
     @hookimpl
     def add_hookspecs(self) -> object:
@@ -60,13 +75,17 @@ class Doctor:
         from fkat_doctor._evidence import startup
         from fkat_doctor._evidence.workers import Workers
         from fkat_doctor._hotspots import HotspotFile
+        from fkat_doctor._memory.watch import MemoryWatch
 
+        self._memory = MemoryWatch(run, self._options.budget)
         self._startup = startup.claim()
         self._workers = Workers()  # now, as a trainer starts its workers before its first stage
         self._file = HotspotFile(run, self._startup.ledger, self._workers)
 
     @hookimpl
     def on_stage_start(self, run: Run, stage: Stage) -> None:
+        if self._memory:
+            self._memory.stage_starts(stage)
         if self._workers is None:
             return
         self._workers.follow_spawns()
@@ -100,8 +119,19 @@ class Doctor:
 
     @hookimpl(optionalhook=True)
     def on_allocations(self, stage: Stage, last_step: int, steps: int, leaked: list[dict[str, Any]]) -> None:
-        if stage == "train" and self._runner:
-            self._runner.add_allocations(steps, last_step, leaked)
+        if self._memory:
+            self._memory.add_window(stage, last_step, steps, leaked)
+
+    @hookimpl
+    def on_profiling(self) -> None:
+        if self._memory:
+            self._memory.profiling_changes()
+
+    @hookimpl
+    def judge(self, record: ProcessRecord) -> list[Finding]:
+        from fkat_doctor._memory.judging.verdict import judge_memory
+
+        return judge_memory(record.evidence, record.rank)
 
     @hookimpl(optionalhook=True)
     def on_device(self, state: Callable[[], DeviceState | None]) -> None:
@@ -114,6 +144,8 @@ class Doctor:
     @hookimpl
     def on_finish(self) -> None:
         try:
+            if self._memory:
+                self._memory.finish()
             if self._runner:
                 self._runner.finish()
         finally:

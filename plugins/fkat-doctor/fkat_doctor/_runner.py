@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Mapping
-from typing import Any
 
 import attrs
 
@@ -55,19 +54,10 @@ class CheckRunner:
         finally:
             self._lock.release()
 
-    def add_allocations(self, steps: int, last_step: int, leaked: list[dict[str, Any]]) -> None:
-        with self._lock:
-            self._evidence.allocations.add(steps, last_step, leaked)
-            if findings := self._run_checks({"allocations"}, final=self._run.closing):
-                self._throttle.send(findings, at_once=True)
-
     def finish(self) -> None:
-        try:
-            self._evidence.sampler.close()
-            self._evidence.time_use.settle(has_gone_on=False)
-            self.check(final=True)
-        finally:
-            self._evidence.cuda_memory.close()
+        self._evidence.sampler.close()
+        self._evidence.time_use.settle(has_gone_on=False)
+        self.check(final=True)
 
     def _run_checks(self, triggers: set[Trigger], final: bool) -> list[Finding]:
         findings: list[Finding] = []

@@ -1,4 +1,3 @@
-import ctypes
 import json
 
 import pytest
@@ -90,44 +89,6 @@ def test_a_finding_is_logged_while_the_job_runs(jobs):
     jobs.wait_for(lambda summary: summary["findings"])
     assert job.returncode is None
     jobs.wait_for(lambda _: "Step 20 paused" in job.stderr)
-
-
-def test_without_memray_a_leak_that_no_object_keeps_says_what_to_install(jobs):
-    (found,) = findings_of(jobs, "ctypes.CDLL(None).strdup(b'x' * 3_000_000); time.sleep(0.01)")
-    assert (found["kind"], found["location"]) == ("memory_leak", None)
-    assert "fkat-memray" in found["advice"]
-    assert "grows by 3" in found["message"]
-
-
-def test_a_cache_that_fills_up_is_no_leak(jobs):
-    assert findings_of(jobs, "globals().setdefault('cache', {}).setdefault(step % 30, b'x' * 3_000_000)", 150) == []
-
-
-# Each step leaves a hole between two blocks that are kept, and asks for slightly more than any hole can take.
-FRAGMENTING = """
-import ctypes, sys, time
-import fkat_core
-
-libc = ctypes.CDLL(None)
-libc.malloc.restype = ctypes.c_void_p
-libc.mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
-with fkat_core.Run(plugins="doctor") as run:
-    for step in run.steps(range(60)):
-        size = int(sys.argv[1]) + 100 * step
-        hole, pin = ctypes.c_void_p(libc.malloc(size)), ctypes.c_void_p(libc.malloc(size))
-        ctypes.memset(hole, 1, size)
-        libc.realloc(pin, 16)
-        libc.free(hole)
-        time.sleep(0.01)
-"""
-
-
-@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
-@pytest.mark.parametrize(("size", "is_reported"), [(3_000_000, False), (12_000_000, True)])
-def test_a_fragmenting_heap_is_named_as_such_and_only_when_it_is_large(jobs, size, is_reported):
-    jobs.run(FRAGMENTING, size, fresh=True)
-    leaks = [found for found in jobs.summary()["findings"] if found["kind"] == "memory_leak"]
-    assert ["fragmenting" in found["evidence"][-1] for found in leaks] == [True] * is_reported
 
 
 def test_a_second_model_is_not_a_slowdown_of_the_first(jobs):

@@ -1,144 +1,197 @@
-"""What keeps memory, spikes of it, and other things that run out."""
+"""Each job of `jobs/memory.py`, and each benchmark about memory, gets its one finding or none.
 
+The checks are tested on the evidence that each job once left, which is in `recordings/memory/`. The looks that gather
+evidence are tested by the jobs of LIVE. With RECORDINGS=live all jobs run, and RECORDINGS=renew also stores them.
+"""
+
+import ast
+import ctypes
+import json
 import os
 import shutil
+import signal
+import zlib
+from pathlib import Path
+from typing import NamedTuple
 
+import attrs
 import pytest
 
-LOOP = """
-    import collections, os, resource, time, weakref
-    import fkat_core, torch
+from benchmarks import field, planted
+from fkat_core import RunFolder, diagnose
+from fkat_doctor._memory import facts
+from fkat_doctor._memory.judging.verdict import judge_memory
 
-    class Meter:
-        def __init__(self):
-            self.seen = []
-
-        def update(self, value):
-            self.seen.append(value)
-
-    def train(run):
-        model, meter, total, kept = torch.nn.Linear(256, 256), Meter(), 0, {kept}
-        for step in run.steps({data}):
-            loss = model(torch.ones(1000, 256)).sin().mean()
-            time.sleep(0.01)
-            if total is None:
-                total += loss.item()
-            {work}
-        print("finished")
-
-    {setup}
-    with fkat_core.Run(plugins="doctor") as run:
-        train(run)
-"""
-
-
-def findings_of(jobs, kind, work, kept="[]", data="range(120)", setup="", **options):
-    jobs.run(LOOP.format(work=work, kept=kept, data=data, setup=setup), **options)
-    assert jobs.summary()["plugin_errors"] == []
-    return [found for found in jobs.summary()["findings"] if found["kind"] == kind]
-
-
-@pytest.mark.parametrize(
-    ("work", "says"),
-    [
-        ("total += loss  # adding", "`total` keeps each step's graph"),
-        ("meter.update(torch.ones(250_000))  # adding", "`meter.seen` keeps it"),
-        ("kept.append({'loss': loss})  # adding", "`kept` keeps each step's graph"),
-    ],
-)
-def test_a_leak_names_what_keeps_it_and_the_line_that_ran_to_add_to_it(jobs, work, says):
-    (found,) = findings_of(jobs, "memory_leak", work)
-    assert says in found["message"]
-    assert found["location"] == jobs.line("# adding")
+JOBS = Path(__file__).with_name("jobs") / "memory.py"
+RECORDINGS = Path(__file__).with_name("recordings") / "memory"
+MODE = os.environ.get("RECORDINGS")
+LIVE = {
+    "running_total_of_losses",
+    "attribute_that_grows",
+    "leak_in_the_first_of_two_trials",
+    "leak_until_it_is_killed",
+    "native_leak_under_memray",
+    "heap_that_fragments",
+    "workers_that_keep_what_they_load",
+    "validation_that_gathers_a_gigabyte",
+    "kept_tensors_of_workers",
+    "checkpoints_that_fill_a_disk",
+    "ring_that_is_filling",
+    "array_that_is_filling",
+    "buffer_that_levels_off",
+}
+# Nothing tells these from a fault until the memory has levelled off or has been given back.
+MAY_BE_WITHDRAWN = {"buffer_that_levels_off", "outputs_that_each_epoch_empties", "model_that_becomes_larger_for_good"}
+MOUNTS = {"checkpoints_that_fill_a_disk": "disk", "kept_tensors_that_fill_shared_memory": "/dev/shm"}
+PLANTED = [
+    "hf_leak_logits",
+    "lightning_leak_tensors",
+    "loop_leak_copy_on_read",
+    "loop_leak_graph",
+    "loop_leak_small_objects",
+    "healthy_convolutions_of_many_sizes",
+    "healthy_varying_shapes",
+]
+FIELD = [
+    "known/accelerate_step_outputs_kept",
+    "known/lightning_outputs_never_cleared",
+    "known/loop_validation_with_gradients",
+    "held_out/hf_hook_never_removed",
+    "held_out/hf_logits_gathered",
+]
 
 
-def test_a_buffer_with_a_bound_is_no_leak_while_it_fills(jobs):
-    assert findings_of(jobs, "memory_leak", "kept.append(torch.ones(250_000))", "collections.deque(maxlen=999)") == []
+class Job(NamedTuple):
+    name: str
+    script: Path
+    text: str
+    kinds: list[str]
+    words: str = ""
+    """Of the finding's message."""
+
+    @property
+    def recording(self):
+        return RECORDINGS / f"{self.name}.json"
+
+    @property
+    def checksum(self):
+        return zlib.crc32(self.text.encode())
+
+    @property
+    def culprits(self):
+        return [line.strip() for line in self.text.splitlines() if line.endswith(("# culprit", "# planted"))]
 
 
-def test_the_census_keeps_no_variable_alive(jobs):
-    work = """kept.append(torch.ones(250_000))
-            if step:
-                gone, mark = weakref.ref(mark), None
-                assert gone() is None
-            mark = Meter()"""
-    assert findings_of(jobs, "memory_leak", work)
+def all_jobs():
+    text = JOBS.read_text()
+    tree = ast.parse(text)
+    called = {node.func.id for node in ast.walk(tree) if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef) and node.name not in called:
+            kind, _, words = (ast.get_docstring(node) or "").partition(": ")
+            source = "\n".join(text.splitlines()[node.lineno - 1 : node.end_lineno])
+            yield Job(node.name, JOBS, source, kind.split(), words)
+    for script in map(planted.script, PLANTED):
+        yield Job(script.path.stem, script.path, script.path.read_text(), (script.kind or "").split())
+    for script in (field.script(field.HERE / f"{name}.py") for name in FIELD):
+        yield Job(script.path.stem, script.path, script.path.read_text(), script.kinds)
 
 
-VALIDATING = """
-    import time, torch
-    from harness.tiny import Model, loader, trainer
-
-    class Scored(Model):
-        def __init__(self):
-            super().__init__()
-            self.scores = []
-
-        def at(self, step):
-            time.sleep(0.02)
-
-        def validation_step(self, batch, index):
-            self.scores.append(torch.ones({size}))  # gathering
-            time.sleep({pause})
-
-        def on_validation_epoch_end(self):
-            time.sleep(0.01 * len(self.scores))  # computing
-            if {clears}:
-                self.scores.clear()
-
-    trainer(max_epochs={epochs}, num_sanity_val_steps=0).fit(Scored(), loader(10), loader({batches}))
-"""
+ALL = {job.name: job for job in all_jobs()}
 
 
-@pytest.mark.parametrize("clears", [False, True])
-def test_a_metric_that_is_never_reset_takes_ever_more_memory_and_time(jobs, clears):
-    jobs.run(VALIDATING.format(size=500_000, pause=0, clears=clears, epochs=12, batches=4), FKAT_PLUGINS="doctor")
-    found = {(one["kind"], one["location"]) for one in jobs.summary()["findings"]}
-    expected = {("memory_leak", jobs.line("# gathering")), ("slowdown", jobs.line("# computing"))}
-    assert found & expected == (set() if clears else expected)
+def check(findings, job):
+    if not job.kinds:
+        assert findings == []
+        return
+    (finding,) = findings
+    assert finding["kind"] in job.kinds
+    assert job.words in finding["message"]
+    assert finding["source"] in (job.culprits or [None])
+    assert finding["advice"]
+    assert finding["evidence"]
 
 
-def test_a_validation_that_gathers_a_gigabyte_is_a_spike(jobs):
-    jobs.run(VALIDATING.format(size=10_000_000, pause=0.05, clears=True, epochs=1, batches=25), FKAT_PLUGINS="doctor")
-    (found,) = [one for one in jobs.summary()["findings"] if one["kind"] == "memory_spike"]
-    assert found["message"].startswith("Validation takes")
-    assert (found["step"], found["location"]) == (10, jobs.line("# gathering"))
+def run_live(jobs, job):
+    """It runs a copy, so that the lines' paths are those of no machine."""
+    script = Path(shutil.copy(job.script, jobs.folder))
+    if job.script != JOBS:
+        shutil.copy(planted.HERE / "toy.py", jobs.folder)
+        return jobs.fkat("run", script, FKAT_PLUGINS=None)
+    if "fragments" in job.name and not hasattr(ctypes.CDLL(None), "mallinfo2"):
+        pytest.skip("needs glibc 2.33")
+    if job.name in MOUNTS:
+        if os.geteuid() != 0 or not shutil.which("unshare"):
+            pytest.skip("needs a mount of its own")
+        command = f'mkdir disk && mount -t tmpfs -o size=100m tmpfs {MOUNTS[job.name]} && exec python "$0" "$1"'
+        return jobs.start_command("unshare", "-m", "sh", "-c", command, script, job.name, FKAT_PLUGINS="doctor").wait()
+    settings = {"FKAT_PLUGINS": "doctor"}
+    if "memray" in job.name:
+        settings = {"FKAT_PLUGINS": "doctor,memray", "FKAT_MEMRAY_SCHEDULE": "never"}
+    return jobs.run(script, job.name, expect=-signal.SIGKILL if "killed" in job.name else 0, **settings)
 
 
-def test_kept_tensors_of_workers_are_named_before_the_descriptors_run_out(jobs):
-    (found,) = findings_of(
-        jobs,
-        "resource_limit",
-        "kept.append(step)  # adding",
-        data="torch.utils.data.DataLoader(range(999), num_workers=1)",
-        setup="resource.setrlimit(resource.RLIMIT_NOFILE, (300, 300))",
-        expect=1,
-    )
-    assert "`kept` keeps tensors from DataLoader workers" in found["message"]
-    assert found["location"] == jobs.line("# adding")
+def store(job, evidence, folder):
+    """Without the disks of the machine that it ran on."""
+    evidence = json.loads(json.dumps(evidence).replace(str(folder), "/job"))
+    for gauge in list(evidence[facts.ROOM]):
+        if gauge.startswith("/") and gauge not in (facts.SHARED_MEMORY, "/job/disk"):
+            del evidence[facts.ROOM][gauge], evidence[facts.READINGS + gauge]
+    about_memory = {key: value for key, value in evidence.items() if key.startswith("memory/")}
+    recording = {"checksum": job.checksum, "evidence": about_memory}
+    job.recording.write_text(json.dumps(recording, separators=(",", ":")) + "\n")
 
 
-def test_files_that_are_left_open_far_below_the_limit_are_no_finding(jobs):
-    setup = "resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))"
-    assert findings_of(jobs, "resource_limit", "kept.append(open(os.devnull))", setup=setup) == []
+def not_about_time(findings):
+    """What is found about time depends on the machine's load."""
+    return [finding for finding in findings if finding["cost"] is None]
 
 
-FILLING = """
-    import pathlib, sys, time, fkat_core
+@pytest.mark.parametrize("name", ALL if MODE else sorted(LIVE))
+def test_a_live_job_gets_its_finding(jobs, name):
+    job = ALL[name]
+    printed = run_live(jobs, job).stderr
+    summary = jobs.summary()
+    if MODE == "renew":
+        store(job, RunFolder(jobs.run_folder).ranks[0].evidence("doctor"), jobs.folder)
+    assert summary["plugin_errors"] == []
+    findings = not_about_time(diagnose(jobs.run_folder))
+    check(findings, job)
+    assert findings == not_about_time(summary["findings"]) or "killed" in name
+    if name == "buffer_that_levels_off":
+        assert "withdrawn: Host memory grows" in printed
+    elif not job.kinds and name not in MAY_BE_WITHDRAWN:
+        assert "memory" not in printed.replace(JOBS.name, "")
 
-    with fkat_core.Run(plugins="doctor") as run:
-        for step in run.steps(range(60)):
-            time.sleep(0.03)
-            with run.phase("checkpoint"):
-                pathlib.Path(sys.argv[1], str(step)).write_bytes(bytes(1_000_000))
-"""
+
+def recorded(name):
+    recording = json.loads(ALL[name].recording.read_text())
+    assert recording["checksum"] == ALL[name].checksum, "the job has changed, so run its test with RECORDINGS=renew"
+    return recording["evidence"]
 
 
-@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("unshare"), reason="needs a mount of its own")
-def test_a_disk_that_the_job_fills(jobs):
-    (disk := jobs.folder / "disk").mkdir()
-    script = 'mount -t tmpfs -o size=100m tmpfs "$1" && exec python "$0" "$1"'
-    jobs.start_command("unshare", "--mount", "sh", "-c", script, jobs.write(FILLING), disk).wait()
-    (found,) = [one for one in jobs.summary()["findings"] if one["kind"] == "resource_limit"]
-    assert found["message"].startswith(f"The disk at {disk} fills by")
-    assert "near step 100," in found["message"] or "near step 110," in found["message"]
+@pytest.mark.parametrize("name", ALL)
+def test_a_recording_gets_its_finding(name):
+    check([attrs.asdict(finding) for finding in judge_memory(recorded(name), rank=0)], ALL[name])
+
+
+def test_without_memray_a_leak_that_no_variable_keeps_says_what_to_install():
+    (finding,) = judge_memory(recorded("native_leak"), rank=0)
+    assert "fkat-memray" in finding.advice
+
+
+def test_a_fragmenting_heap_is_named_as_such():
+    (finding,) = judge_memory(recorded("heap_that_fragments"), rank=0)
+    assert "fragmenting" in finding.evidence[-1]
+
+
+def test_a_disk_is_full_at_the_step_that_its_size_gives():
+    (finding,) = judge_memory(recorded("checkpoints_that_fill_a_disk"), rank=0)
+    assert "near step 100," in finding.message or "near step 110," in finding.message
+
+
+def test_a_bound_is_no_excuse_once_the_buffer_has_taken_more_than_is_left():
+    evidence = recorded("deque_that_is_filling")
+    evidence[facts.ROOM][facts.HOST] = facts.Room(50 * facts.MB, "the machine's memory")
+    (finding,) = judge_memory(evidence, rank=0)
+    assert finding.advice.startswith("Lower the bound on `replay`")

@@ -8,52 +8,16 @@ import pytest
 from fkat_core import Frame
 from fkat_core.testing import FakeRun
 from fkat_doctor._analysis.onset import find_onset, stands_above
-from fkat_doctor._evidence.cuda_memory import live_bytes_by_line
-from fkat_doctor._evidence.growth import Reading, Series
 from fkat_doctor._evidence.lines import seconds_of
 from fkat_doctor._evidence.samples import Sample, Samples
 from fkat_doctor._evidence.stacks import CallSite, call_site_of
 from fkat_doctor._evidence.steps import Steps
 
-MB = 1_000_000
 OWN = Frame("/job/train.py", 41, "training_step")
 
 
 def library(path, function):
     return Frame(f"/env/site-packages/{path}", 1, function)
-
-
-def growth_of(size_at, steps=200):
-    series = Series()
-    for step in range(steps):
-        series.add(Reading(step, step / 10, size_at(step)))
-    assert len(series.readings) < 200
-    return series.growth(20 * MB, 0.35, 10)
-
-
-@pytest.mark.parametrize("start", [0, 120])
-def test_steady_growth_is_measured_whenever_it_began(start):
-    noise = random.Random(0)
-    growth = growth_of(lambda step: (max(step - start, 0) + 3 * noise.random()) * MB)
-    assert growth.per_step == pytest.approx(MB, rel=0.15)
-
-
-def test_a_slow_leak_shows_in_a_long_run():
-    assert growth_of(lambda step: step * 1000, steps=100_000).per_step == pytest.approx(1000)
-
-
-@pytest.mark.parametrize(
-    "size_at",
-    [
-        lambda step: 500 * MB * (step > 100),
-        lambda step: 500 * MB * (1 - math.exp(-step / 30)),
-        lambda step: 10 * MB * (step % 8),
-        lambda step: 5 * MB * min(step, 100),
-    ],
-    ids=["jump", "warm-up", "sawtooth", "cache"],
-)
-def test_memory_that_settles_is_not_growing(size_at):
-    assert growth_of(size_at) is None
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -112,11 +76,3 @@ def test_steps_take_bounded_room_and_leave_out_warm_up_epoch_starts_and_validati
     assert steps.count == sum(bucket.steps for bucket in steps.buckets) == 5000 - 3 - 4
     assert len(steps.buckets) <= 256
     assert {bucket.seconds for bucket in steps.buckets} == {0.5}
-
-
-def test_live_cuda_blocks_are_totalled_by_the_users_line():
-    stack = [library("torch/nn/modules/linear.py", "forward"), OWN]  # innermost first
-    frames = [{"filename": file, "line": line, "name": name} for file, line, name in stack]
-    blocks = [{"size": 512, "state": state, "frames": frames} for state in ("active_allocated",) * 2 + ("inactive",)]
-    snapshot = {"segments": [{"blocks": [*blocks, {"size": 9, "state": "active_allocated"}]}]}
-    assert live_bytes_by_line(snapshot) == {OWN: 1024}

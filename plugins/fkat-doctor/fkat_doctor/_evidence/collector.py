@@ -2,19 +2,13 @@
 
 import time
 from collections import deque
-from operator import attrgetter
 from typing import NamedTuple
 
 from fkat_core import Run, Stage, Step, StepTable
-from fkat_doctor._evidence.allocations import Allocations
-from fkat_doctor._evidence.cuda_memory import CudaMemory
 from fkat_doctor._evidence.device import Device
-from fkat_doctor._evidence.holders import Holders
-from fkat_doctor._evidence.host_memory import HostMemory, private_bytes
 from fkat_doctor._evidence.losses import Losses
 from fkat_doctor._evidence.machine import Machine
 from fkat_doctor._evidence.ranks import Ranks
-from fkat_doctor._evidence.resources import Resources
 from fkat_doctor._evidence.sampler import Sampler
 from fkat_doctor._evidence.samples import Sample
 from fkat_doctor._evidence.statistics import mean, quantile
@@ -22,7 +16,6 @@ from fkat_doctor._evidence.steps import WARM_UP, Steps, TypicalSteps, with_input
 from fkat_doctor._evidence.time_use import Ledger, TimeUse
 from fkat_doctor._evidence.trainer import TrainerSettings, settings_of
 from fkat_doctor._evidence.user_code import UserCode
-from fkat_doctor._evidence.worker_memory import WorkerMemory
 from fkat_doctor._evidence.workers import Workers
 
 _RAREST_READING, _RAREST_TREND = 1.0, 5.0
@@ -53,14 +46,9 @@ class Evidence:
         self.time_use = TimeUse(whole_run)
         self.user_code = UserCode()
         self.machine = Machine(run)
-        self.resources = Resources()
-        self.all_steps = 0
-        """Of all stages."""
         self.sampler = Sampler(run, self.budget, workers, self.time_use, device)
         self.samples = self.sampler.samples
         self.contention = self.sampler.contention
-        self.worker_memory = WorkerMemory(run, workers)
-        self.cuda_memory = CudaMemory(device)
         self.start_model()
 
     def start_model(self) -> None:
@@ -76,9 +64,6 @@ class Evidence:
         """None while the steps are too few or too short."""
         self.ranks = Ranks(run, self.workers, self.contention, self.device)
         self.device.steps = []
-        self.host_memory = HostMemory()
-        self.allocations = Allocations(run)
-        self.holders = Holders(run)
         self.trainer: TrainerSettings = settings_of(None)
         self.validations: deque[Validation] = deque(maxlen=_VALIDATIONS_KEPT)
         """The latest of those that came in the course of training."""
@@ -87,12 +72,13 @@ class Evidence:
         self.first_step = run.step
         self.time_use.start_model()
         self._model = self._current_model() if run.stage == "train" else None
-        self._passes, self._validating_since, self._first_bytes = 0, 0.0, 0.0
+        self._validating_since = 0.0
         self._feed = run.step_feed()
         self._feed.read(0)
         self._feed.time_outside_steps()
         self._trend_due = 0.0
-        self._warm_after, self._read_at, self._read_when, self._disturbed = run.step + WARM_UP, 0, self.began, False
+        self._warm_after = run.step + WARM_UP
+        self._read_at = 0
 
     def model_has_changed(self) -> bool:
         return self._model != self._current_model() or self.trial != self.run.trials.number
@@ -106,7 +92,6 @@ class Evidence:
     def stage_ends(self, stage: Stage) -> None:
         if stage == "validation" and self.run.step > self.first_step:
             self.validations.append(Validation(self.run.step, self._validating_since, time.time()))
-            self._passes += 1
 
     def update(self, final: bool) -> bool:
         """At each tick. Returns whether `typical` was worked out anew, which costs too much to do every time."""
@@ -116,8 +101,6 @@ class Evidence:
         self.time_use.add_recorded(self._feed.time_outside_steps())
         firsts = zip(self.new_steps.column("first_of_epoch"), self.new_steps.column("stage"), strict=True)
         self.epochs += sum(is_first and not stage for is_first, stage in firsts)
-        self.all_steps += len(self.new_steps)
-        self.resources.read(self.all_steps, self.workers.most > 0)
         seconds = self.steps.recent["seconds"]
         if seconds:
             self.usual_step = usual = quantile(seconds[-32:])
@@ -131,27 +114,17 @@ class Evidence:
         return True
 
     def between_steps(self, batch: object, loss: object) -> float:
-        """On the training thread, where memory is free of a step's activations. Returns the time until the next."""
+        """On the training thread. Returns the time until the next."""
         now, activity = time.time(), self.run.activity()
         if activity.stage != "train":
-            if (excess := self.sampler.memory_peaks.excess) and not activity.profiled:
-                self.holders.count_in_spike(excess)
             return 0
         self.machine.read_switches(activity.step)
-        self._disturbed |= activity.profiled
         if activity.profiled or activity.step <= max(self._warm_after, self._read_at):
             return 0
         if not self._read_at:
             self.device.look_for(self.run)
             self.device.say_if_unmeasured(self.run)
-        self._disturbed |= any(map(attrgetter("profiled"), self.samples.between(self._read_when, now)))
-        lost = self.contention.between(self._read_when, now)  # a sink may be importing its client
-        self.host_memory.read(activity.step, self._disturbed or lost.to_fkat > max(0.01, lost.within / 10))
-        self.cuda_memory.read(activity.step)
-        size = private_bytes()
-        self._first_bytes = self._first_bytes or size
-        self.holders.count_if_due(size, self._passes + self.epochs, size - self._first_bytes)
-        self._disturbed, self._read_at, self._read_when = False, activity.step, now
+        self._read_at = activity.step
         return min((now - self.began) / 40, _RAREST_READING)
 
     def is_waiting(self, sample: Sample) -> bool:

@@ -11,7 +11,6 @@ from fkat_doctor._evidence import worker_sampler
 from fkat_doctor._evidence.contention import Contention
 from fkat_doctor._evidence.device import Device, DeviceState
 from fkat_doctor._evidence.garbage_collection import FullCollections
-from fkat_doctor._evidence.memory_peaks import MemoryPeaks
 from fkat_doctor._evidence.rollouts import Rollouts, Snapshot
 from fkat_doctor._evidence.samples import Sample, Samples
 from fkat_doctor._evidence.stacks import ROUTINE, CallSite, StackReader
@@ -33,7 +32,6 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 class Sampler:
     def __init__(self, run: Run, budget: Account, workers: Workers, time_use: TimeUse, device: Device) -> None:
         self.samples = Samples()
-        self.memory_peaks = MemoryPeaks()
         self.suspensions = Suspensions()
         self.has_seen_ddp = self.has_seen_no_sync = False
         """Noted as the job runs, since a script's model may be gone by the last check."""
@@ -74,7 +72,6 @@ class Sampler:
     def close(self) -> None:
         self._timer.cancel()
         self.contention.close()
-        self.memory_peaks.close()
         self.suspensions.close()
         switch_interval.shorten(False)
 
@@ -120,20 +117,16 @@ class Sampler:
             if self._was_suspended:
                 site, self._was_suspended = CallSite(None, "suspended", direct=False), False
             sample = Sample(now, seconds, site, activity.step, activity.phase, activity.profiled, precise, state)
-            doing = self._time_use.add(sample, activity.stage, self._run.step, self._run.driver.between_epochs)
+            self._time_use.add(sample, activity.stage, self._run.step, self._run.driver.between_epochs)
             if activity.stage:
                 self.samples.add(sample)
-            self.memory_peaks.read(sample, doing, self._run.step)
 
     def _choose_interval(self, activity: Activity, now: float) -> float:
         training = activity.stage == "train"
         topics = [topic for topic, (end, _) in self._captures.items() if now < end] if training else []
         late = activity.seconds - self.overdue_after if training else 0.0
         input_is_late = 0 < late < 60 and activity.phase == "input"
-        if "worker memory" in topics:
-            self._workers.request_samples(worker_sampler.MEMORY)
-        else:
-            self._workers.request_samples(worker_sampler.TIME if topics or input_is_late else None)
+        self._workers.request_samples(worker_sampler.TIME if topics or input_is_late else None)
         switch_interval.shorten(bool(topics))
         if topics:
             return _DENSE

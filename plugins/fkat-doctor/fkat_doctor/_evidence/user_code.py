@@ -1,11 +1,10 @@
-"""Finds lines of the user's code that no stack shows: where a setting is made, and where something is added to."""
+"""Finds lines of the user's code that no stack shows, such as where a setting is made."""
 
-import contextlib
 import linecache
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from types import CodeType, FrameType, FunctionType, ModuleType
+from collections.abc import Iterator, Sequence
+from types import FrameType, ModuleType
 from typing import Any
 
 from fkat_core import Frame, user_frame
@@ -74,29 +73,6 @@ class UserCode:
                     break
         return self._found[key]
 
-    def line_that_adds_to(self, names: Sequence[str]) -> Frame | None:
-        """`names` lead from a variable to the thing that grows, as in `self`, `metric`, `preds`."""
-        if (key := tuple(names)) not in self._found:
-            self._found[key] = self._adding_line(names)
-        return self._found[key]
-
-    def _adding_line(self, names: Sequence[str]) -> Frame | None:
-        words = [rf"\b{re.escape(name)}\b" for name in names if name.isidentifier() and name != "self"]
-        inside = r"(\[.*\])*"
-        adding = rf"{inside}(\s*\+=|\.(append|appendleft|extend|add|update|insert|put|push|setdefault)\w*\()"
-        patterns = [
-            *(rf"{word}({adding}|\[.*\]\s*=[^=])" for word in words),
-            *(rf"{word}[^=(]*=[^=].*{word}" for word in words[-1:]),
-            *(rf"{word}\(" for word in reversed(words)),
-        ]
-        codes = _nested([*self._running, *_defined(own_modules())])
-        named = (code for code in codes if not _names_in(code).isdisjoint(names))
-        sources = [(code, line, line.source) for code in named for line in _lines_of(code)]
-        for pattern in patterns:
-            if lines := [(code, line) for code, line, source in sources if re.search(pattern, source)]:
-                return max(lines, key=lambda found: found[1].line in _lines_that_have_run(found[0]))[1]
-        return None
-
 
 def _matching(file: str, pattern: str) -> Iterator[Frame]:
     lines, search = linecache.getlines(file), re.compile(pattern).search
@@ -113,40 +89,3 @@ def _function_at(lines: Sequence[str], number: int) -> str:
                 return definition[2]
             depth = indent
     return "<module>"
-
-
-def _defined(modules: Iterable[dict[str, Any]]) -> Iterator[CodeType]:
-    for table in modules:
-        classes = [value for value in list(table.values()) if issubclass(type(value), type)]
-        for value in [*table.values(), *(member for owner in classes for member in list(vars(owner).values()))]:
-            while type(value) is FunctionType:
-                if is_own(value.__code__.co_filename):
-                    yield value.__code__
-                value = vars(value).get("__wrapped__")
-
-
-def _nested(codes: Iterable[CodeType]) -> Iterator[CodeType]:
-    for code in codes:
-        yield code
-        yield from _nested(constant for constant in code.co_consts if isinstance(constant, CodeType))
-
-
-def _names_in(code: CodeType) -> set[str]:
-    return {*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars}
-
-
-def _lines_of(code: CodeType) -> list[Frame]:
-    numbers = sorted({line for _, _, line in code.co_lines() if line} - {code.co_firstlineno})
-    return [Frame(code.co_filename, number, code.co_name) for number in numbers]
-
-
-def _lines_that_have_run(code: CodeType) -> set[int | None]:
-    """Instructions keep counters and caches beside them, which differ from a fresh copy's once they have run often."""
-    with contextlib.suppress(AttributeError):
-        used, fresh, plain = code._co_code_adaptive, code.replace()._co_code_adaptive, code.co_code  # type: ignore[attr-defined]
-        return {
-            line
-            for start, end, line in code.co_lines()
-            if any(not plain[at] and used[at : at + 2] != fresh[at : at + 2] for at in range(start, end, 2))
-        }
-    return set()

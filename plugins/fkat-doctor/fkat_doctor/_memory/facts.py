@@ -1,0 +1,160 @@
+"""What the run folder holds about memory, and under which keys.
+
+A gauge is a quantity that can run out: the host's memory, open files, or a disk, which goes by its mount point.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from fkat_core import Frame
+
+MB = 1_000_000
+
+HOST = "host"
+WORKERS = "workers"
+CUDA = "cuda"
+FILES = "files"
+SHARED_MEMORY = "/dev/shm"
+
+READINGS = "memory/readings/"  # followed by a gauge
+ROOM = "memory/room"
+KEEPERS = "memory/keepers"
+ALLOCATIONS = "memory/allocations/"  # followed by a gauge
+CLOSED_CASES = "memory/closed"
+PEAK = "memory/peak"
+PROFILER = "memory/profiler"
+SAVING_LINE = "memory/saving"
+
+
+class Line(NamedTuple):
+    """A line of the user's code with its text, as the file may be gone when the record is judged."""
+
+    location: str
+    function: str
+    source: str
+
+    @classmethod
+    def of(cls, frame: Frame) -> "Line":
+        return cls(frame.location, frame.function, frame.source)
+
+    @classmethod
+    def load(cls, data: Any) -> "Line | None":
+        return cls(*data) if data else None
+
+
+class Reading(NamedTuple):
+    """What a gauge showed at one moment."""
+
+    step: int
+    progress: int
+    """The steps that the gauge has covered so far. Growth is measured against these."""
+    seconds: float
+    """On a clock that cannot jump."""
+    used: int
+    life: int = 0
+    """Changes when the gauge starts afresh, with another model or another set of workers."""
+    asked: int = 0
+    """What this process has asked for: address space of the host, or bytes written to a disk."""
+    idle: int = 0
+    """The part of `used` that the job has freed, and that the allocator still holds."""
+
+
+class Room(NamedTuple):
+    """How much of a gauge is `left`, and what sets its `limit`, in words."""
+
+    left: int
+    limit: str
+
+
+class Keeper(NamedTuple):
+    """A variable of the job that holds more than it did some `steps` ago."""
+
+    name: str
+    steps: int
+    length: int
+    added_items: int
+    added_host_bytes: int
+    added_device_bytes: int
+    graph_steps: float
+    """For a tensor, how many steps its autograd graph reaches back."""
+    traits: list[str]
+    """Any of `tensor`, and for a container `bounded`, or what it holds: `tensors`, `graphs`, `shared` or `objects`."""
+    line: Line | None = None
+    """The one that adds to it."""
+
+    @classmethod
+    def load(cls, data: Any) -> "Keeper":
+        return cls(*data)._replace(line=Line.load(data[-1]))
+
+
+class Allocation(NamedTuple):
+    """The bytes that a `line` was seen to add in a step. For workers that is one batch, and for a peak all its rise."""
+
+    line: Line
+    per_step: float
+
+    @classmethod
+    def load(cls, data: Any) -> "Allocation":
+        line, per_step = data
+        return cls(Line(*line), per_step)
+
+
+class Case(NamedTuple):
+    """All that is known about one life of one gauge."""
+
+    gauge: str
+    readings: list[Reading]
+    room: Room
+    keepers: list[Keeper]
+    allocations: list[Allocation] | None
+    """None until a closer look has been taken."""
+
+    @classmethod
+    def load(cls, data: Any) -> "Case":
+        gauge, readings, room, keepers, allocations = data
+        return cls(
+            gauge,
+            [Reading(*reading) for reading in readings],
+            Room(*room),
+            [Keeper.load(keeper) for keeper in keepers],
+            None if allocations is None else [Allocation.load(allocation) for allocation in allocations],
+        )
+
+
+class Peak(NamedTuple):
+    """The moment at which host memory stood highest above the `usual` peak of a training step."""
+
+    step: int
+    """The last one that was completed."""
+    size: int
+    usual: int
+    during: str
+    """A stage other than training, `epoch_start`, `outside` any stage, or else the phase of a training step."""
+    rises: list[Allocation]
+    keepers: list[Keeper]
+    per_batch: float
+    """The bytes by which it rose in each of the batches over which the `keepers` were measured."""
+    gathering_setting: Line | None
+    """Where the script has Hugging Face's Trainer gather its predictions, if it does."""
+
+    @classmethod
+    def load(cls, data: Any) -> "Peak":
+        step, size, usual, during, rises, keepers, per_batch, setting = data
+        rises = [Allocation.load(rise) for rise in rises]
+        keepers = [Keeper.load(keeper) for keeper in keepers]
+        return cls(step, size, usual, during, rises, keepers, per_batch, Line.load(setting))
+
+
+def open_cases(evidence: Mapping[str, Any]) -> Iterator[Case]:
+    """The latest life of each gauge."""
+    for gauge, room in evidence.get(ROOM, {}).items():
+        readings = evidence.get(READINGS + gauge)
+        if readings:
+            case = Case.load([gauge, readings, room, evidence.get(KEEPERS, []), evidence.get(ALLOCATIONS + gauge)])
+            life = case.readings[-1].life
+            yield case._replace(readings=[reading for reading in case.readings if reading.life == life])
+
+
+def closed_cases(evidence: Mapping[str, Any]) -> list[Case]:
+    """Earlier lives that were still growing when they ended."""
+    return [Case.load(case) for case in evidence.get(CLOSED_CASES, [])]

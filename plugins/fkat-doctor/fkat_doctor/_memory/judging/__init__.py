@@ -1,0 +1,1 @@
+"""Functions of the record alone. Nothing here looks at a live process."""

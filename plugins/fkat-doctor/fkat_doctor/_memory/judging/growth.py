@@ -1,0 +1,87 @@
+"""The one measurement behind leaks and limits: whether a gauge is growing steadily, and how fast."""
+
+import statistics
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from fkat_doctor._memory.facts import FILES, MB, Reading
+
+LEAST_BYTES = 20 * MB
+LEAST_FILES = 100
+SHARE = 1 / 3
+"""A cause explains a growth if it accounts for this much of it."""
+
+_FEWEST_STEPS = 10
+_EVENNESS = 0.5  # the slowest quarter's rate, as a share of the usual quarter's
+_PAUSE = 1 / 8  # of a growth's steps, at its end
+
+
+class Growth(NamedTuple):
+    """A gauge has risen by `size` between two readings."""
+
+    first: Reading
+    last: Reading
+    size: float
+
+    @property
+    def steps(self) -> int:
+        return self.last.progress - self.first.progress
+
+    @property
+    def seconds(self) -> float:
+        return self.last.seconds - self.first.seconds
+
+    @property
+    def per_step(self) -> float:
+        return self.size / self.steps
+
+    def seconds_to_take(self, amount: float) -> float:
+        return amount / self.size * self.seconds
+
+    def is_explained_by(self, amount: float) -> bool:
+        return amount > SHARE * self.size
+
+
+def least_growth(gauge: str) -> int:
+    """Less is never worth a finding."""
+    return LEAST_FILES if gauge == FILES else LEAST_BYTES
+
+
+def steady_growth(readings: Sequence[Reading]) -> Growth | None:
+    """The largest growth that has not levelled off, and goes on through each quarter of its steps.
+
+    So a jump is none, nor is a warm-up, a buffer that has filled, or one that is emptied and filled again.
+    """
+    # What was given back later was not leaked, so each reading counts with the lowest from there on.
+    floors = list(accumulate((reading.used for reading in reversed(readings)), min))[::-1]
+    kept = [reading._replace(used=floor) for reading, floor in zip(readings, floors, strict=True)]
+    found = []
+    start = 0
+    while start < len(kept):
+        growth = _growth_in_each_quarter(kept[start:]) or _growth_in_each_quarter(_without_its_end(kept[start:]))
+        earlier_high = max(reading.used for reading in readings[: start + 1])
+        if growth and growth.is_explained_by(growth.last.used - earlier_high):
+            found.append(growth)
+        start += max((len(kept) - start) // 8, 1)
+    return max(found, key=lambda growth: growth.size, default=None)
+
+
+def _without_its_end(readings: Sequence[Reading]) -> Sequence[Reading]:
+    """Memory that grows in stairs stands still between two of them, and has not levelled off for that."""
+    end = readings[-1].progress - _PAUSE * (readings[-1].progress - readings[0].progress)
+    return [reading for reading in readings if reading.progress <= end]
+
+
+def _growth_in_each_quarter(readings: Sequence[Reading]) -> Growth | None:
+    first = readings[0]
+    last = readings[-1]
+    steps = last.progress - first.progress
+    borders = [first.progress + steps * quarter / 4 for quarter in range(5)]
+    marks = [readings[bisect_right(readings, border, key=lambda reading: reading.progress) - 1] for border in borders]
+    rates = [(end.used - start.used) / max(end.progress - start.progress, 1) for start, end in pairwise(marks)]
+    usual_rate = statistics.median(rates)
+    if steps < _FEWEST_STEPS or min(rates) <= _EVENNESS * usual_rate:
+        return None
+    return Growth(first, last, min(usual_rate * steps, last.used - first.used))

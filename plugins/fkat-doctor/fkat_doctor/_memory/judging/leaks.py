@@ -1,0 +1,137 @@
+"""memory_leak: the memory of the host, of the DataLoader workers or of the GPU keeps growing."""
+
+import math
+from typing import NamedTuple
+
+from fkat_core import Finding, format_bytes, format_seconds
+from fkat_doctor._memory.facts import CUDA, HOST, MB, WORKERS, Allocation, Case, Keeper, Line
+from fkat_doctor._memory.judging.growth import SHARE, Growth
+from fkat_doctor._memory.judging.keepers import keeper_of
+from fkat_doctor._memory.judging.wording import how_to_keep_less, shares_by_line, what_it_keeps, where
+
+# Allocators and libraries' caches grow too, so a growth that no variable or line explains has to be larger.
+_UNEXPLAINED_BYTES = 64 * MB
+LARGE_BYTES = 300 * MB
+
+SUBJECTS = {HOST: "Host memory", WORKERS: "The DataLoader workers' memory", CUDA: "CUDA memory"}
+
+_KEEP_LESS = "Something keeps what this line allocates. Keep numbers (loss.item()) and not tensors, or cap the list."
+_KEEP_LESS_ON_DEVICE = (
+    "Something keeps tensors, or the graph behind them. Keep loss.item() or tensor.detach().cpu() instead."
+)
+_KEEP_ARRAYS = (
+    "Either the dataset keeps what it loads, or it holds many Python objects, which a worker copies by merely "
+    "reading them. Keep such data in a NumPy array, a tensor or an Arrow table."
+)
+_UNPIN = (
+    "Small things that are kept pin the space around them, so keep loss.item() and not the tensor. Or set "
+    "MALLOC_MMAP_THRESHOLD_=1048576, or preload jemalloc or tcmalloc."
+)
+
+
+class _Cause(NamedTuple):
+    advice: str
+    line: Line | None
+    details: list[str]
+    sentence: str = ""
+
+
+def leak(case: Case, growth: Growth, rank: int, profiler: str | None) -> Finding | None:
+    cause = _cause(case, growth, profiler)
+    if cause is None:
+        return None
+    subject = SUBJECTS[case.gauge]
+    left, limit = case.room
+    sentences = [
+        f"{subject} grows by {format_bytes(growth.per_step)} a step.",
+        cause.sentence,
+        f"At this rate it reaches {limit} in {format_seconds(growth.seconds_to_take(left))}, "
+        f"or {left / growth.per_step:,.0f} steps.",
+    ]
+    measured = f"It grew by {format_bytes(growth.size)} in {growth.steps:,} steps, and {format_bytes(left)} are left"
+    return Finding(
+        "memory_leak",
+        " ".join(filter(None, sentences)),
+        rank,
+        growth.first.step,
+        advice=cause.advice,
+        evidence=[measured, *cause.details],
+        key=subject,
+        **where(cause.line),
+    )
+
+
+def _cause(case: Case, growth: Growth, profiler: str | None) -> _Cause | None:
+    """None if the growth is no leak, or is not yet known to be one."""
+    if case.gauge == WORKERS:
+        return _in_workers(case, growth)
+    keeper = keeper_of(case.keepers, growth.per_step, on_device=case.gauge == CUDA)
+    if keeper:
+        return _in_a_variable(case, growth, keeper)
+    if case.gauge == CUDA:
+        allocations = case.allocations or []
+        return _Cause(_KEEP_LESS_ON_DEVICE, _largest(allocations), shares_by_line(allocations, "the growth"))
+    if not growth.is_explained_by(growth.last.asked - growth.first.asked):
+        return None  # a buffer that was allocated earlier is being written to for the first time
+    idle = growth.last.idle - growth.first.idle
+    if growth.is_explained_by(idle) and growth.size - idle < max(idle, _UNEXPLAINED_BYTES):
+        return _in_free_lists(case, growth, idle)
+    return _outside_variables(case, growth, profiler)
+
+
+def _in_workers(case: Case, growth: Growth) -> _Cause | None:
+    if growth.size < _UNEXPLAINED_BYTES:
+        return None
+    allocations = case.allocations or []
+    details = ["The figure is the workers' unshared memory (USS)", *shares_by_line(allocations, "a batch's new pages")]
+    return _Cause(_KEEP_ARRAYS, _largest(allocations), details)
+
+
+def _in_a_variable(case: Case, growth: Growth, keeper: Keeper) -> _Cause | None:
+    """What keeps the memory is what has to change, so its line comes before the one that allocated it."""
+    if "bounded" in keeper.traits and growth.size < case.room.left:
+        return None  # a buffer that is filling, and has room to go on
+    allocation = _at_the_rate_of(growth, case)
+    line = keeper.line or (allocation.line if allocation else None)
+    details = [f"`{keeper.name}` gained {keeper.added_items:,} items in {keeper.steps:,} steps"]
+    if "tensor" in keeper.traits:
+        details = []
+    return _Cause(how_to_keep_less(keeper), line, details, what_it_keeps(keeper))
+
+
+def _in_free_lists(case: Case, growth: Growth, idle: int) -> _Cause | None:
+    if growth.size < LARGE_BYTES:
+        return None
+    details = [f"The heap is fragmenting: {format_bytes(idle)} more of it is free, and not given back"]
+    suspects = [keeper for keeper in case.keepers if "tensors" in keeper.traits]
+    if not suspects:
+        return _Cause(_UNPIN, None, details)
+    pins = max(suspects, key=lambda keeper: keeper.added_items)
+    return _Cause(_UNPIN, pins.line, [f"`{pins.name}` has gained {pins.added_items:,} items meanwhile", *details])
+
+
+def _outside_variables(case: Case, growth: Growth, profiler: str | None) -> _Cause | None:
+    allocation = _at_the_rate_of(growth, case)
+    if allocation:
+        seen = f"{profiler} saw {allocation.line.location} leave {format_bytes(allocation.per_step)} a step behind"
+        return _Cause(_KEEP_LESS, allocation.line, [seen])
+    was_looked_for = case.allocations is not None
+    if growth.size < (LARGE_BYTES if was_looked_for else _UNEXPLAINED_BYTES):
+        return None
+    if profiler:
+        return _Cause(f"`fkat profile {profiler} --steps 20` shows what outlives the steps, by line.", None, [])
+    return _Cause("Install and enable fkat-memray, and the next run names the line that allocates it.", None, [])
+
+
+def _at_the_rate_of(growth: Growth, case: Case) -> Allocation | None:
+    """Gradients and the last batch outlive a window too, so the largest is not always the leak."""
+
+    def mismatch(allocation: Allocation) -> float:
+        return abs(math.log(allocation.per_step / growth.per_step))
+
+    nearest = min(case.allocations or [], key=mismatch, default=None)
+    return nearest if nearest and mismatch(nearest) < -math.log(SHARE) else None
+
+
+def _largest(allocations: list[Allocation]) -> Line | None:
+    return max(allocations, key=lambda allocation: allocation.per_step).line if allocations else None

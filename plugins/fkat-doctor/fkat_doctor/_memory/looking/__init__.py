@@ -1,0 +1,1 @@
+"""Measures the live job. Nothing here makes a finding."""

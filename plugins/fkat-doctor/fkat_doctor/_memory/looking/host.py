@@ -1,0 +1,89 @@
+"""The memory of the training process, and how much more it may take."""
+
+import ctypes
+import sys
+import time
+
+import psutil
+
+from fkat_core import Cgroup, format_bytes
+from fkat_doctor._memory.facts import MB, Reading, Room
+
+_WORTH_A_WALK = 2 * MB
+_FREE_WALK_SECONDS = 0.001
+_REST_AFTER_A_WALK = 500  # times what it took beyond that
+
+
+def private_bytes(process: psutil.Process) -> int:
+    """Resident memory without mapped files, which a dataset may fill and the kernel can take back."""
+    memory = process.memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
+
+
+def host_room(cgroup: Cgroup) -> Room:
+    room = Room(psutil.virtual_memory().available, "the machine's memory")
+    limit = cgroup.memory()
+    if limit is None:
+        return room
+    return min(room, Room(int(max(limit.limit - limit.used, 0)), f"the job's limit of {format_bytes(limit.limit)}"))
+
+
+class HostGauge:
+    """Reads it between two steps, when it holds no activations.
+
+    Steps with a profiler's window or an import are left out, with all that they added, as that is not the loop's doing.
+    """
+
+    def __init__(self, life: int) -> None:
+        self._life = life
+        self._process = psutil.Process()
+        self._heap = _Heap()
+        self._previous: Reading | None = None
+        self._left_out = Reading(step=0, progress=0, seconds=0.0, used=0)
+        self._modules = len(sys.modules)
+        self._was_profiled = False
+
+    def note_profiling(self) -> None:
+        self._was_profiled = True
+
+    def read(self, step: int) -> Reading:
+        memory = self._process.memory_info()
+        used = memory.rss - getattr(memory, "shared", 0)
+        asked = getattr(memory, "data", used)
+        raw = Reading(step, step, time.monotonic(), used, asked=asked, idle=self._heap.idle_bytes(used))
+        if self._previous and (self._was_profiled or len(sys.modules) != self._modules):
+            self._left_out = _minus(self._left_out, _minus(self._previous, raw))
+        self._previous = raw
+        self._modules = len(sys.modules)
+        self._was_profiled = False
+        return _minus(raw, self._left_out)._replace(step=step, life=self._life)
+
+
+def _minus(reading: Reading, other: Reading) -> Reading:
+    return Reading._make(value - taken for value, taken in zip(reading, other, strict=True))
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = (("_before", ctypes.c_size_t * 8), ("fordblks", ctypes.c_size_t), ("_after", ctypes.c_size_t))
+
+
+class _Heap:
+    """glibc's free lists. They read as empty under another allocator, or a glibc before 2.33."""
+
+    def __init__(self) -> None:
+        self._idle_bytes = 0
+        self._used_at_last_walk = 0
+        self._rests_until = 0.0
+        self._mallinfo = getattr(ctypes.PyDLL(None), "mallinfo2", None)
+        if self._mallinfo:
+            self._mallinfo.restype = _MallocInfo
+
+    def idle_bytes(self, used: int) -> int:
+        """glibc walks every free chunk for this, so it is asked only at a new high, and less often if it is slow."""
+        if self._mallinfo and used > self._used_at_last_walk + _WORTH_A_WALK and time.monotonic() > self._rests_until:
+            began = time.thread_time()
+            self._idle_bytes = self._mallinfo().fordblks
+            self._used_at_last_walk = used
+            cost = time.thread_time() - began - _FREE_WALK_SECONDS
+            self._rests_until = time.monotonic() + _REST_AFTER_A_WALK * cost
+        return self._idle_bytes

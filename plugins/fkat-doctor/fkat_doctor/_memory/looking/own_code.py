@@ -1,0 +1,120 @@
+"""Finds the lines of the user's code that no stack shows, such as the one that adds to a list."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from fkat_core import Frame
+from fkat_doctor._evidence.user_code import is_own, own_frames, own_modules
+from fkat_torch.objects import Path
+
+_ADDS = r"(\[.*\])*(\s*\+=|\.(append|appendleft|extend|add|update|insert|put|push|setdefault)\w*\()"
+_SETS_AN_ITEM = r"\[.*\]\s*=[^=]"
+_NEAR = 3  # lines
+
+
+class Adding(NamedTuple):
+    line: Frame
+    is_bounded: bool
+    """The code there limits the length, or adds only what is missing, as a cache does."""
+
+
+class OwnCode:
+    """The user's functions. It is made on the training thread, whose stack has those that no module leads to."""
+
+    def __init__(self) -> None:
+        self._running = [frame.f_code for frame in own_frames(sys._getframe())]
+        self._adding: dict[Path, Adding | None] = {}
+
+    def first_match(self, *patterns: str) -> Frame | None:
+        """The first line that matches the first pattern that any line matches."""
+        lines = [line for code in self._codes() for line in _lines_of(code)]
+        return next((line for pattern in patterns for line in lines if re.search(pattern, _code_of(line))), None)
+
+    def adding_to(self, path: Path) -> Adding | None:
+        """`path` leads from a variable to the thing that grows, as in `self`, `metric`, `preds`."""
+        if path not in self._adding:
+            self._adding[path] = self._find_adding(path)
+        return self._adding[path]
+
+    def _find_adding(self, path: Path) -> Adding | None:
+        words = [rf"\b{re.escape(name)}\b" for name in path if name.isidentifier() and name != "self"]
+        patterns = [
+            *(rf"{word}({_ADDS}|{_SETS_AN_ITEM})" for word in words),
+            *(rf"{word}[^=(]*=[^=].*{word}" for word in words[-1:]),
+            *(rf"{word}\(" for word in reversed(words)),
+        ]
+        codes = [code for code in self._codes() if not _names_in(code).isdisjoint(path)]
+        sources = [(code, line, _code_of(line)) for code in codes for line in _lines_of(code)]
+        for pattern in patterns:
+            matches = [(code, line) for code, line, source in sources if re.search(pattern, source)]
+            if matches:
+                code, line = max(matches, key=lambda match: match[1].line in _lines_that_have_run(match[0]))
+                return Adding(line, _is_bounded(words[-1], line, _lines_of(code)))
+        return None
+
+    def _codes(self) -> Iterator[CodeType]:
+        return _with_nested([*self._running, *_defined_in(own_modules())])
+
+
+def _is_bounded(word: str, adding: Frame, function: Sequence[Frame]) -> bool:
+    name = rf"[\w.]*{word}"
+    lines = [_code_of(line) for line in function]
+    index = function.index(adding)
+    nearby = max(index - _NEAR, 0)
+    looks_it_up = rf"\bif\b.*\bin {name}\s*:"
+    asks_for_room = rf"\bif\b.*len\({name}\)\s*<.*:(?!\s*(continue|return)\b)"
+    evicts_when_full = rf"len\({name}\)\s*(>|==)[\s\S]*({word}\.pop|\bdel {name}\[|{word}\s*=\s*{name}\[)"
+    searches = {
+        looks_it_up: lines[:index],
+        asks_for_room: lines[nearby : index + 1],
+        evicts_when_full: lines[nearby : index + _NEAR + 1],
+    }
+    return any(re.search(pattern, "\n".join(part)) for pattern, part in searches.items())
+
+
+def _code_of(line: Frame) -> str:
+    return line.source.partition("#")[0]
+
+
+def _defined_in(modules: Iterable[dict[str, Any]]) -> Iterator[CodeType]:
+    for namespace in modules:
+        values = list(namespace.values())
+        classes = [value for value in values if issubclass(type(value), type)]
+        for value in [*values, *(member for owner in classes for member in list(vars(owner).values()))]:
+            while type(value) is FunctionType:
+                if is_own(value.__code__.co_filename):
+                    yield value.__code__
+                value = vars(value).get("__wrapped__")
+
+
+def _with_nested(codes: Iterable[CodeType]) -> Iterator[CodeType]:
+    for code in codes:
+        yield code
+        yield from _with_nested(constant for constant in code.co_consts if isinstance(constant, CodeType))
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return {*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars}
+
+
+def _lines_of(code: CodeType) -> list[Frame]:
+    numbers = sorted({line for _, _, line in code.co_lines() if line} - {code.co_firstlineno})
+    return [Frame(code.co_filename, number, code.co_name) for number in numbers]
+
+
+def _lines_that_have_run(code: CodeType) -> set[int | None]:
+    """Instructions keep counters and caches beside them, which differ from a fresh copy's once they have run often."""
+    with contextlib.suppress(AttributeError):
+        used = code._co_code_adaptive  # type: ignore[attr-defined]
+        fresh = code.replace()._co_code_adaptive  # type: ignore[attr-defined]
+        plain = code.co_code
+        return {
+            line
+            for start, end, line in code.co_lines()
+            if any(not plain[at] and used[at : at + 2] != fresh[at : at + 2] for at in range(start, end, 2))
+        }
+    return set()

@@ -1,0 +1,139 @@
+"""The most host memory that the process has within a step or between two, and the lines at which it rose."""
+
+import resource
+import sys
+from collections import Counter, deque
+
+import psutil
+
+from fkat_core import PHASES, Activity, Frame, Run, current_frames, frames_of, user_frame
+from fkat_doctor._memory.facts import MB, Allocation, Line, Peak
+from fkat_doctor._memory.looking.census import Census, keepers_among, take_census
+from fkat_doctor._memory.looking.host import private_bytes
+from fkat_doctor._memory.looking.own_code import OwnCode
+
+_STANDS_OUT = 1.25  # times the usual. From there on a peak is looked at and recorded
+_WORTH_A_STACK = 4 * MB
+_STEPS_KEPT = 32
+_RARE_STEPS = 3  # what more of those reach is usual
+_BATCHES_BETWEEN_CENSUSES = 3
+_TRAINERS = ("trainer/trainer.py", "transformers/trainer.py")
+
+
+class Peaks:
+    """For one model's training. A timer samples it, and the kernel's high-water mark has what came and went between."""
+
+    def __init__(self, run: Run, code: OwnCode) -> None:
+        self._run = run
+        self._code = code
+        self._process = psutil.Process()
+        self._high_water = _high_water()
+        self._size = 0
+        self._usual = 0
+        self._highest: Peak | None = None
+        self._step = run.step
+        self._step_peak = 0
+        self._step_peaks: deque[int] = deque(maxlen=_STEPS_KEPT)
+        self._rises_during: Counter[str] = Counter()
+        self._rises_at: Counter[Frame] = Counter()
+        self._censuses: list[tuple[Census, int]] = []  # each with the size of the process
+        self._batches = 0
+        self._size_at_census = 0
+
+    def warm_up_is_over(self) -> None:
+        if not self._usual:
+            self._usual = self._measure()
+
+    def between_batches(self) -> None:
+        """On the training thread, outside training: see what gathers over a few batches."""
+        if not self._batches:
+            if not self._usual or self._size < _STANDS_OUT * max(self._usual, self._size_at_census):
+                return
+            self._censuses = []
+        if self._batches in (0, _BATCHES_BETWEEN_CENSUSES):
+            self._size_at_census = private_bytes(self._process)
+            self._censuses = [*self._censuses, (take_census(self._run, self._batches), self._size_at_census)]
+        self._batches += 1
+
+    def sample(self) -> Peak | None:
+        """Returns the highest peak so far."""
+        if not self._usual:
+            return None
+        activity = self._run.activity()
+        before = self._size
+        size = self._measure()
+        if self._run.step != self._step:
+            self._end_step()
+        during = self._during(activity)
+        stack = frames_of(current_frames().get(activity.thread)) if size > before + _WORTH_A_STACK else []
+        if activity.profiled or any("/torch/_dynamo/convert_frame" in frame.file for frame in stack):
+            return self._highest
+        if during in PHASES and during != "checkpoint":
+            self._step_peak = max(self._step_peak, size)
+        if stack:
+            self._rises_during[during] += size - before
+            line = _own_line(stack)
+            if line and self._size > before:
+                self._rises_at[line] += self._size - before
+        highest_ratio = self._highest.size / self._highest.usual if self._highest else _STANDS_OUT
+        if size / self._usual > highest_ratio and self._rises_during:
+            self._highest = self._describe(size)
+        return self._highest
+
+    def _measure(self) -> int:
+        """Sets the present size, and returns the largest since the last call."""
+        memory = self._process.memory_info()
+        mapped = getattr(memory, "shared", 0)
+        self._size = memory.rss - mapped
+        earlier_high_water = self._high_water
+        self._high_water = _high_water()
+        return int(max(self._size, self._high_water - mapped if self._high_water > earlier_high_water else 0))
+
+    def _end_step(self) -> None:
+        self._step_peaks.append(self._step_peak)
+        if len(self._step_peaks) > _RARE_STEPS:
+            self._usual = max(self._usual, sorted(self._step_peaks, reverse=True)[_RARE_STEPS])
+        highest = self._highest
+        if highest and highest.during in PHASES and highest.during != "checkpoint":
+            self._highest = highest._replace(usual=self._usual)  # it may have been the first of many such steps
+        self._step = self._run.step
+        self._step_peak = 0
+        self._batches = 0
+        self._rises_during.clear()
+        self._rises_at.clear()
+
+    def _during(self, activity: Activity) -> str:
+        if activity.phase == "checkpoint":
+            return "checkpoint"
+        if activity.stage != "train":
+            return activity.stage or "outside"
+        return "epoch_start" if self._run.driver.between_epochs else activity.phase
+
+    def _describe(self, size: int) -> Peak:
+        during, _ = self._rises_during.most_common(1)[0]
+        rises = [Allocation(Line.of(line), rise) for line, rise in self._rises_at.most_common(3)]
+        peak = Peak(self._step, size, self._usual, during, rises, [], 0.0, self._gathering_setting())
+        censuses = self._censuses
+        if len(censuses) != 2 or during in PHASES:
+            return peak
+        (first, size_before), (last, size_after) = censuses
+        per_batch = max(size_after - size_before, 0) / _BATCHES_BETWEEN_CENSUSES
+        return peak._replace(keepers=keepers_among([first, last], self._code), per_batch=per_batch)
+
+    def _gathering_setting(self) -> Line | None:
+        if not hasattr(type(self._run.bridge.trainer), "evaluation_loop"):
+            return None
+        line = self._code.first_match(r"\bcompute_metrics=", r"\.predict\(")
+        return Line.of(line) if line else None
+
+
+def _own_line(stack: list[Frame]) -> Frame | None:
+    """None for a line that only calls a trainer, as that says nothing about what to change."""
+    line = user_frame(stack)
+    if line is None or any(frame.file.endswith(_TRAINERS) for frame in stack[stack.index(line) :]):
+        return None
+    return line
+
+
+def _high_water() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,210 @@
+"""The timer that reads the gauges, writes the record, and takes a closer look where the record shows a growth."""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from fkat_core import Account, Cgroup, Run
+from fkat_core.toolkit import reraise_if_from_handler
+from fkat_doctor._memory import facts
+from fkat_doctor._memory.facts import CUDA, FILES, HOST, MB, WORKERS, Allocation, Case, Line, Peak, Reading, Room
+from fkat_doctor._memory.judging.growth import LEAST_BYTES, Growth, steady_growth
+from fkat_doctor._memory.judging.keepers import keeper_of
+from fkat_doctor._memory.judging.verdict import KINDS
+from fkat_doctor._memory.looking.census import Census, keepers_among
+from fkat_doctor._memory.looking.host import host_room
+from fkat_doctor._memory.looking.notebook import Notebook, worth_a_look
+from fkat_doctor._memory.looking.resources import Resources
+from fkat_doctor._memory.looking.trial import TrialWatch
+from fkat_doctor._memory.looking.workers import WorkerGauge
+
+# All work becomes rarer as the run gets older. These are the shortest and the longest pause, in seconds.
+_SAMPLING_PAUSES = (0.05, 0.5)
+_READING_PAUSES = (0.1, 5.0)
+_REVIEW_PAUSES = (0.1, 30.0)
+_WORKER_PAUSES = (4, 500)  # in times what a reading took
+
+_WINDOW_GROWTH = 6 * MB  # enough for Python's small objects to need a few more arenas
+_WINDOW_STEPS = (6, 40)
+_MOST_WINDOWS = 3
+_SAVES = (r"\b(save_top_k|save_total_limit)=", r"\bsave_steps=|\bModelCheckpoint\(|\bsave_strategy=", r"\bsave\w*\(")
+
+
+class Recorder:
+    def __init__(self, run: Run, workers: WorkerGauge, budget: Account) -> None:
+        self.trial = TrialWatch(run)
+        self._run = run
+        self._workers = workers
+        self._budget = budget
+        self._evidence = run.evidence()
+        self._notebook = Notebook(self._evidence)
+        self._resources = Resources()
+        self._cgroup = Cgroup()
+        self._feed = run.step_feed()
+        self._steps_of_all_stages = 0
+        self._unconfirmed: list[tuple[str, Reading, Room | None]] = []
+        self._began = time.monotonic()
+        self._reading_due = 0.0
+        self._review_due = 0.0
+        self._workers_due = 0.0
+        self._written_census: Census | None = None
+        self._written_peak: Peak | None = None
+        self._wants_verdict = False  # on a new peak, or on findings that may have to be withdrawn
+        self._windows = 0
+        self._window_asked_at: int | None = None
+        self._evidence.put(facts.PROFILER, run.hook.allocation_profiler())
+        self._lock = threading.Lock()
+        with self._lock:  # the first tick must find `_timer` set
+            self._timer = run.every(_SAMPLING_PAUSES[0], self._tick, own_thread=False)
+
+    def between_batches(self, batch: object, loss: object) -> float:
+        try:
+            return self.trial.between_batches()
+        except OSError as error:  # the job has no descriptor left
+            reraise_if_from_handler(error)
+            return 0.0
+
+    def training_starts(self) -> None:
+        if self.trial.trial != self._run.trials.number:
+            with self._lock:
+                self._write_trial()
+                self.trial.close()
+                self.trial = TrialWatch(self._run)
+
+    def add_window(self, last_step: int, steps: int, leaked: list[dict[str, Any]]) -> None:
+        """A window from before the growth was seen is too short, or too early, to say anything about it."""
+        if self._window_asked_at is None or last_step <= self._window_asked_at or not steps:
+            return
+        allocations = [
+            Allocation(Line(line["location"], line["function"], line["source"]), line["bytes"] / steps)
+            for line in leaked
+            if line["bytes"]
+        ]
+        self._notebook.add_allocations(HOST, allocations)
+        self._run.judge()
+
+    def finish(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self.trial.close()
+            self._write_trial()
+            self._sample_peak()
+            self._read_gauges()
+
+    def _tick(self) -> None:
+        with self._lock, contextlib.suppress(OSError):  # the job may have no descriptor left
+            now = time.monotonic()
+            age = now - self._began
+            has_new_peak = self._sample_peak()
+            self._timer.interval = _within(0 if has_new_peak else age / 60, _SAMPLING_PAUSES)
+            if now < self._reading_due:
+                return
+            self._reading_due = now + _within(age / 30, _READING_PAUSES)
+            self._write_trial()
+            self._read_gauges()
+            if now >= self._review_due and (self._notebook.has_any_risen() or self._wants_verdict):
+                self._review_due = now + _within(age / 10, _REVIEW_PAUSES)
+                self._review()
+
+    def _sample_peak(self) -> bool:
+        """Whether the record has changed. It is written at once, as the job may be about to be killed."""
+        peak = self.trial.peaks.sample()
+        written = self._written_peak
+        if peak is None or peak == written:
+            return False
+        if written and peak.step != written.step and peak.size / peak.usual < written.size / written.usual:
+            return False  # an earlier model's was higher
+        self._written_peak = peak
+        self._wants_verdict = True
+        self._evidence.put(facts.PEAK, peak)
+        return True
+
+    def _write_trial(self) -> None:
+        trial = self.trial
+        while trial.unwritten:
+            self._notebook.add(*trial.unwritten.popleft())
+        censuses = trial.censuses
+        if censuses and censuses[-1] is not self._written_census:
+            self._written_census = censuses[-1]
+            self._evidence.put(facts.KEEPERS, keepers_among(censuses, trial.code))
+        if trial.cuda_room:
+            self._notebook.add_rooms({CUDA: trial.cuda_room})
+        if trial.cuda_allocations is not None:
+            self._notebook.add_allocations(CUDA, trial.cuda_allocations)
+
+    def _read_gauges(self) -> None:
+        """A reading is written once another step has followed it. A job that tidies up at its end has still leaked."""
+        allocations = self._workers.receive()
+        if allocations:
+            self._notebook.add_allocations(WORKERS, allocations)
+        self._notebook.add_rooms(dict.fromkeys([HOST, WORKERS], host_room(self._cgroup)))
+        new_steps = len(self._feed.table())
+        if not new_steps:
+            return
+        self._steps_of_all_stages += new_steps
+        for gauge, reading, room in self._unconfirmed:
+            self._notebook.add(gauge, reading)
+            self._notebook.add_rooms({gauge: room} if room else {})
+        self._unconfirmed = [*self._read_resources(), *self._read_workers()]
+
+    def _read_resources(self) -> Iterator[tuple[str, Reading, Room | None]]:
+        for gauge, (used, room) in self._resources.read(has_workers=bool(self._workers.pids)).items():
+            reading = Reading(self._run.step, self._steps_of_all_stages, time.monotonic(), used)
+            yield gauge, reading._replace(asked=self._resources.written), room
+
+    def _read_workers(self) -> Iterator[tuple[str, Reading, Room | None]]:
+        """The kernel walks every page for this, so it may take a fifth of a core at first, and soon far less."""
+        if not self._workers.pids or self._run.stage != "train" or time.monotonic() < self._workers_due:
+            return
+        began = time.thread_time()
+        used = self._workers.read()
+        now = time.monotonic()
+        self._workers_due = now + (time.thread_time() - began) * _within(3 * (now - self._began), _WORKER_PAUSES)
+        if used is not None:
+            step = self._run.step
+            yield WORKERS, Reading(step, step, now, used, self._workers.life), None
+
+    def _review(self) -> None:
+        for case in facts.open_cases(self._evidence.read()):
+            growth = steady_growth(case.readings) if self._notebook.has_risen(case.gauge) else None
+            if growth and growth.size > worth_a_look(case.gauge):
+                self._look_closer(case, growth)
+        self._wants_verdict = any(finding.kind in KINDS for finding in self._run.judge())
+
+    def _look_closer(self, case: Case, growth: Growth) -> None:
+        trial = self.trial
+        if case.gauge == WORKERS:
+            if case.allocations is None:
+                self._workers.ask_for_lines()
+        elif case.gauge in (HOST, CUDA, FILES, facts.SHARED_MEMORY):
+            trial.want_census(growing_since=growth.first.step)
+        if case.gauge == HOST:
+            self._ask_for_window(case, growth)
+        elif case.gauge == CUDA and trial.cuda and trial.cuda_allocations is None:
+            trial.cuda.is_history_wanted = True
+        elif case.gauge.startswith("/"):
+            line = trial.code.first_match(*_SAVES)
+            self._evidence.put(facts.SAVING_LINE, Line.of(line) if line else None)
+
+    def _ask_for_window(self, case: Case, growth: Growth) -> None:
+        """Only for a growth that the census leaves without a line, and again only when the run is twice as long."""
+        keeper = keeper_of(case.keepers, growth.per_step)
+        if growth.size < LEAST_BYTES or len(self.trial.censuses) < 2 or (keeper and keeper.line):
+            return
+        is_repeat = self._window_asked_at is not None
+        if is_repeat and (self._run.step < 2 * (self._window_asked_at or 0) or not self._budget.has_time):
+            return
+        steps = math.ceil(_within(_WINDOW_GROWTH / growth.per_step, _WINDOW_STEPS))
+        profiler = self._run.hook.allocation_profiler()
+        if profiler and self._windows < _MOST_WINDOWS and self._run.request_window(profiler, steps, {"leaks": True}):
+            self._windows += 1
+            self._window_asked_at = self._run.step
+            if is_repeat:
+                self._budget.spend(growth.seconds_to_take(steps * growth.per_step))  # tracking may double a step
+
+
+def _within(value: float, bounds: tuple[float, float]) -> float:
+    least, most = bounds
+    return min(max(value, least), most)

@@ -1,0 +1,100 @@
+"""What is measured on the training thread, between two batches. It writes nothing, and leaves that to the timer."""
+
+import time
+from collections import deque
+
+from fkat_core import Run
+from fkat_core.toolkit import device_of, is_capturing
+from fkat_doctor._memory.facts import CUDA, HOST, Allocation, Reading, Room
+from fkat_doctor._memory.looking.census import Census, take_census
+from fkat_doctor._memory.looking.cuda import CudaGauge
+from fkat_doctor._memory.looking.host import HostGauge
+from fkat_doctor._memory.looking.notebook import worth_a_look
+from fkat_doctor._memory.looking.own_code import OwnCode
+from fkat_doctor._memory.looking.peaks import Peaks
+
+_WARM_UP_STEPS = 3
+_READINGS_IN_AGE = 40  # the pause between two readings is the trial's age divided by this
+_LONGEST_PAUSE = 1.0
+_CENSUSES_COMPARED = 3
+_FEWEST_STEPS_BETWEEN_CENSUSES = 3
+
+
+class TrialWatch:
+    """For one model's training, as the next model's memory cannot be compared with it."""
+
+    def __init__(self, run: Run) -> None:
+        self.trial = run.trials.number
+        self.code = OwnCode()
+        self.host = HostGauge(self.trial)
+        self.peaks = Peaks(run, self.code)
+        self.cuda: CudaGauge | None = None
+        self.cuda_room: Room | None = None
+        self.cuda_allocations: list[Allocation] | None = None
+        self.unwritten: deque[tuple[str, Reading]] = deque(maxlen=1024)
+        self.censuses: list[Census] = []
+        self._run = run
+        self._began = time.monotonic()
+        self._first_step: int | None = None
+        self._read_at = 0
+        self._census_is_wanted = False
+        self._growing_since = run.step
+        self._used_at_census: int | None = None
+
+    def want_census(self, growing_since: int) -> None:
+        self._census_is_wanted = True
+        self._growing_since = growing_since
+
+    def between_batches(self) -> float:
+        """Returns the seconds for which it need not be called again."""
+        activity = self._run.activity()
+        if activity.profiled:
+            return 0.0
+        if activity.stage != "train":
+            self.peaks.between_batches()
+            return 0.0
+        step = self._run.step
+        if self._first_step is None:
+            self._first_step = step
+        if step < self._first_step + _WARM_UP_STEPS or step <= self._read_at:
+            return 0.0
+        if not self._read_at:
+            self._start()
+        self._read_at = step
+        reading = self.host.read(step)
+        self.unwritten.append((HOST, reading))
+        if self.cuda and not is_capturing():
+            self._read_cuda(self.cuda, step)
+        self._take_census_if_due(reading)
+        return min((time.monotonic() - self._began) / _READINGS_IN_AGE, _LONGEST_PAUSE)
+
+    def close(self) -> None:
+        if self.cuda:
+            self.cuda.close()
+
+    def _start(self) -> None:
+        self.peaks.warm_up_is_over()
+        device = device_of(self._run.bridge.model)
+        if device is not None and device.type == "cuda":
+            self.cuda = CudaGauge(device)
+
+    def _read_cuda(self, cuda: CudaGauge, step: int) -> None:
+        used, self.cuda_room = cuda.read()
+        self.unwritten.append((CUDA, Reading(step, step, time.monotonic(), used, self.trial)))
+        allocations = cuda.follow_history(step)
+        if allocations is not None:
+            self.cuda_allocations = allocations
+
+    def _take_census_if_due(self, reading: Reading) -> None:
+        """Each comes a third later in a growth than the one before, so a long run has few."""
+        if self._used_at_census is None:
+            self._used_at_census = reading.used
+        if not self._census_is_wanted and reading.used - self._used_at_census < worth_a_look(HOST):
+            return
+        if self.censuses:
+            last_step = self.censuses[-1].step
+            if reading.step < last_step + max((last_step - self._growing_since) // 3, _FEWEST_STEPS_BETWEEN_CENSUSES):
+                return
+        self.censuses = [*self.censuses, take_census(self._run, reading.step)][-_CENSUSES_COMPARED:]
+        self._census_is_wanted = False
+        self._used_at_census = reading.used

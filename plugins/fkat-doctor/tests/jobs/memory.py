@@ -1,0 +1,336 @@
+"""Jobs that leak, spike or run out of something, and healthy ones that look as if they did. The argument names one.
+
+A job's docstring has the kind of its finding and words of the message. Its line ends in `# culprit`.
+"""
+
+import collections
+import ctypes
+import os
+import pathlib
+import resource
+import signal
+import sys
+import time
+import weakref
+
+import numpy
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+import fkat_core
+
+MEGABYTE = 250_000  # floats
+
+
+def losses(run, batches=range(100), pause=0.01):
+    """A training loop that yields each batch with its loss."""
+    model = torch.nn.Linear(256, 256)
+    for batch in run.steps(batches):
+        with run.phase("forward"):
+            loss = model(torch.ones(1000, 256)).sin().mean()
+            time.sleep(pause)
+        yield batch, loss
+
+
+def train(run, steps):
+    for _ in losses(run, range(steps)):
+        pass
+
+
+def validation_batches(run, count, pause):
+    for _ in run.steps(range(count), "validation"):
+        time.sleep(pause)
+        yield
+
+
+def libc():
+    library = ctypes.CDLL(None)
+    library.malloc.restype = ctypes.c_void_p
+    return library
+
+
+def fragment(run, size):
+    """Each step leaves a hole between two blocks that are kept, and asks for slightly more than any hole can take."""
+    library = libc()
+    library.mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+    for step in run.steps(range(60)):
+        hole = ctypes.c_void_p(library.malloc(size + 100 * step))
+        pin = ctypes.c_void_p(library.malloc(size + 100 * step))
+        ctypes.memset(hole, 1, size)
+        library.realloc(pin, 16)
+        library.free(hole)
+        time.sleep(0.01)
+
+
+class Meter:
+    def __init__(self):
+        self.seen = []
+
+
+def running_total_of_losses(run):
+    """memory_leak: `total` keeps each step's graph"""
+    total = 0
+    for _, loss in losses(run):
+        if total is None:
+            total += loss.item()
+        total += loss  # culprit
+
+
+def list_of_losses(run):
+    """memory_leak: `kept` keeps each step's graph"""
+    kept = []
+    for _, loss in losses(run):
+        kept.append({"loss": loss})  # culprit
+
+
+def attribute_that_grows(run):
+    """memory_leak: grows by 1"""
+    meter = Meter()
+    mark = Meter()
+    for _ in losses(run):
+        meter.seen.append(torch.ones(MEGABYTE))  # culprit
+        gone = weakref.ref(mark)
+        mark = Meter()
+        assert gone() is None, "the census has kept a variable alive"
+
+
+def buffer_with_a_minimum_and_no_maximum(run):
+    """memory_leak: `replay` keeps it"""
+    replay = []
+    for _ in losses(run):
+        replay.append(torch.ones(MEGABYTE))  # culprit
+        if len(replay) < 10:
+            continue
+
+
+def leak_that_starts_late(run):
+    """memory_leak: `kept` keeps it"""
+    kept = []
+    for step in run.steps(range(1100)):
+        time.sleep(0.001 if step < 1000 else 0.02)
+        if step >= 1000:
+            kept.append(torch.ones(MEGABYTE))  # culprit
+
+
+def leak_while_the_clock_jumps(run):
+    """memory_leak: `kept` keeps it"""
+    kept = []
+    real_time = time.time
+    for step, _ in losses(run):
+        kept.append(torch.ones(MEGABYTE))  # culprit
+        if step == 50:
+            time.time = lambda: real_time() - 3600
+
+
+def leak_in_the_first_of_two_trials(run):
+    """memory_leak: `kept` keeps it"""
+    kept = []
+    for _ in losses(run):
+        kept.append(torch.ones(MEGABYTE))  # culprit
+    kept.clear()
+    run.start_trial()
+    train(run, 100)
+
+
+def leak_until_it_is_killed(run):
+    """memory_leak: `kept` keeps it"""
+    kept = []
+    for _ in losses(run):
+        kept.append(torch.ones(MEGABYTE))  # culprit
+    while not run.process_folder.joinpath("doctor.evidence").read_bytes().count(b'["kept"'):
+        time.sleep(0.05)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def metric_that_is_never_reset(run):
+    """memory_leak: `scores` keeps it"""
+    scores = []
+    for _ in range(12):
+        train(run, 10)
+        for _ in validation_batches(run, 4, pause=0):
+            scores.append(torch.ones(2 * MEGABYTE))  # culprit
+
+
+def native_leak(run):
+    """memory_leak: grows by 3"""
+    for _ in run.steps(range(60)):
+        libc().strdup(b"x" * 3_000_000)
+        time.sleep(0.01)
+
+
+def native_leak_under_memray(run):
+    """memory_leak: grows by 1"""
+    library = libc()
+    text = b"x" * 1_000_000
+    for _ in run.steps(range(150)):
+        library.strdup(text)  # culprit
+        time.sleep(0.02)
+
+
+def heap_that_fragments(run):
+    """memory_leak: Host memory grows"""
+    fragment(run, 12_000_000)
+
+
+def workers_that_keep_what_they_load(run):
+    """memory_leak: The DataLoader workers' memory"""
+
+    class Images(Dataset):
+        def __init__(self):
+            self.loaded = []
+
+        def __len__(self):
+            return 120
+
+        def __getitem__(self, index):
+            sum(range(100_000))
+            self.loaded.append(torch.ones(2 * MEGABYTE))  # culprit
+            return index
+
+    loader = DataLoader(Images(), num_workers=1, multiprocessing_context="fork")
+    for batches in (loader, DataLoader(range(20), num_workers=1, multiprocessing_context="fork")):
+        for _ in losses(run, batches, pause=0.02):
+            pass
+
+
+def validation_that_gathers_a_gigabyte(run):
+    """memory_spike: Validation takes"""
+    scores = []
+    train(run, 10)
+    for _ in validation_batches(run, 25, pause=0.05):
+        scores.append(torch.ones(40 * MEGABYTE))  # culprit
+
+
+def one_step_that_takes_a_gigabyte(run):
+    """memory_spike: Step 31 takes"""
+    for step, _ in losses(run, range(60)):
+        if step == 30:
+            len([(torch.ones(40 * MEGABYTE), time.sleep(0.05)) for _ in range(25)])  # culprit
+
+
+def kept_tensors_of_workers(run):
+    """resource_limit: `kept` keeps tensors from DataLoader workers"""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (400, 400))
+    kept = []
+    for batch, _ in losses(run, DataLoader(range(250), num_workers=1)):
+        kept.append(batch)  # culprit
+
+
+def kept_tensors_that_fill_shared_memory(run):
+    """resource_limit: Shared memory (/dev/shm), which `kept` keeps"""
+    kept = []
+    loader = DataLoader(torch.ones(70, MEGABYTE), num_workers=1)
+    for batch in run.steps(loader):
+        kept.append(batch)  # culprit
+        time.sleep(0.03)
+
+
+def files_left_open_in_prediction(run):
+    """resource_limit: Open files grow by 1"""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (400, 400))
+    for _ in run.steps(range(250), "predict"):
+        os.open(os.devnull, os.O_RDONLY)
+        time.sleep(0.005)
+
+
+def checkpoints_that_fill_a_disk(run):
+    """resource_limit: /disk fills by"""
+    for step in run.steps(range(60)):
+        time.sleep(0.03)
+        with run.phase("checkpoint"):
+            torch.save(torch.ones(MEGABYTE), pathlib.Path("disk", str(step)))  # culprit
+
+
+def deque_that_is_filling(run):
+    replay = collections.deque(maxlen=999)
+    for _ in losses(run):
+        replay.append(torch.ones(MEGABYTE))
+
+
+def ring_that_is_filling(run):
+    replay = []
+    for step, _ in losses(run):
+        if len(replay) < 999:
+            replay.append(torch.ones(MEGABYTE))
+        else:
+            replay[step % 999] = torch.ones(MEGABYTE)
+
+
+def queue_that_is_filling(run):
+    replay = []
+    for _ in losses(run):
+        replay.append(torch.ones(MEGABYTE))
+        if len(replay) > 999:
+            replay.pop(0)
+
+
+def cache_that_is_filling(run):
+    class Images(Dataset):
+        def __init__(self):
+            self.cache = {}
+
+        def __len__(self):
+            return 100
+
+        def __getitem__(self, index):
+            if index in self.cache:
+                return self.cache[index][0]
+            image = torch.ones(MEGABYTE)
+            image -= 0.5
+            image *= 2
+            self.cache[index] = image
+            return image[0]
+
+    loader = DataLoader(Images())
+    for _ in losses(run, loader):
+        pass
+
+
+def array_that_is_filling(run):
+    replay = numpy.zeros((300, MEGABYTE))
+    for step, _ in losses(run):
+        replay[step] = 1
+
+
+def buffer_that_levels_off(run):
+    kept = []
+    for step, _ in losses(run, range(250)):
+        if step < 150:
+            kept.append(torch.ones(MEGABYTE))
+
+
+def outputs_that_each_epoch_empties(run):
+    for _ in range(4):
+        outputs = []
+        for _ in losses(run, range(50)):
+            outputs.append(torch.ones(MEGABYTE))
+
+
+def metric_that_is_reset(run):
+    for _ in range(12):
+        train(run, 10)
+        scores = []
+        for _ in validation_batches(run, 4, pause=0):
+            scores.append(torch.ones(2 * MEGABYTE))
+
+
+def heap_that_fragments_a_little(run):
+    fragment(run, 3_000_000)
+
+
+def model_that_becomes_larger_for_good(run):
+    for step, _ in losses(run, range(60), pause=0.03):
+        if step == 20:
+            state = torch.ones(700 * MEGABYTE)
+    return state
+
+
+def files_left_open_far_below_the_limit(run):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))
+    for _ in losses(run, range(150)):
+        os.open(os.devnull, os.O_RDONLY)
+
+
+if __name__ == "__main__":
+    with fkat_core.Run() as started:
+        globals()[sys.argv[1]](started)
