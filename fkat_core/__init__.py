@@ -7,6 +7,7 @@ from fkat_core._bridge import Bridge
 from fkat_core._cluster.ranks import Place
 from fkat_core._engine.budget import Account, Budget
 from fkat_core._engine.driver import Driver
+from fkat_core._engine.marks import Mark
 from fkat_core._engine.progress import Activity
 from fkat_core._engine.step_feed import StepFeed
 from fkat_core._engine.trials import Trials
@@ -50,6 +51,7 @@ __all__ = [
     "Finding",
     "Frame",
     "Location",
+    "Mark",
     "Metrics",
     "NoDestination",
     "Phase",

@@ -12,7 +12,7 @@ from fkat_core._events import Crash, Finding
 from fkat_core._system.accelerator import device_of, initialized_cuda, is_capturing
 from fkat_core._system.data_workers import WorkerStack, busy_workers, in_dataloader_workers
 from fkat_core._system.files import copy_atomically, write_atomically
-from fkat_core._system.helpers import run_command
+from fkat_core._system.helpers import Helper, run_command
 from fkat_core._system.launch_folder import launch_folder
 from fkat_core._system.patches import patch
 from fkat_core._system.processes import exit_with_parent, set_helper_variable
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "WRAPPER_FUNCTIONS",
+    "Helper",
     "Result",
     "WorkerStack",
     "before_teardown",

@@ -122,4 +122,5 @@ def test_the_demo_finds_its_flaw_and_writes_the_report(jobs):
     (finding,) = [finding for finding in jobs.summary()["findings"] if finding["kind"] == "input_bound"]
     assert finding["location"] == jobs.line("re.sub", "fkat-runs/demo.py")
     assert finding["location"] in job.stderr
+    assert finding["location"] == next(s["location"] for s in jobs.summary()["hotspots"] if s["phase"] == "input")
     assert Path(job.stdout.splitlines()[-1]).read_text().count("cleaned = re.sub") >= 1

@@ -9,6 +9,7 @@ from typing import Any
 
 from fkat_core._bridge import Bridge
 from fkat_core._engine.curves import Curves
+from fkat_core._engine.marks import Marks
 from fkat_core._engine.outcome import Outcome
 from fkat_core._engine.progress import RING, Interrupted, Progress
 from fkat_core._engine.requests import Requests
@@ -59,6 +60,7 @@ class Driver:
         self._flags = self._tick = 0
         self._judged_tick = -1
         self._counts_as_boundary = False
+        self._marks: Marks | None = None
 
     @property
     def bridge(self) -> Bridge | None:
@@ -89,6 +91,11 @@ class Driver:
     def phase(self) -> Phase:
         """The phase that was marked last."""
         return self._progress.phase
+
+    def keep_marks(self) -> Marks:
+        """From now on, remember when each phase began. That costs a step about two microseconds."""
+        self._marks = self._marks or Marks(self._progress)
+        return self._marks
 
     def attach(self, bridge: Bridge) -> None:
         """Take over from any other bridge."""
@@ -295,6 +302,8 @@ class Driver:
         progress.phase = phase
         self._shared.values[shared_state.PHASE] = _PHASE_INDEX[phase]
         self._shared.values[shared_state.SINCE] = now
+        if self._marks is not None:
+            self._marks.add(now, _PHASE_INDEX[phase])
         return now
 
     def _interrupt_stage(self) -> None:

@@ -65,7 +65,9 @@ class Helper:
                 raise ChildProcessError(f"cannot start {os.fspath(command[0])}")
             self._ours = on_failure.pop_all()
         self.pid = pid
+        """Its process id."""
         self.mark = birth_mark(pid)
+        """What tells it from a later process with the same id."""
 
     def wait(self, timeout: float | None = None) -> int | None:
         """Its status, or None if it is still running after `timeout` seconds."""

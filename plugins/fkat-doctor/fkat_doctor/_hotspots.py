@@ -55,7 +55,7 @@ class HotspotFile:
             write_atomically(self._run.process_folder / FILE, json.dumps(rows).encode())
 
     def _resolved(self, code: UserCode | None) -> Iterator[tuple[Entry, Frame | None, float]]:
-        in_workers = self._workers.between(0, time.time()).lines
+        in_workers = self._workers.between(0, time.monotonic()).lines
         for entry, seconds in self._ledger.entries().items():
             if entry.for_workers and entry.activity == "input" and (total := sum(in_workers.values())):
                 yield from ((entry, line, seconds * cost / total) for line, cost in in_workers.items())

@@ -11,6 +11,7 @@ from fkat_doctor._evidence.device import Device, DeviceState
 
 if TYPE_CHECKING:
     from fkat_doctor._evidence.collector import Evidence
+    from fkat_doctor._evidence.spy import Spy
     from fkat_doctor._evidence.startup import StartupSampler
     from fkat_doctor._evidence.workers import Workers
     from fkat_doctor._hotspots import HotspotFile
@@ -37,6 +38,7 @@ class Doctor:
 
     _startup: "StartupSampler"
     _file: "HotspotFile"
+    _spy: "Spy"
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -58,11 +60,13 @@ class Doctor:
         if run.reopened:
             raise StandAside
         from fkat_doctor._evidence import startup
+        from fkat_doctor._evidence.spy import Spy
         from fkat_doctor._evidence.workers import Workers
         from fkat_doctor._hotspots import HotspotFile
 
         self._startup = startup.claim()
-        self._workers = Workers()  # now, as a trainer starts its workers before its first stage
+        self._spy = Spy()
+        self._workers = Workers(self._spy.pid)  # now, as a trainer starts its workers before its first stage
         self._file = HotspotFile(run, self._startup.ledger, self._workers)
 
     @hookimpl
@@ -78,7 +82,7 @@ class Doctor:
 
             checks = find_checks()  # before sampling begins, which would see the imports
             options, ledger = self._options, self._startup.ledger
-            evidence = Evidence(run, self._workers, self._device, ledger, options.budget, options.min_pause)
+            evidence = Evidence(run, self._spy, self._workers, self._device, ledger, options.budget, options.min_pause)
             self._evidence, self._runner = evidence, CheckRunner(run, checks, evidence, self._file)
             run.watch_batches(evidence.between_steps)
         elif stage == "train":
@@ -95,7 +99,8 @@ class Doctor:
         if self._evidence:
             self._evidence.stage_ends(stage)
         # While the other ranks can still be reached.
-        if stage == "train" and self._runner and run.world_size > 1:
+        if stage == "train" and self._runner and self._evidence and run.world_size > 1:
+            self._evidence.sampler.catch_up()
             self._runner.check()
 
     @hookimpl(optionalhook=True)
@@ -118,6 +123,7 @@ class Doctor:
                 self._runner.finish()
         finally:
             if self._workers:
+                self._spy.close()
                 self._startup.stop()
                 self._file.write(self._evidence.user_code if self._evidence else None)
                 self._workers.close()

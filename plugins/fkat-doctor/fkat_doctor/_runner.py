@@ -29,9 +29,11 @@ class CheckRunner:
         self._lock = threading.Lock()
         with self._lock:  # a check needs the timer
             self._timer = run.every(_QUICKEST, self.check, own_thread=False)
+        evidence.sampler.on_recording = self._timer.trigger
 
     def training_starts(self) -> None:
         if self._evidence.model_has_changed():
+            self._evidence.sampler.catch_up()
             self.check(final=True)
             with self._lock:
                 self._evidence.start_model()
@@ -43,7 +45,7 @@ class CheckRunner:
         if not self._lock.acquire(timeout=_LOCK_TIMEOUT):
             return  # the timer is stuck on the network, which must not hold up the job
         try:
-            by_age = (time.time() - self._evidence.began) / 20
+            by_age = (time.monotonic() - self._evidence.began) / 20
             by_steps = _MOST_STEPS_BETWEEN * self._evidence.usual_step
             self._timer.interval = max(by_age, _QUICKEST) if by_age < 1 else int(min(by_age, by_steps, _SLOWEST)) or 1
             has_new_trend = self._evidence.update(final)
@@ -63,7 +65,7 @@ class CheckRunner:
 
     def finish(self) -> None:
         try:
-            self._evidence.sampler.close()
+            self._evidence.sampler.stop()
             self._evidence.time_use.settle(has_gone_on=False)
             self.check(final=True)
         finally:

@@ -1,5 +1,4 @@
 import ctypes
-import json
 
 import pytest
 
@@ -27,11 +26,10 @@ def findings_of(jobs, work, steps=60):
 
 
 def test_a_call_that_holds_the_gil_is_caught_at_its_line(jobs):
-    """Which thread gets the GIL next is chance, so on a busy machine such a pause may be reported without its line."""
     findings = findings_of(jobs, "step % 20 == 0 and ctypes.PyDLL(None).usleep(800_000)", steps=110)
     assert {found["kind"] for found in findings} == {"slow_step"}
     assert min(found["step"] for found in findings) == 20
-    assert {found["location"] for found in findings} - {None} == {jobs.line("usleep")}
+    assert {found["location"] for found in findings} == {jobs.line("usleep")}
 
 
 def test_it_is_reported_even_if_other_threads_get_the_gil_first(jobs):
@@ -41,7 +39,7 @@ def test_it_is_reported_even_if_other_threads_get_the_gil_first(jobs):
     if step == 30:
         ctypes.PyDLL(None).usleep(1_500_000)"""
     (found,) = findings_of(jobs, work)
-    assert (found["kind"], found["step"]) == ("slow_step", 30)
+    assert (found["kind"], found["step"], found["location"]) == ("slow_step", 30, jobs.line("usleep"))
     assert found["cost"] > 1
 
 
@@ -195,29 +193,6 @@ def test_a_capture_changes_no_weight_and_leaves_nothing_behind(jobs):
     assert jobs.run(script, "doctor").stdout == jobs.run(script, "none").stdout
     (found,) = jobs.summary(jobs.run_folder.with_name("doctor"))["findings"]
     assert found["location"] == jobs.line("time.sleep")
-
-
-def test_only_dataloader_workers_get_a_sampler(jobs):
-    job = jobs.run(
-        """
-        import json, multiprocessing, os
-        import fkat_core
-
-        def count_threads(queue):
-            queue.put(len(os.listdir("/proc/self/task")))
-
-        if __name__ == "__main__":
-            counts = []
-            with fkat_core.Run(plugins="doctor"):
-                for context in map(multiprocessing.get_context, ("fork", "spawn")):
-                    queue = context.SimpleQueue()
-                    context.Process(target=count_threads, args=(queue,)).start()
-                    counts.append(queue.get())
-            print(json.dumps(counts))
-        """,
-        fresh=True,
-    )
-    assert json.loads(job.stdout) == [1, 1]
 
 
 def test_dynamo_compiles_nothing_of_the_doctors(jobs):

@@ -1,10 +1,6 @@
 """Jobs on the simulated device. The benchmark in tests/benchmarks/device has many more."""
 
-import sys
-
 import pytest
-
-from fkat_doctor._evidence.stacks import StackReader
 
 LOOP = """
 import time, torch
@@ -99,28 +95,3 @@ def test_with_nothing_to_measure_the_device_no_claim_is_made_about_time(jobs):
     summary = summary_of(jobs, after="step == 20 and time.sleep(1)", loading=0.08, steps=30, plugins="doctor,loop")
     assert summary["findings"] == []
     assert "no finding is made about time" in summary["warnings"][0]["message"]
-
-
-class Tensor:
-    to = cuda = wait = staticmethod(sys._getframe)
-
-
-@pytest.mark.parametrize(
-    ("call", "callee"),
-    [
-        (lambda x: [x.to()], "to"),
-        (lambda x: [[x][int(x.wait is None)].cuda(x.to.__name__.count("?"))], "cuda"),
-        (lambda x: [sys._getframe(x.to is None)], "_getframe"),
-    ],
-)
-def test_the_native_call_that_a_frame_is_in_is_read_from_its_bytecode(call, callee):
-    seen = []
-
-    def note(frame, event, _):
-        if event == "c_call" and frame.f_code is call.__code__:
-            seen.append(StackReader().read(frame))
-
-    sys.setprofile(note)
-    call(Tensor)
-    sys.setprofile(None)
-    assert (seen[-1].callee, seen[-1].copying) == (callee, callee != "_getframe")

@@ -86,7 +86,7 @@ def test_bursts_from_workers_are_not_a_rise():
     ],
 )
 def test_what_lies_below_a_line_says_what_it_was_doing(below, doing, direct):
-    assert call_site_of([library("lightning/pytorch/trainer/trainer.py", "fit"), OWN, *below])[:3] == (
+    assert call_site_of((library("lightning/pytorch/trainer/trainer.py", "fit"), OWN, *below))[:3] == (
         OWN,
         doing,
         direct,

@@ -27,9 +27,9 @@ class EpochStart(Check):
         # The first batch has to be made in any case, and so has the first epoch to start.
         waits = evidence.steps.recent["input"]
         a_batch = sum(waits) / max(len(waits), 1) * max(len(evidence.workers.pids) * are_workers, 1)
-        each = (for_workers if are_workers else waste.seconds) / epochs - a_batch
+        each = (for_workers if are_workers else waste.seconds) / (epochs - 1) - a_batch
         saved = each * (epochs - 1)
-        if each < _SHORTEST or each * epochs < _LEAST_SHARE * waste.whole:
+        if each < _SHORTEST or saved < _LEAST_SHARE * waste.whole:
             return Result()
         line = hottest(waste.lines)[0]
         if not are_workers:
@@ -50,7 +50,7 @@ class EpochStart(Check):
             line = evidence.user_code.setting(SETTINGS["epoch_start"], rather_not=other) or line
         finding = Finding(
             "epoch_start",
-            f"Each epoch takes {format_seconds(waste.seconds / epochs)} to get going{cause} "
+            f"Each epoch takes {format_seconds(waste.seconds / (epochs - 1))} to get going{cause} "
             f"({waste.share:.0%} of the run).",
             evidence.run.rank,
             phase="input" if are_workers else None,

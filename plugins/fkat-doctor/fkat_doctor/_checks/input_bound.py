@@ -6,7 +6,7 @@ from fkat_core import Finding, format_seconds
 from fkat_doctor._analysis.waste import saving
 from fkat_doctor._check import Check, Result, Results
 from fkat_doctor._evidence.collector import Evidence
-from fkat_doctor._evidence.lines import by_line, hottest, location_fields, most_precise, seconds_of, top_lines
+from fkat_doctor._evidence.lines import by_line, hottest, location_fields, seconds_of, top_lines
 from fkat_doctor._evidence.steps import TypicalSteps
 
 # The wait for one batch, and its share of the step.
@@ -39,7 +39,7 @@ class InputBound(Check):
         evidence, typical, slowdown = self.evidence, self.evidence.typical, earlier["slowdown"]
         if typical is None or not _is_heavy(typical, typical.means["input"]):
             return Result()
-        finding = _judge(evidence, typical)
+        finding = _judge(evidence, typical, final)
         is_slowdown = slowdown.suspected_phase == "input" and (slowdown.findings or not final)
         if not finding or is_slowdown or (finding.cost or 0) < (_LEAST_FINAL_COST if final else _LEAST_COST):
             return Result(suspected_phase="input")
@@ -54,7 +54,7 @@ def _is_heavy(typical: TypicalSteps, wait: float) -> bool:
     return a_batch >= _SHORTEST_WAIT and wait >= typical.seconds * least_share
 
 
-def _judge(evidence: Evidence, typical: TypicalSteps) -> Finding | None:
+def _judge(evidence: Evidence, typical: TypicalSteps, final: bool) -> Finding | None:
     sampled, wait = [sample for sample in typical.samples if sample.phase == "input"], typical.means["input"]
     if sampled and evidence.device.is_in_use:  # only a wait that leaves it idle costs anything
         idle = [sample for sample in sampled if not (sample.is_hidden or sample.site.copying)]
@@ -71,13 +71,14 @@ def _judge(evidence: Evidence, typical: TypicalSteps) -> Finding | None:
     queued = lost.share
     if in_workers:
         profile = evidence.workers.between(typical.start, typical.end, typical.covers)
+        if not (profile.seconds or final or evidence.sampler.is_approximate):
+            return None  # their samples are on their way
         if profile.seconds and profile.busy < _LEAST_WORKERS_BUSY:
             return None  # they keep up, and it is the handing over that is slow
         lines, queued = profile.lines, max(queued, profile.queued)
         explained = sum(lines.values()) / (profile.seconds * profile.busy or 1)
         workers, on_cpu = max(len(evidence.workers.pids), 1), profile.on_cpu / (profile.busy or 1) + profile.queued
     else:
-        own = most_precise(own)
         lines = by_line(sample for sample in own if sample.site.doing not in ("framework", "workers", "worker start"))
         explained = sum(lines.values()) / seconds_of(own)
         off_cpu = 1 - (lost.cpu + lost.queued) / (lost.within or 1)

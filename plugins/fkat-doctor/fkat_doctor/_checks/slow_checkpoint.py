@@ -46,7 +46,7 @@ class SlowCheckpoint(Check):
     def check(self, final: bool, earlier: Results) -> Result:
         recorded = self.evidence.new_steps.column("checkpoint")
         self._durations.extend(s for s in filter(None, recorded) if s < _TOO_SHORT_TO_SAMPLE)
-        for sample in self.evidence.samples.between(self._read_until, time.time()):
+        for sample in self.evidence.samples.between(self._read_until, time.monotonic()):
             self._read_until = sample.time
             if self._current and (sample.site.doing != "checkpoint" or sample.step != self._current[0].step):
                 self._complete()
@@ -81,7 +81,7 @@ class SlowCheckpoint(Check):
         if others:
             comparison = f"where the others take {format_seconds(usual)}"
         else:  # with nothing to compare it with, only one that held up much of the run stands out
-            shortest = max(_ONLY_ONE_TIMES_A_STEP * step, _ONLY_ONE_RUN_SHARE * (time.time() - evidence.began))
+            shortest = max(_ONLY_ONE_TIMES_A_STEP * step, _ONLY_ONE_RUN_SHARE * (time.monotonic() - evidence.began))
             held_up = one.seconds > shortest and one.step < evidence.run.step
             if not (held_up or one.direct):
                 return None

@@ -116,7 +116,7 @@ def _threads(evidence: Evidence, typical: TypicalSteps) -> Iterator[_Tax]:
     machine = evidence.machine
     if machine.threads == 1 or machine.threads * machine.ranks <= machine.cores or evidence.device.is_in_use:
         return
-    lost, fitting = evidence.contention.between(typical.start, time.time()), max(machine.cores // machine.ranks, 1)
+    lost, fitting = evidence.contention.between(typical.start, time.monotonic()), max(machine.cores // machine.ranks, 1)
     if lost.share < _LEAST_QUEUED_SHARE:
         return
     # The step could take what the training thread computes, or what all threads do on all the cores, or less waking.

@@ -10,7 +10,7 @@ from fkat_doctor._check import Check, Result, Results
 from fkat_doctor._evidence.collector import Evidence
 from fkat_doctor._evidence.lines import by_line, hottest, location_fields, seconds_of, top_lines, typical_of
 from fkat_doctor._evidence.samples import Sample
-from fkat_doctor._evidence.stacks import ROUTINE, CallSite
+from fkat_doctor._evidence.stacks import ROUTINE
 from fkat_doctor._evidence.statistics import quantile
 from fkat_doctor._evidence.steps import OWN_PHASES
 
@@ -25,7 +25,6 @@ _GC_SHARE = 0.5
 _AT_LINE_SHARE, _AT_WORKER_LINE_SHARE = 0.5, 0.25
 _WORKERS_BUSY_SHARE = 0.5
 _BOTH_PASSES_SHARE = 0.15
-_LATE_SAMPLE_SHARE, _LOOK_AHEAD = 0.8, 0.05  # for one sample that covers the pause, up to this long after the step
 
 # In multiples of `min_pause`. The net excess leaves out what the machine is to blame for.
 _LEAST_OWN_EXCESS = 0.8  # without routine work and waits for other ranks; also in multiples of the usual step
@@ -100,7 +99,11 @@ class SlowStep(Check):
             step = self._waiting[0]
             before, after = self.evidence.steps.around(step.time, _BEFORE, _AFTER)
             enough = len(after) == _AFTER and len(before) + len(after) >= _ENOUGH_NEIGHBOURS
-            if not (final or enough or time.time() - step.time > _WAIT_SECONDS + _WAIT_STEPS * step.seconds):
+            if not (final or enough or time.monotonic() - step.time > _WAIT_SECONDS + _WAIT_STEPS * step.seconds):
+                break
+            if not final and self.evidence.sampler.until < step.time:
+                if step.seconds > 2 * self.evidence.usual_step:
+                    self.evidence.sampler.hurry()
                 break
             del self._waiting[0]
             if (pause := self._explain(step, before, after, input_bound)) and (finding := self._count(pause)):
@@ -127,8 +130,6 @@ class SlowStep(Check):
             return None
         start = step.time - step.seconds
         samples = [sample for sample in self._samples(start, step.time) if sample.phase in grown]
-        if unseen := self._seen_too_late(step, max(grown, key=grown.__getitem__), excess):
-            samples = [unseen]
         suspects = [
             sample for sample in samples if sample.site.doing not in ROUTINE and not evidence.is_waiting(sample)
         ]
@@ -166,8 +167,6 @@ class SlowStep(Check):
             return None
         automatic = cause == "gc" and not (line and "collect(" in line.source)
         details = [f"The step took {format_seconds(step.seconds)}", *top_lines(lines, "the sampled time")]
-        if line is None:
-            details.append("No thread could run meanwhile, as when native code holds the GIL, so the line is unknown")
         if cause == "gc":
             details.append(f"Full garbage collections took about {format_seconds(collecting)} of it")
         convincing = not automatic or net > _USUAL_COLLECTION + _GC_MARGIN * min_pause
@@ -187,16 +186,7 @@ class SlowStep(Check):
 
     def _samples(self, start: float, end: float) -> list[Sample]:
         samples = self.evidence.samples.between(start, end)
-        return [sample._replace(seconds=min(sample.seconds, sample.time - start)) for sample in samples]
-
-    def _seen_too_late(self, step: Step, phase: Phase, excess: float) -> Sample | None:
-        """After a call that held the GIL, the job's other threads may let it run on before any of ours looks."""
-        samples = self.evidence.samples.between(step.time - step.seconds, step.time + _LOOK_AHEAD)
-        late = next((sample for sample in samples if sample.seconds > excess * _LATE_SAMPLE_SHARE), None)
-        if late is None or (late.time <= step.time and late.phase == phase):
-            return None
-        nowhere = CallSite(None, late.site.doing if late.site.doing in ("gc", "suspended") else "work", direct=False)
-        return late._replace(site=nowhere, seconds=excess, step=step.number, phase=phase)
+        return [sample._replace(seconds=min(sample.seconds, end - start)) for sample in samples]
 
     def _count(self, pause: _Pause) -> Finding | None:
         # A collection strikes at whichever line happens to allocate.
@@ -211,7 +201,7 @@ class SlowStep(Check):
             known.first = pause
         known.count, known.seconds = known.count + 1, known.seconds + pause.seconds
         known.steps = [*known.steps[: _MOST_STEPS_LISTED - 1], pause.step]
-        share = known.seconds / (time.time() - self.evidence.began)
+        share = known.seconds / (time.monotonic() - self.evidence.began)
         first = known.first
         is_habit = known.count >= _FEWEST_REPEATS and share > _REPEATS_RUN_SHARE
         if share < _LEAST_RUN_SHARE or not (first.convincing or pause.convincing or is_habit):

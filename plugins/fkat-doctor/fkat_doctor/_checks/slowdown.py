@@ -14,7 +14,6 @@ from fkat_doctor._evidence.lines import (
     by_line,
     hottest,
     location_fields,
-    most_precise,
     seconds_of,
     top_lines,
     typical_of,
@@ -178,7 +177,7 @@ class Slowdown(Check):
             and not any(pause.start < sample.time <= pause.end for pause in pauses)
         ]
         lost = self.evidence.contention.between(start, end)
-        return _Period(start, end, phases, lost.share, lost.cpu / (lost.within or 1), most_precise(samples))
+        return _Period(start, end, phases, lost.share, lost.cpu / (lost.within or 1), samples)
 
     def _grown_lines(self, before: _Period, after: _Period, phase: Phase) -> dict[Frame, float]:
         """Seconds added to a step, by line. Empty unless this rank's code is the cause."""
@@ -203,6 +202,8 @@ class Slowdown(Check):
         if sample.site.doing == "workers":
             profile = evidence.workers.between(after.start, after.end)
             least = max(_LEAST_WORKER_GROWTH, growth * _WORKER_GROWTH_SHARE)
+            if evidence.sampler.is_approximate:
+                return lines if unexplained * (1 - after.queued) > least else {}
             is_slow = profile.busy > _LEAST_WORKERS_BUSY and unexplained * (1 - profile.queued) > least
             return profile.lines if is_slow else {}
         # Inside a library, and above all in its thread pools, a busy machine does not slow everything alike.

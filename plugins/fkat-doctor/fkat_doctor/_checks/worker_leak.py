@@ -9,7 +9,7 @@ from fkat_doctor._evidence.growth import MB, Growth
 from fkat_doctor._evidence.host_memory import host_headroom
 from fkat_doctor._evidence.lines import hottest, location_fields, top_lines
 
-_SUSPECT_GROWTH, _SUSPECT_EVENNESS, _SUSPECT_STEPS = 16 * MB, 0.2, 5  # enough for a capture of page faults
+_SUSPECT_GROWTH, _SUSPECT_EVENNESS, _SUSPECT_STEPS = 16 * MB, 0.2, 5  # enough for a capture
 _LEAK_GROWTH, _LEAK_EVENNESS, _LEAK_STEPS = 48 * MB, 0.3, 10
 
 _ADVICE = (
@@ -34,9 +34,9 @@ class WorkerLeak(Check):
         headroom = host_headroom()
         if not (final or is_worth_reporting_early(growth, headroom)):
             return Result()
-        faults = workers.between(memory.began, time.time()).page_faults
-        details = ["The figure is the workers' unshared memory (USS)", *top_lines(faults, "the workers' growth")]
-        line = max(faults, key=faults.__getitem__) if faults else hottest(workers.between(0, time.time()).lines)[0]
+        lines = workers.between(0, time.monotonic()).lines
+        details = ["The figure is the workers' unshared memory (USS)", *top_lines(lines, "the workers' time")]
+        line = hottest(lines)[0]
         what, rank = "The DataLoader workers' memory", self.evidence.run.rank
         return Result([leak_finding(what, growth, headroom, rank, _ADVICE, details, location_fields(line))])
 

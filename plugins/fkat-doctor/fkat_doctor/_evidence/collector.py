@@ -17,6 +17,7 @@ from fkat_doctor._evidence.ranks import Ranks
 from fkat_doctor._evidence.resources import Resources
 from fkat_doctor._evidence.sampler import Sampler
 from fkat_doctor._evidence.samples import Sample
+from fkat_doctor._evidence.spy import Spy
 from fkat_doctor._evidence.statistics import mean, quantile
 from fkat_doctor._evidence.steps import WARM_UP, Steps, TypicalSteps, with_input_from_samples
 from fkat_doctor._evidence.time_use import Ledger, TimeUse
@@ -28,6 +29,8 @@ from fkat_doctor._evidence.workers import Workers
 _RAREST_READING, _RAREST_TREND = 1.0, 5.0
 _SHORTEST_TYPICAL_STEP = 0.004  # a shorter one has no room for a wait or a delay that any check would report
 _VALIDATIONS_KEPT = 64
+_ADVANCE = 1.0  # seconds of the budget
+_YOUNG = 10.0  # seconds, for which steps are judged without waiting for their samples
 
 
 class Validation(NamedTuple):
@@ -43,20 +46,20 @@ class Evidence:
     """The steps of all stages that have ended since the tick before."""
 
     def __init__(
-        self, run: Run, workers: Workers, device: Device, whole_run: Ledger, budget: float, min_pause: float
+        self, run: Run, spy: Spy, workers: Workers, device: Device, whole_run: Ledger, budget: float, min_pause: float
     ) -> None:
         self.run = run
         self.device = device
         self.workers = workers
         self.min_pause = min_pause
-        self.budget = run.budget.account("doctor", share=budget)
+        self.budget = run.budget.account("doctor", share=budget, advance=_ADVANCE)
         self.time_use = TimeUse(whole_run)
         self.user_code = UserCode()
         self.machine = Machine(run)
         self.resources = Resources()
         self.all_steps = 0
         """Of all stages."""
-        self.sampler = Sampler(run, self.budget, workers, self.time_use, device)
+        self.sampler = Sampler(run, self.budget, spy, workers, self.time_use, device)
         self.samples = self.sampler.samples
         self.contention = self.sampler.contention
         self.worker_memory = WorkerMemory(run, workers)
@@ -66,7 +69,7 @@ class Evidence:
     def start_model(self) -> None:
         """What is made here covers one model's training, as the next model's steps cannot be compared with it."""
         run = self.run
-        self.began = time.time()
+        self.began = time.monotonic()
         self.trial = run.trials.number
         self.losses = Losses(run)
         self.steps = Steps(run.step)
@@ -85,13 +88,13 @@ class Evidence:
         self.epochs = 0
         self.usual_step = 0.0
         self.first_step = run.step
-        self.time_use.start_model()
+        self.time_use.start_model(run.step)
         self._model = self._current_model() if run.stage == "train" else None
         self._passes, self._validating_since, self._first_bytes = 0, 0.0, 0.0
         self._feed = run.step_feed()
         self._feed.read(0)
         self._feed.time_outside_steps()
-        self._trend_due = 0.0
+        self._trend_due = self._sampled_until = 0.0
         self._warm_after, self._read_at, self._read_when, self._disturbed = run.step + WARM_UP, 0, self.began, False
 
     def model_has_changed(self) -> bool:
@@ -101,16 +104,16 @@ class Evidence:
         if stage == "train":
             self.device.look_for(self.run)
             self.user_code, self.trainer = UserCode(), settings_of(self.run.bridge.trainer)
-        self._validating_since = time.time()
+        self._validating_since = time.monotonic()
 
     def stage_ends(self, stage: Stage) -> None:
         if stage == "validation" and self.run.step > self.first_step:
-            self.validations.append(Validation(self.run.step, self._validating_since, time.time()))
+            self.validations.append(Validation(self.run.step, self._validating_since, time.monotonic()))
             self._passes += 1
 
     def update(self, final: bool) -> bool:
         """At each tick. Returns whether `typical` was worked out anew, which costs too much to do every time."""
-        self.new_steps, now = self._feed.table(), time.time()
+        self.new_steps, now = self._feed.table(), time.monotonic()
         self.new_long_steps = self.steps.add(self.new_steps, self.min_pause)
         self.time_use.add_recorded(self.new_steps.time_spent())
         self.time_use.add_recorded(self._feed.time_outside_steps())
@@ -122,17 +125,23 @@ class Evidence:
         if seconds:
             self.usual_step = usual = quantile(seconds[-32:])
             self.sampler.overdue_after = 2 * usual + self.min_pause / 3
-            self.sampler.steady_interval = max(self.min_pause / 1.4, usual / 2)
-        if not (final or (len(self.new_steps) and now >= self._trend_due)):
+        if not (final or self._is_trend_due(now)):
             return False
+        self._sampled_until = self.sampler.until
         self._trend_due = now + min((now - self.began) / 20, _RAREST_TREND)
         typical = self.steps.typical(self.samples) if mean(seconds) > _SHORTEST_TYPICAL_STEP else None
         self.typical = typical and with_input_from_samples(typical)
         return True
 
+    def _is_trend_due(self, now: float) -> bool:
+        is_time = len(self.new_steps) > 0 and now >= self._trend_due
+        if self.sampler.is_approximate:
+            return is_time
+        return self.sampler.until > self._sampled_until or (is_time and now < self.began + _YOUNG)
+
     def between_steps(self, batch: object, loss: object) -> float:
         """On the training thread, where memory is free of a step's activations. Returns the time until the next."""
-        now, activity = time.time(), self.run.activity()
+        now, activity = time.monotonic(), self.run.activity()
         if activity.stage != "train":
             if (excess := self.sampler.memory_peaks.excess) and not activity.profiled:
                 self.holders.count_in_spike(excess)

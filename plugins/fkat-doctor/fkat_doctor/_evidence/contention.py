@@ -61,7 +61,7 @@ class Contention:
         totals = self._totals
         usage = resource.getrusage(resource.RUSAGE_SELF)
         cpu = _cpu_seconds(self._trainer), usage.ru_utime + usage.ru_stime, usage.ru_nvcsw
-        totals.append(LostTime(time.time(), self._queue.read(), self._to_fkat, *cpu, suspended))
+        totals.append(LostTime(time.monotonic(), self._queue.read(), self._to_fkat, *cpu, suspended))
         if len(totals) > 3 * _KEPT:  # thinning the older totals only blurs them
             spacing = (totals[-_KEPT].within - totals[0].within) / _KEPT or 1.0
             thinned = {total.within // spacing: total for total in reversed(totals[:-_KEPT])}

@@ -31,7 +31,7 @@ class CudaMemory:
             return
         if not (allocated := cuda.memory_allocated(device)):
             return
-        self.series.add(Reading(step, time.time(), allocated))
+        self.series.add(Reading(step, time.monotonic(), allocated))
         total = cuda.get_device_properties(device).total_memory
         self.headroom = Headroom(float(total - allocated), f"the device's {format_bytes(total)}")
         if self._wants_history and self.lines is None:

@@ -82,7 +82,7 @@ class Holders:
 
     def _take(self, host_bytes: float, passes: int) -> Census:
         operations = torch.autograd._get_sequence_nr() if (torch := sys.modules.get("torch")) else 0
-        return Census(self._run.step, time.time(), passes, host_bytes, operations, _count(self._roots()))
+        return Census(self._run.step, time.monotonic(), passes, host_bytes, operations, _count(self._roots()))
 
     def _roots(self) -> Iterator[tuple[str, object]]:
         frames = list(own_frames(sys._getframe(1)))

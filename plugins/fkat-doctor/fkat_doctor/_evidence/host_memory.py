@@ -20,7 +20,7 @@ class HostMemory:
 
     def read(self, step: int, disturbed: bool) -> None:
         """On the training thread, between steps. What profilers have taken since the last reading is left out."""
-        reading, previous = Reading(step, time.time(), private_bytes()), self._previous
+        reading, previous = Reading(step, time.monotonic(), private_bytes()), self._previous
         self._previous = reading
         self.idle_heap.read(reading)
         if previous and disturbed:

@@ -49,12 +49,6 @@ def typical_of(samples: Iterable[Sample], line: Frame | None) -> Sample | None:
     return first[seconds.most_common(1)[0][0]] if seconds else None
 
 
-def most_precise(samples: list[Sample]) -> list[Sample]:
-    """The precise samples, if there are enough of them."""
-    precise = [sample for sample in samples if sample.precise]
-    return precise if len(precise) >= 15 else samples
-
-
 def location_fields(line: Frame | None) -> dict[str, Any]:
     """A Finding's fields for a line."""
     return {"location": line.location, "function": line.function, "source": line.source} if line else {}

@@ -50,4 +50,6 @@ class Machine:
 
     def _throttling(self) -> Throttling:
         limit = self._cgroup.cpu() if self.quota else None
-        return Throttling(time.time(), self._cgroup.cpu_throttled() if limit else 0.0, limit.used if limit else 0.0)
+        return Throttling(
+            time.monotonic(), self._cgroup.cpu_throttled() if limit else 0.0, limit.used if limit else 0.0
+        )

@@ -8,7 +8,7 @@ import attrs
 from fkat_core import Finding, Frame, Run
 from fkat_doctor._evidence.contention import Contention
 from fkat_doctor._evidence.device import Device
-from fkat_doctor._evidence.lines import by_line, hottest, location_fields, most_precise, seconds_of, typical_of
+from fkat_doctor._evidence.lines import by_line, hottest, location_fields, seconds_of, typical_of
 from fkat_doctor._evidence.samples import Sample
 from fkat_doctor._evidence.stacks import ROUTINE
 from fkat_doctor._evidence.steps import OWN_PHASES, Steps, TypicalSteps
@@ -82,7 +82,8 @@ class Ranks:
             "batches": typical.means["batches"],
             "waits_at": _waits_at(typical),
         }
-        self._posts.post(profile)
+        if typical.samples:  # or they are still on their way
+            self._posts.post(profile)
         if self._run.rank == 0:
             self.profiles = self._posts.collect()
 
@@ -95,7 +96,7 @@ class Ranks:
         if doing == "workers":
             return hottest(self._workers.between(typical.start, typical.end, typical.covers).lines)[0] or line
         if typical.means["input"] > typical.seconds * _MUCH_INPUT and doing == "work":
-            loading = by_line(most_precise([sample for sample in typical.samples if sample.phase == "input"]))
+            loading = by_line(sample for sample in typical.samples if sample.phase == "input")
             if any(sample.site.frame == line and sample.phase == "input" for sample in typical.samples):
                 return hottest(loading)[0] or line
         return line

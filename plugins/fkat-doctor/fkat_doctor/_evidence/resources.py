@@ -35,7 +35,7 @@ class Resources:
 
     def read(self, step: int, has_workers: bool) -> None:
         """`step` counts those of all stages."""
-        if (now := time.time()) < self._due or (self.written.readings and step == self.written.readings[-1].step):
+        if (now := time.monotonic()) < self._due or (self.written.readings and step == self.written.readings[-1].step):
             return
         written = _bytes_written() - self._written_before
         self.written.add(Reading(step, now, written))

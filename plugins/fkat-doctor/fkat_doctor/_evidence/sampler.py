@@ -1,188 +1,227 @@
-"""Samples the training thread's stack: sparsely always, and densely while there is something to find."""
+"""Samples the job's stacks: sparsely always, and densely while there is something to find.
+
+py-spy does the sampling. A thread of ours directs it, and glances at the training thread for what py-spy cannot see.
+"""
 
 import math
+import os
 import threading
 import time
-from types import FrameType
+from collections.abc import Callable
 
-from fkat_core import Account, Activity, Run, current_frames
-from fkat_core.toolkit import own_threads
-from fkat_doctor._evidence import worker_sampler
+from fkat_core import Account, Activity, Mark, Run, current_frames, frames_of
+from fkat_doctor._evidence.autograd_thread import with_autograds_lines
 from fkat_doctor._evidence.contention import Contention
-from fkat_doctor._evidence.device import Device, DeviceState
+from fkat_doctor._evidence.device import Device
+from fkat_doctor._evidence.director import LONGEST_RECORDING, Director
 from fkat_doctor._evidence.garbage_collection import FullCollections
 from fkat_doctor._evidence.memory_peaks import MemoryPeaks
-from fkat_doctor._evidence.rollouts import Rollouts, Snapshot
+from fkat_doctor._evidence.rollouts import Rollouts
 from fkat_doctor._evidence.samples import Sample, Samples
-from fkat_doctor._evidence.stacks import ROUTINE, CallSite, StackReader
+from fkat_doctor._evidence.spy import Recording, Spy, Stretch
+from fkat_doctor._evidence.stacks import ROUTINE, CallSite, Doing, call_site_of
 from fkat_doctor._evidence.suspensions import Suspensions
-from fkat_doctor._evidence.switch_interval import switch_interval
-from fkat_doctor._evidence.time_use import TimeUse
+from fkat_doctor._evidence.time_use import TimeUse, activity_of
+from fkat_doctor._evidence.timeline import Sighting, Timeline
 from fkat_doctor._evidence.workers import Workers
 from fkat_torch.objects import attributes
 
+# The seconds between two glances.
 _IDLEST, _SETTLED, _SPARSE, _WATCHFUL, _DENSE = 1.0, 0.12, 0.06, 0.012, 0.005
-_SETTLES_AFTER, _STEADY_AFTER = 4.0, 30.0
-_LATE = 0.03
+_SETTLES_AFTER = 4.0
+_AGE_IN_INTERVALS = 300
+_LATE = 0.015
 _HANDOVER = 5e-5  # what it costs the training thread to give up the GIL and get it back
-_CAPTURE_SECONDS = 1.5
-_FIRST_REST = 5.0
 _GOLDEN = (math.sqrt(5) - 1) / 2
+
+_APPROXIMATE = "exact lines, as py-spy cannot read this process ({}). The lines shown are approximate"
 
 
 class Sampler:
-    def __init__(self, run: Run, budget: Account, workers: Workers, time_use: TimeUse, device: Device) -> None:
+    """Made on the training thread."""
+
+    def __init__(
+        self, run: Run, budget: Account, spy: Spy, workers: Workers, time_use: TimeUse, device: Device
+    ) -> None:
         self.samples = Samples()
         self.memory_peaks = MemoryPeaks()
         self.suspensions = Suspensions()
+        self.contention = Contention()
         self.has_seen_ddp = self.has_seen_no_sync = False
         """Noted as the job runs, since a script's model may be gone by the last check."""
-        self._time_use = time_use
-        self._rollouts = Rollouts()
-        self.contention = Contention()
         self.overdue_after = 0.1
         """The seconds after which a step is watched more closely."""
-        self.steady_interval = _SETTLED
-        """The longest that still has a sample in every pause worth a finding."""
+        self.on_recording: Callable[[], object] = lambda: None
         self._run = run
         self._budget = budget
+        self._spy = spy
         self._workers = workers
+        self._time_use = time_use
         self._device = device
-        self._reader = StackReader()
+        self._timeline = Timeline(run)
+        self._rollouts = Rollouts()
         self._collections = FullCollections()
-        self._captures: dict[str, tuple[float, float]] = {}  # by topic: when it ends, and the rest after it
-        self._baseline = 300 if run.world_size > 1 else 60  # samples still to be taken at a higher rate
-        self._trains_in_train_mode = self._was_suspended = False
-        self._before = self._asleep_since = self._contention_due = time.time()
-        self._settled_at = self._before + _SETTLES_AFTER
-        self._steady_at = self._before + _STEADY_AFTER
+        self._lock = threading.Lock()
+        self._director = Director(spy, workers, budget)
+        self._trains_in_train_mode = False
+        self._began = self._before = self._asleep_since = self._contention_due = time.monotonic()
         self._jitter = 0.0
-        self._caught: tuple[float, Activity, DeviceState | None, Snapshot] | None = None
-        self._overdue_at = self._before + _SPARSE + _LATE
-        self._timer = run.every(math.inf, self._tick)  # a tick needs the timer
+        self._timer = run.every(math.inf, self._tick)
         self._timer.trigger()
-        run.watch_wakeups(self._catch_if_locked_out)
+
+    @property
+    def until(self) -> float:
+        """The time up to which `samples` is complete. They arrive when one of py-spy's recordings ends."""
+        return self._timeline.until
+
+    @property
+    def is_approximate(self) -> bool:
+        """There are only glances, which fall where the GIL is given up, and none into workers."""
+        return self._spy.refusal is not None
 
     def capture(self, topic: str) -> None:
-        """Look closely for a moment. While a topic keeps coming up, the rests between its captures double."""
-        now = time.time()
-        end, rest = self._captures.get(topic, (-math.inf, _FIRST_REST / 2))
-        if now > end + rest and self._budget.has_time:
-            self._captures = self._captures | {topic: (now + _CAPTURE_SECONDS, min(2 * rest, 600.0))}
+        """Look closely for a moment, in the DataLoader's workers too."""
+        if self._director.capture(topic):
             self._timer.trigger()
+
+    def hurry(self) -> None:
+        """Have the samples up to now arrive soon."""
+        self._director.end_recording_soon()
+        self._timer.trigger()
+
+    def catch_up(self, is_last: bool = False) -> None:
+        """Wait briefly for all samples up to now."""
+        with self._lock:
+            self._take(self._director.catch_up(is_last))
+            self._stand_in_until(self._before)
 
     def close(self) -> None:
         self._timer.cancel()
+        self._spy.close()
         self.contention.close()
         self.memory_peaks.close()
         self.suspensions.close()
-        switch_interval.shorten(False)
+
+    def stop(self) -> None:
+        self._timer.cancel()
+        self.catch_up(is_last=True)
+        self.close()
 
     def _tick(self) -> None:
-        now, activity = time.time(), self._run.activity()
-        self._overdue_at = math.inf
-        state, site = (
-            self._device.state(),
-            self._look(activity),
-        )  # first, as the training thread may soon take the GIL back
-        self._was_suspended = self.suspensions.note(now - self._asleep_since - self._timer.interval, self._run.step)
-        if caught := self._caught:
-            self._caught = None
-            self._record(*caught[:3], self._reader.interpret(caught[3]))
-        self._record(now, activity, state, site)
-        self._before = now
+        now = time.monotonic()
+        activity = self._run.activity()
+        glance = self._glance(now, activity)
+        is_late = activity.stage == "train" and 0 < activity.seconds - self.overdue_after < LONGEST_RECORDING
+        with self._lock:
+            self._timeline.add_glance(glance, self._asleep_since + self._timer.interval)
+            if is_late:
+                self._director.watch_late_step(waits_for_input=activity.phase == "input")
+            self._take(self._director.go_on())
+            if self.is_approximate or now > max(self.until, self._began) + 3 * LONGEST_RECORDING:
+                self._stand_in_until(now)
+            sample = self._sample_of(glance)
+        self.memory_peaks.read(sample, activity_of(sample, glance.mark), glance.mark.completed)
         if now >= self._contention_due:
             self._contention_due = now + _SPARSE / 2
             self.contention.read(self.suspensions.seconds)
-        interval = self._choose_interval(activity, now)
+        interval = self._choose_interval(activity, is_late, now - self._began)
         self._jitter = (self._jitter + _GOLDEN) % 1  # so as not to fall in step with the loop
         self._timer.interval = interval * (0.7 + 0.6 * self._jitter)
-        if activity.stage:
-            self._overdue_at = now + self._timer.interval + _LATE
         if interval < _SPARSE:
-            self._budget.spend(time.time() - now + _HANDOVER)
-        self._asleep_since = time.time()  # a garbage collection that falls on this thread is no suspension
+            self._budget.spend(time.monotonic() - now + _HANDOVER)
+        self._asleep_since = time.monotonic()  # a garbage collection that falls on this thread is no suspension
 
-    def _catch_if_locked_out(self) -> None:
-        """When a call that held the GIL returns, another of fkat's threads may be the only one to see its line."""
-        if (now := time.time()) > self._overdue_at:
-            self._overdue_at, activity = math.inf, self._run.activity()
-            stack = self._reader.freeze(current_frames().get(activity.thread))
-            self._caught = now, activity, self._device.state(), stack
+    def _glance(self, now: float, activity: Activity) -> Sighting:
+        driver = self._run.driver
+        device = self._device.state()  # first, as the training thread may soon take the GIL back
+        mark = Mark(
+            now, activity.stage, activity.phase, activity.step, self._run.step, activity.profiled, driver.between_epochs
+        )
+        stack = tuple(frames_of(current_frames().get(activity.thread)))
+        in_eval_mode = self._read_model(activity)
+        seconds = now - self._before
+        self._before = now
+        return Sighting(now, seconds, stack, mark, device, in_eval_mode, self._what_held_us_up(now))
 
-    def _record(self, now: float, activity: Activity, state: DeviceState | None, site: CallSite) -> None:
-        if now > self._before:
-            site, precise = self._in_context(site, activity), switch_interval.is_short
-            seconds, self._before = now - self._before, now
-            is_late = seconds > self._timer.interval + _LATE / 2
-            if self._collections.any_since_last_asked() and is_late and site.doing not in (*ROUTINE, "compile"):
-                site = site._replace(doing="gc")
-            if self._was_suspended:
-                site, self._was_suspended = CallSite(None, "suspended", direct=False), False
-            sample = Sample(now, seconds, site, activity.step, activity.phase, activity.profiled, precise, state)
-            doing = self._time_use.add(sample, activity.stage, self._run.step, self._run.driver.between_epochs)
-            if activity.stage:
-                self.samples.add(sample)
-            self.memory_peaks.read(sample, doing, self._run.step)
+    def _what_held_us_up(self, now: float) -> Doing | None:
+        late = now - self._asleep_since - self._timer.interval
+        has_collected = self._collections.any_since_last_asked()
+        if self.suspensions.note(late, self._run.step):
+            return "suspended"
+        return "gc" if has_collected and late > _LATE else None
 
-    def _choose_interval(self, activity: Activity, now: float) -> float:
-        training = activity.stage == "train"
-        topics = [topic for topic, (end, _) in self._captures.items() if now < end] if training else []
-        late = activity.seconds - self.overdue_after if training else 0.0
-        input_is_late = 0 < late < 60 and activity.phase == "input"
-        if "worker memory" in topics:
-            self._workers.request_samples(worker_sampler.MEMORY)
-        else:
-            self._workers.request_samples(worker_sampler.TIME if topics or input_is_late else None)
-        switch_interval.shorten(bool(topics))
-        if topics:
-            return _DENSE
-        if 0 < late < 1 and self._budget.has_time:  # a longer pause gets enough samples as it is
-            return _WATCHFUL
-        if self._baseline and training and not activity.profiled and activity.step > 1:
-            self._baseline -= 1
-            return _WATCHFUL
-        if now < self._settled_at or late > 0:
-            return _SPARSE
-        interval = self.steady_interval if now > self._steady_at else self.overdue_after / 8  # four in a long step
-        return min(max(interval, _SETTLED), _IDLEST)
-
-    def _look(self, activity: Activity) -> CallSite:
-        frames = current_frames()
-        site = self._reader.read(frames.get(activity.thread))
-        if site.doing == "backward" and self._device.is_in_use:
-            return self._on_autograd_thread(frames) or site
-        return site
-
-    def _in_context(self, site: CallSite, activity: Activity) -> CallSite:
-        if site.doing == "peers" and self._run.world_size == 1:
-            site = site._replace(doing="work")
+    def _read_model(self, activity: Activity) -> bool:
+        """Returns whether it has left train mode."""
         flags = attributes(self._run.bridge.model)
-        training = flags.get("training")
         self.has_seen_ddp |= "require_backward_grad_sync" in flags
         self.has_seen_no_sync |= flags.get("require_backward_grad_sync") is False
         if activity.phase == "backward":
-            self._trains_in_train_mode = training is True
-            if site.doing == "evaluation":
-                self._reader.distrust_names()
-        left_training = self._trains_in_train_mode and training is False
-        if activity.phase == "checkpoint" and site.doing not in ("peers", "worker start"):
-            return site._replace(doing="checkpoint")
-        if activity.stage == "train" and self._rollouts.include(site.stack, site.rollout_lines, activity.phase):
-            return site._replace(doing="rollout") if site.doing in ("work", "framework") else site
-        is_evaluating = activity.stage not in ("train", None) or (left_training and activity.stage)
-        if is_evaluating and site.doing == "workers" and self._run.driver.between_epochs:
-            return site._replace(doing="worker start")
-        if is_evaluating and site.doing == "compile" and activity.stage != "train":
-            return site  # within a step it would pass for a pause, and compiling for eval mode is routine
-        if is_evaluating and site.doing not in ("checkpoint", "worker start"):
-            return site._replace(doing="evaluation")
-        return site
+            self._trains_in_train_mode = flags.get("training") is True
+        return self._trains_in_train_mode and flags.get("training") is False
 
-    def _on_autograd_thread(self, frames: dict[int, FrameType]) -> CallSite | None:
-        """A GPU's backward pass runs on a thread of torch's, which has a stack only while it is in Python code."""
-        known = {
-            thread.ident for thread in [*threading.enumerate(), *own_threads()] if not thread.name.startswith("Dummy")
-        }
-        sites = (self._reader.read(frame) for thread, frame in frames.items() if thread not in known)
-        return next((site for site in sites if site.frame), None)
+    def _stand_in_until(self, moment: float) -> None:
+        self._book(self._timeline.glances_until(moment))
+        if self._spy.refusal:
+            self._run.budget.leave_out(_APPROXIMATE.format(self._spy.refusal), "doctor")
+
+    def _take(self, recordings: list[Recording]) -> None:
+        for recording in recordings:
+            if recording.pid != os.getpid():
+                self._workers.add(recording)
+        for recording in recordings:
+            if recording.pid == os.getpid():
+                stretches = self._stretches_of_training(recording.threads, self._run.activity().thread)
+                self._book(self._timeline.sightings_in(stretches, recording.rate) if stretches else [])
+                self.on_recording()
+
+    def _book(self, sightings: list[Sighting]) -> None:
+        for sighting in sightings:
+            site = call_site_of(sighting.stack)
+            self._rollouts.note(site.stack, site.rollout_lines, sighting.mark.phase)
+        for sighting in sightings:
+            sample = self._sample_of(sighting)
+            self._time_use.add(sample, sighting.mark)
+            if sighting.mark.stage:
+                self.samples.add(sample)
+
+    def _sample_of(self, sighting: Sighting) -> Sample:
+        mark = sighting.mark
+        site = call_site_of(sighting.stack)
+        site = site._replace(doing=self._doing(site, sighting))
+        if sighting.held_up_by == "suspended":
+            site = CallSite(None, "suspended", direct=False)
+        elif sighting.held_up_by == "gc" and site.doing not in (*ROUTINE, "compile"):
+            site = site._replace(doing="gc")
+        return Sample(sighting.time, sighting.seconds, site, mark.step, mark.phase, mark.profiled, sighting.device)
+
+    def _doing(self, site: CallSite, sighting: Sighting) -> Doing:
+        """What the stack says, put right by what the framework says."""
+        mark = sighting.mark
+        doing = "work" if site.doing == "peers" and self._run.world_size == 1 else site.doing
+        if mark.phase == "checkpoint" and doing not in ("peers", "worker start"):
+            return "checkpoint"
+        if mark.stage == "train" and self._rollouts.include(site.stack):
+            return "rollout" if doing in ("work", "framework") else doing
+        if mark.stage is None or (mark.stage == "train" and not sighting.in_eval_mode):
+            return doing
+        if doing == "workers" and mark.between_epochs:
+            return "worker start"
+        if doing == "compile" and mark.stage != "train":
+            return doing  # within a step it would pass for a pause, and compiling for eval mode is routine
+        return doing if doing in ("checkpoint", "worker start") else "evaluation"
+
+    def _choose_interval(self, activity: Activity, is_late: bool, age: float) -> float:
+        """Glances are dense only where they are all that there is, or have to tell what a device is doing."""
+        is_capturing = self._director.is_capturing
+        if activity.stage == "train" and (self.is_approximate or self._device.is_in_use):
+            if is_capturing:
+                return _DENSE
+            if (age < _SETTLES_AFTER or is_late) and self._budget.has_time:
+                return _WATCHFUL
+        if age < _SETTLES_AFTER or is_late or is_capturing:
+            return _SPARSE
+        return min(max(age / _AGE_IN_INTERVALS, _SETTLED), _IDLEST)
+
+    def _stretches_of_training(self, threads: dict[int, list[Stretch]], thread: int) -> list[Stretch]:
+        stretches = threads.get(thread, [])
+        return with_autograds_lines(stretches, threads) if self._device.is_in_use else stretches

@@ -16,13 +16,11 @@ _TIME = attrgetter("time")
 class Sample(NamedTuple):
     time: float
     seconds: float
-    """Since the sample before. A call that holds the GIL is seen once, as it returns, and gets all of its time."""
+    """The time that it stands for."""
     site: CallSite
     step: int = 0
     phase: Phase = "input"
     profiled: bool = False
-    precise: bool = False
-    """Taken with a short switch interval, so as likely to fall on Python code as on a call that releases the GIL."""
     device: DeviceState | None = None
     """What the accelerator was doing, if the job has one."""
 
@@ -36,7 +34,7 @@ class Sample(NamedTuple):
         doing = self.site.doing
         if self.phase == "wait" or doing == "peers" or (doing == "backward" and in_backward):
             return True
-        return doing in ("work", "framework") and self.site.callee == "wait"
+        return doing in ("work", "framework") and self.site.awaits_work
 
 
 class Samples:

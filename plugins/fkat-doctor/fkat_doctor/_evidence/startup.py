@@ -7,8 +7,8 @@ import signal
 import sys
 import time
 
-from fkat_core import Frame, current_frames, current_run, user_frame
-from fkat_doctor._evidence.stacks import StackReader
+from fkat_core import Frame, current_frames, current_run, frames_of, user_frame
+from fkat_doctor._evidence.stacks import call_site_of
 from fkat_doctor._evidence.time_use import Entry, Ledger
 
 _QUICKEST, _SLOWEST = 0.05, 5.0
@@ -23,7 +23,6 @@ class StartupSampler:
         self.pid = os.getpid()
         self.is_claimed = False
         self._thread = _thread.get_ident()
-        self._reader = StackReader()
         self._running = _thread.allocate_lock()
         self._running.acquire()
         user_frame([Frame(__file__, 1, "")])  # what this imports must not be half imported at a fork
@@ -43,7 +42,8 @@ class StartupSampler:
             while not self._running.acquire(timeout=min(max((before - began) / 100, _QUICKEST), _SLOWEST)):
                 if not self.is_claimed and (run := current_run()) and run.stage:
                     return  # the run does without the doctor
-                site, now = self._reader.read(current_frames().get(self._thread)), time.monotonic()
+                site = call_site_of(tuple(frames_of(current_frames().get(self._thread))))
+                now = time.monotonic()
                 activity = "compile" if site.doing == "compile" else "startup"
                 self.ledger.add(Entry("startup", activity, site.frame, site.in_trainer), now - before)
                 before = now

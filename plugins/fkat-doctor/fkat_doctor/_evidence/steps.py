@@ -5,14 +5,17 @@ Steps are handled by column, so that a tiny step costs a fraction of a microseco
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, takewhile
 from typing import NamedTuple
+
+import attrs
 
 from fkat_core import Phase, Step, StepTable, format_seconds
 from fkat_doctor._evidence.lines import seconds_of
 from fkat_doctor._evidence.samples import Sample, Samples
 from fkat_doctor._evidence.statistics import mean
+from fkat_doctor._evidence.wall_clock import WallClock
 
 WARM_UP = 3
 OWN_PHASES: tuple[Phase, ...] = ("input", "forward", "backward", "optimizer", "other")
@@ -88,12 +91,18 @@ class Steps:
         self._warm_after = completed + WARM_UP
         self._bucket_size = 1
         self._began_an_epoch = False
+        self._clock = WallClock()
 
     def add(self, table: StepTable, long: float) -> list[Step]:
         """Returns the steps that took `long` or longer, an epoch's first among them."""
-        columns = {name: table.column(name) for name in _COLUMNS}
+        columns: dict[str, Sequence[float]] = {name: table.column(name) for name in _COLUMNS}
+
+        def step_at(index: int) -> Step:
+            return attrs.evolve(table[index], time=columns["time"][index])
+
+        columns["time"] = self._clock.steady(columns["time"])
         if not self.count and len(self.profiled_early) < _BUCKETS:
-            self.profiled_early += map(Bucket.of, takewhile(self._is_early, table))
+            self.profiled_early += map(Bucket.of, takewhile(self._is_early, map(step_at, range(len(table)))))
             self.profiled_early = [one for one in self.profiled_early if one.first >= self._warm_after]
         flags = zip(columns["number"], table.column("stage"), table.column("profiled"), strict=True)
         judged = [number > self._warm_after and not (stage or profiled) for number, stage, profiled in flags]
@@ -114,7 +123,7 @@ class Steps:
             del values[:-_RECENT]
         if max(columns["seconds"], default=0) < long:
             return []
-        return [table[index] for index, seconds in enumerate(columns["seconds"]) if seconds >= long and judged[index]]
+        return [step_at(index) for index, seconds in enumerate(columns["seconds"]) if seconds >= long and judged[index]]
 
     def around(self, time: float, before: int, after: int) -> tuple[range, range]:
         """The places in `recent` of the steps on either side of the one that ended at this time."""

@@ -10,10 +10,9 @@ from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
-from fkat_core import Frame, Stage
+from fkat_core import Frame, Mark
 from fkat_doctor._evidence.device import DeviceState
 from fkat_doctor._evidence.samples import Sample
-from fkat_doctor._evidence.stacks import CallSite
 from fkat_doctor._evidence.statistics import quantile
 
 _MOST_ENTRIES = 2000
@@ -77,18 +76,18 @@ class TimeUse:
         self._held_since = 0
         self.start_model()
 
-    def start_model(self) -> None:
+    def start_model(self, step: int = 0) -> None:
+        self._first_step = step
         self._model = Ledger()
         self._recorded: Counter[str] = Counter()
         self._occasions: dict[str, deque[int]] = {name: deque(maxlen=_OCCASIONS_KEPT) for name in _RECURRING}
         self._stacks: dict[str, tuple[Frame, ...]] = {}
 
-    def add(self, sample: Sample, stage: Stage | None, step: int, between_epochs: bool) -> str:
-        """Returns the activity."""
+    def add(self, sample: Sample, mark: Mark) -> None:
         site = sample.site
-        is_by_phase = stage == "train" or (stage and sample.phase in ("checkpoint", "fkat"))
-        part: str = sample.phase if is_by_phase else stage or "other"
-        activity = _activity(site, part, stage, between_epochs)
+        step = mark.completed
+        part = _part(mark)
+        activity = activity_of(sample, mark)
         line = None if activity == "fkat" else site.frame
         entry = Entry(part, activity, line, site.in_trainer, site.doing in ("workers", "worker start"), sample.device)
         if step != self._held_since:
@@ -96,15 +95,17 @@ class TimeUse:
         self._held_since = step
         if activity == "epoch_start" and part == "other":  # unless it turns out to follow the last epoch
             self._between_epochs.add(entry, sample.seconds)
+        elif activity == "epoch_start" and step == self._first_step:  # the first has to start in any case
+            self.whole_run.add(entry, sample.seconds)
+            self._model.add(entry._replace(activity="startup"), sample.seconds)
         else:
             self._book(entry, sample.seconds)
         if activity in ("forward", "backward"):
             self.training_stack = site.stack
-        elif activity in _RECURRING and stage:
+        elif activity in _RECURRING and mark.stage:
             self._stacks[activity] = site.stack
             if step not in (occasions := self._occasions[activity]):
                 occasions.append(step)
-        return activity
 
     def settle(self, has_gone_on: bool) -> None:
         held, self._between_epochs = self._between_epochs, Ledger()
@@ -159,7 +160,15 @@ def by_key(pairs: Iterable[tuple[str, float]]) -> dict[str, float]:
     return totals
 
 
-def _activity(site: CallSite, part: str, stage: Stage | None, between_epochs: bool) -> str:
+def _part(mark: Mark) -> str:
+    is_by_phase = mark.stage == "train" or (mark.stage and mark.phase in ("checkpoint", "fkat"))
+    return mark.phase if is_by_phase else mark.stage or "other"
+
+
+def activity_of(sample: Sample, mark: Mark) -> str:
+    site = sample.site
+    stage = mark.stage
+    part = _part(mark)
     if site.doing == "suspended":
         return "suspended"
     if part in ("fkat", "wait") or (site.doing == "evaluation" and stage != "train"):
@@ -168,6 +177,6 @@ def _activity(site: CallSite, part: str, stage: Stage | None, between_epochs: bo
         return part if site.doing == "worker start" and not stage else _BY_STACK[site.doing]
     if site.logging and part != "input":
         return "logging"
-    if between_epochs and stage == "train" and part in ("input", "other"):
+    if mark.between_epochs and stage == "train" and part in ("input", "other"):
         return "epoch_start"
     return "input" if site.loading and site.doing == "work" and part in ("forward", "other") and stage else part

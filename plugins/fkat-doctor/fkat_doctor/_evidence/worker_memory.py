@@ -15,7 +15,7 @@ class WorkerMemory:
     def __init__(self, run: Run, workers: Workers) -> None:
         self.series = Series()
         """The total of the workers that are alive, since they started."""
-        self.began = self._due = time.time()
+        self.began = self._due = time.monotonic()
         self._run = run
         self._workers = workers
         self._followed: set[int] = set()
@@ -24,9 +24,9 @@ class WorkerMemory:
     def read_if_due(self) -> bool:
         """Returns whether the series has gained a reading."""
         self._workers.receive()
-        if not self._workers.pids or time.time() < self._due:
+        if not self._workers.pids or time.monotonic() < self._due:
             return False
-        began, now = time.thread_time(), time.time()
+        began, now = time.thread_time(), time.monotonic()
         sizes = {pid: _unshared_bytes(pid) for pid in list(self._workers.pids)}
         self._workers.pids.difference_update(pid for pid, size in sizes.items() if size is None)
         alive = {pid: size for pid, size in sizes.items() if size is not None}

@@ -1,24 +1,18 @@
-"""Stacks from DataLoader workers, however they were started and for however long they have been running.
-
-The workers share one end of a socket pair. They sample for as long as a datagram waits there, and answer
-through the same end with what they have sampled.
-"""
+"""The DataLoader's workers: which processes they are, and where py-spy has seen their time go."""
 
 import contextlib
-import functools
-import json
 import os
 import socket
 import threading
-import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fkat_core import Frame
+from fkat_core import Frame, user_frame
 from fkat_core.toolkit import in_dataloader_workers
-from fkat_doctor._evidence import worker_sampler
-from fkat_doctor._evidence.switch_interval import switch_interval
+from fkat_doctor._evidence.spy import Recording, Stack, allow_reading_by
+
+_STRETCHES_KEPT = 4096
 
 
 class WorkerProfile(NamedTuple):
@@ -28,79 +22,99 @@ class WorkerProfile(NamedTuple):
     queued: float
     """The share that went into waiting for a core."""
     lines: dict[Frame, float]
-    page_faults: dict[Frame, float]
-    on_cpu: float = 0.0
+    on_cpu: float
+
+
+class _WorkerStretch(NamedTuple):
+    start: float
+    end: float
+    is_busy: bool
+    line: Frame | None
+    on_cpu: float
+    queued: float
+    """Both are shares of the whole recording."""
 
 
 class Workers:
-    def __init__(self) -> None:
+    def __init__(self, reader: int) -> None:
+        """`reader` is the process that is to sample them."""
         self.pids: set[int] = set()
-        """Those who read it drop the ones that have ended."""
         self.most = 0
         """The most that there have been at once."""
         self.started = 0
+        self._reader = reader
         self._ours, self._theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         for end in (self._ours, self._theirs):
             end.setblocking(False)
-        self._mode: bytes | None = None
-        self._reports: deque[dict[str, Any]] = deque(maxlen=1024)
+        self._stretches: deque[_WorkerStretch] = deque(maxlen=_STRETCHES_KEPT)
         self._lock = threading.Lock()
         self._following = contextlib.ExitStack()
-        _follow_forks()
         self.follow_spawns()
 
     def follow_spawns(self) -> None:
         """Again, as torch may have been imported since."""
         self._following.close()
-        self._following = in_dataloader_workers(worker_sampler.start, self._theirs)
-
-    def request_samples(self, mode: bytes | None) -> None:
-        if mode != self._mode:
-            with contextlib.suppress(OSError):
-                if mode:
-                    self._ours.send(b"%s%f" % (mode, time.time()))
-                if self._mode:
-                    self._theirs.recv(1)
-            self._mode = mode
+        self._following = in_dataloader_workers(_announce, (self._theirs, self._reader))
 
     def receive(self) -> None:
+        """Learn of the workers that have started. With each, those that have ended are dropped."""
         with self._lock, contextlib.suppress(OSError, ValueError):
             while True:
-                report = json.loads(self._ours.recv(65536))
-                self.pids.add(report["pid"])
+                pid = int(self._ours.recv(64))
+                self.pids = {pid, *filter(_is_alive, list(self.pids))}
                 self.most = max(self.most, len(self.pids))
-                if "lines" in report:
-                    self._reports.append(report)
-                else:
-                    self.started += 1
+                self.started += 1
+
+    def add(self, recording: Recording) -> None:
+        for stretches in recording.threads.values():
+            stacks = {stretch.stack: _within_worker(stretch.stack) for stretch in stretches}
+            if not any(stacks.values()):
+                continue  # another of the worker's threads
+            seconds = stretches[-1].end - stretches[0].start
+            shares = recording.cpu / seconds, recording.queued / seconds
+            for start, end, stack in stretches:
+                is_busy = any(frame.function == "fetch" for frame in stacks[stack][1:2])
+                line = user_frame(stacks[stack]) if is_busy else None
+                self._stretches.append(_WorkerStretch(start, end, is_busy, line, *shares))
 
     def between(self, start: float, end: float, covers: Callable[[float], bool] | None = None) -> WorkerProfile:
-        self.receive()
-        reports = [r for r in list(self._reports) if r["time"] > start and r["time"] - r["seconds"] < end]
-        if covers:
-            reports = [r for r in reports if covers(r["time"] - r["seconds"] / 2)]
-        lines: dict[Frame, float] = {}
-        page_faults: dict[Frame, float] = {}
-        for report in reports:
-            for file, number, function, seconds, faults in report["lines"]:
-                line = Frame(file, number, function)
-                lines[line] = lines.get(line, 0.0) + seconds
-                if faults:
-                    page_faults[line] = page_faults.get(line, 0.0) + faults
-        total = sum(report["seconds"] for report in reports)
-        busy, queued, cpu = (
-            sum(report[name] for report in reports) / (total or 1) for name in ("busy", "queued", "cpu")
-        )
-        return WorkerProfile(total, busy, min(queued, 0.95), lines, page_faults, cpu)
+        lines: dict[Frame, float] = defaultdict(float)
+        total = busy = queued = on_cpu = 0.0
+        for stretch in list(self._stretches):
+            first = max(stretch.start, start)
+            last = min(stretch.end, end)
+            if last <= first or (covers and not covers((first + last) / 2)):
+                continue
+            seconds = last - first
+            total += seconds
+            busy += seconds * stretch.is_busy
+            queued += seconds * stretch.queued
+            on_cpu += seconds * stretch.on_cpu
+            if stretch.line:
+                lines[stretch.line] += seconds
+        whole = total or 1
+        return WorkerProfile(total, busy / whole, min(queued / whole, 0.95), dict(lines), on_cpu / whole)
 
     def close(self) -> None:
-        self.request_samples(None)
         self._following.close()
         with self._lock:
             self._ours.close()
             self._theirs.close()
 
 
-@functools.cache
-def _follow_forks() -> None:
-    os.register_at_fork(after_in_child=lambda: switch_interval.shorten(False))
+def _announce(given: tuple[socket.socket, int]) -> None:
+    """In a new worker, which does nothing else for the doctor."""
+    channel, reader = given
+    allow_reading_by(reader)
+    with contextlib.suppress(OSError):
+        channel.send(b"%d" % os.getpid(), socket.MSG_DONTWAIT)
+
+
+def _is_alive(pid: int) -> bool:
+    return os.path.exists(f"/proc/{pid}")
+
+
+def _within_worker(stack: Stack) -> Stack:
+    """From torch's loop inwards, as a forked worker has its parent's frames around that."""
+    functions = [frame.function for frame in stack]
+    return stack[functions.index("_worker_loop") :] if "_worker_loop" in functions else ()

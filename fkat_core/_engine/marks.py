@@ -1,0 +1,70 @@
+"""When each of the latest phases began, so that something seen from outside can be placed in a step afterwards."""
+
+import struct
+from bisect import bisect_right
+from typing import NamedTuple
+
+from fkat_core._engine.progress import Progress
+from fkat_core._events import PHASES, STAGES, Phase, Stage
+
+_RECORD = struct.Struct("<dqqBB???3x")
+_SIZE = _RECORD.size
+_KEPT = 32768  # 1 MB, and twenty seconds of steps that take 4 ms
+
+
+class Mark(NamedTuple):
+    """Where training stood from `time` on, by `time.monotonic`. `stage`, `phase` and `profiled` are as in Activity."""
+
+    time: float
+    stage: Stage | None
+    phase: Phase
+    step: int
+    """Of the stage: the one in progress or, between two steps, the one just completed."""
+    completed: int
+    """The last completed training step."""
+    profiled: bool
+    between_epochs: bool
+    """A pass over the data has ended, or its first batch has yet to arrive."""
+
+
+class Marks:
+    """A ring of fixed size, to which the driver writes at each change of phase. Any thread may read it."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._ring = bytearray(_SIZE * _KEPT)
+        self._count = 0
+
+    def add(self, now: float, phase: int) -> None:
+        """The driver calls this."""
+        progress = self._progress
+        count = progress.count
+        _RECORD.pack_into(
+            self._ring,
+            self._count % _KEPT * _SIZE,
+            now,
+            count.step + progress.in_batch,
+            progress.training.step,
+            phase,
+            count.code,
+            progress.open_stages,
+            progress.profiled,
+            progress.between_epochs,
+        )
+        self._count += 1
+
+    def between(self, start: float, end: float) -> list[Mark]:
+        """Those that held at some time between the two, oldest first. There are none if `start` is too long ago."""
+        numbers = range(
+            max(self._count - _KEPT + _KEPT // 16, 0), self._count
+        )  # the oldest may be overwritten meanwhile
+        first = bisect_right(numbers, start, key=self._time) - 1
+        after_last = bisect_right(numbers, end, key=self._time)
+        return [self._mark(number) for number in numbers[first:after_last]] if first >= 0 else []
+
+    def _time(self, number: int) -> float:
+        return float(_RECORD.unpack_from(self._ring, number % _KEPT * _SIZE)[0])
+
+    def _mark(self, number: int) -> Mark:
+        time, step, completed, phase, stage, in_stage, *flags = _RECORD.unpack_from(self._ring, number % _KEPT * _SIZE)
+        return Mark(time, STAGES[stage] if in_stage else None, PHASES[phase], step, completed, *flags)

@@ -1,0 +1,111 @@
+"""Decides which processes py-spy records, how densely and for how long."""
+
+import math
+import os
+import time
+
+from fkat_core import Account
+from fkat_doctor._evidence.spy import Recording, Spy
+from fkat_doctor._evidence.workers import Workers
+
+LONGEST_RECORDING = 20.0
+_SHORTEST_RECORDING = 0.5
+
+# Samples a second. The usual rate falls with the run's age, as short pauses cease to matter.
+_CAPTURE_RATE = 200
+_FIRST_RATE = 100
+_LAST_RATE = 5
+_RATE_TIMES_AGE = 1000
+
+_MOST_WORKERS = 16
+_CAPTURE_SECONDS = 1.5
+_FIRST_REST = 5.0
+_LONGEST_REST = 600.0
+_PATIENCE = 1.0
+
+
+class Director:
+    def __init__(self, spy: Spy, workers: Workers, budget: Account) -> None:
+        self._spy = spy
+        self._workers = workers
+        self._budget = budget
+        self._began = time.monotonic()
+        self._captures: dict[str, tuple[float, float]] = {}  # by topic: when it ends, and the rest after it
+        self._watch_ends = -math.inf
+        self._workers_watch_ends = -math.inf
+        self._recording_ends = -math.inf
+        self._rates: dict[int, int] = {}
+        self._close_rates: dict[int, int] = {}
+        self._cpu_seconds = 0.0
+
+    @property
+    def is_capturing(self) -> bool:
+        now = time.monotonic()
+        return any(now < end for end, _ in self._captures.values())
+
+    def capture(self, topic: str) -> bool:
+        """Look closely for a moment, unless it is too soon. While a topic keeps coming up, its rests double."""
+        now = time.monotonic()
+        end, rest = self._captures.get(topic, (-math.inf, _FIRST_REST / 2))
+        if topic in self._captures and (now < end + rest or not self._budget.has_time):
+            return False
+        self._captures = self._captures | {topic: (now + _CAPTURE_SECONDS, min(2 * rest, _LONGEST_REST))}
+        return True
+
+    def watch_late_step(self, waits_for_input: bool) -> None:
+        if self._budget.has_time:
+            self._watch_ends = time.monotonic() + _SHORTEST_RECORDING
+            if waits_for_input:
+                self._workers_watch_ends = self._watch_ends
+
+    def end_recording_soon(self) -> None:
+        if self._budget.has_time:
+            self._recording_ends = -math.inf
+
+    def go_on(self) -> list[Recording]:
+        """Begin the next recordings if they are due, and return those that have arrived."""
+        now = time.monotonic()
+        close_rates = self._rates_of_close_look(now)
+        if close_rates != self._close_rates or now >= self._recording_ends:
+            self._close_rates = close_rates
+            self._rates = close_rates or self._usual_rates()
+            self._recording_ends = now + min(max((now - self._began) / 4, _SHORTEST_RECORDING), LONGEST_RECORDING)
+            self._spy.record(self._rates)
+        return self._paid_for(self._spy.receive())
+
+    def catch_up(self, is_last: bool) -> list[Recording]:
+        """End the recordings now, and wait briefly for them."""
+        self._spy.record({} if is_last else self._rates)
+        return self._paid_for(self._spy.receive(_PATIENCE))
+
+    def _usual_rates(self) -> dict[int, int]:
+        """Once input has been under suspicion, one worker stands for all."""
+        self._workers.receive()
+        follows_a_worker = "input" in self._captures and self._budget.has_time
+        workers = sorted(self._workers.pids)[:1] if follows_a_worker else []
+        return dict.fromkeys([os.getpid(), *workers], self._usual_rate())
+
+    def _usual_rate(self) -> int:
+        age = time.monotonic() - self._began
+        return round(min(max(_RATE_TIMES_AGE / (age + 1), _LAST_RATE), _FIRST_RATE))
+
+    def _rates_of_close_look(self, now: float) -> dict[int, int]:
+        """By process. Empty if there is no such look now."""
+        is_capturing = self.is_capturing
+        if not is_capturing and now >= self._watch_ends:
+            return {}
+        rates = {os.getpid(): _CAPTURE_RATE if is_capturing else _FIRST_RATE}
+        if is_capturing or now < self._workers_watch_ends:
+            self._workers.receive()
+            workers = sorted(self._workers.pids)[:_MOST_WORKERS]
+            rates |= dict.fromkeys(workers, _CAPTURE_RATE // max(len(workers), 1))
+        return rates
+
+    def _paid_for(self, recordings: list[Recording]) -> list[Recording]:
+        """The budget pays for the samples beyond the usual ones."""
+        if recordings:
+            usual = self._usual_rate() * sum(recording.pid == os.getpid() for recording in recordings)
+            extra_share = max(1 - usual / sum(recording.rate for recording in recordings), 0)
+            self._budget.spend(extra_share * (self._spy.cpu_seconds - self._cpu_seconds))
+            self._cpu_seconds = self._spy.cpu_seconds
+        return recordings

@@ -1,0 +1,164 @@
+"""The job's stacks as py-spy sees them from outside, where the GIL has no say in which line is seen."""
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import shutil
+import site
+import socket
+import sys
+import sysconfig
+import time
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fkat_core import Frame
+from fkat_core.toolkit import Helper, own_threads
+
+Stack = tuple[Frame, ...]
+"""Outermost first."""
+
+_PR_SET_PTRACER = 0x59616D61
+_YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
+_READABLE_BY_NAMED = "1"
+
+
+class Stretch(NamedTuple):
+    """A thread was seen with this stack at `start`, and with no other until `end`."""
+
+    start: float
+    end: float
+    stack: Stack
+
+
+class Recording(NamedTuple):
+    pid: int
+    rate: int
+    threads: dict[int, list[Stretch]]
+    """By the threads' `ident`."""
+    cpu: float
+    queued: float
+    """The seconds for which the main thread had a core, and waited for one."""
+
+
+class Spy:
+    """Gives orders to the process that runs py-spy. It is for one thread at a time, and never blocks unless asked."""
+
+    def __init__(self) -> None:
+        self.refusal: str | None = None
+        """Why the job cannot be read from outside, once that is known."""
+        self.cpu_seconds = 0.0
+        """What the recordings that have arrived have cost."""
+        self.pid = 0
+        self._helper: Helper | None = None
+        self._unread = b""
+        self._ordered = 0
+        self._answered = 0
+        self._rates: Mapping[int, int] = {}
+        self._named_after: int | None = None  # the last order before the job named our process as its reader
+        try:
+            self._start()
+        except OSError as error:
+            self.refusal = str(error)
+
+    def _start(self) -> None:
+        folders = [sysconfig.get_path("scripts"), os.path.join(site.getuserbase(), "bin"), *os.get_exec_path()]
+        py_spy = shutil.which("py-spy", path=os.pathsep.join(folders))
+        if py_spy is None or sys.platform != "linux":
+            raise OSError("it is not installed" if py_spy is None else "that needs Linux")
+        script = Path(__file__).with_name("spy_process.py")
+        command = [sys.executable, "-I", "-S", str(script), py_spy, str(os.getpid())]
+        libraries = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}  # for Python's own
+        self._channel, its_end = socket.socketpair()
+        self._channel.setblocking(False)
+        with its_end:
+            its_end.setblocking(True)
+            self._helper = Helper(command, libraries, descriptors={0: its_end.fileno()})
+        self.pid = self._helper.pid
+
+    def record(self, rates: Mapping[int, int]) -> None:
+        """End the recordings that are under way, and begin one of each of these processes, at so many a second."""
+        if self._helper is None:
+            return
+        self._rates = rates
+        self._ordered += 1
+        ours = [thread.ident for thread in own_threads()]
+        order = {"number": self._ordered, "rates": list(rates.items()), "ignored_threads": ours}
+        with contextlib.suppress(OSError):  # `receive` finds out if the process has gone
+            self._channel.send(json.dumps(order).encode() + b"\n", socket.MSG_NOSIGNAL)
+
+    def receive(self, patience: float = 0.0) -> list[Recording]:
+        """Those that have arrived, oldest first. It waits up to `patience` for all that have been ended."""
+        deadline = time.monotonic() + patience
+        recordings: list[Recording] = []
+        while self._helper is not None:
+            is_complete = self._answered >= self._ordered - 1
+            poller = select.poll()
+            poller.register(self._channel, select.POLLIN)
+            if not poller.poll(0 if is_complete else 1000 * max(deadline - time.monotonic(), 0)):
+                break
+            for message in self._messages():
+                recordings += self._recordings_in(message)
+        return recordings
+
+    def close(self) -> None:
+        helper = self._helper
+        self._helper = None
+        if helper is not None:
+            helper.end()
+            self._channel.close()
+
+    def _messages(self) -> list[dict[str, Any]]:
+        try:
+            received = self._channel.recv(1 << 18)
+        except ConnectionError:
+            received = b""
+        if not received:
+            self._give_up("its process has ended")
+        *lines, self._unread = (self._unread + received).split(b"\n")
+        return [json.loads(line) for line in lines]
+
+    def _recordings_in(self, message: dict[str, Any]) -> Iterator[Recording]:
+        self._answered = message["number"]
+        self.cpu_seconds = message["cpu"]
+        for result in message["recordings"]:
+            if "threads" in result:
+                yield _recording(result)
+            elif result["error"] and result["pid"] == os.getpid():
+                self._was_refused(result["error"])
+
+    def _was_refused(self, reason: str) -> None:
+        """A process can name only one reader, and MPI names everybody. So ours is named only after a refusal."""
+        if self._named_after is None and allow_reading_by(self.pid):
+            self._named_after = self._ordered
+            self.record(self._rates)
+        elif self._named_after is None or self._answered > self._named_after:
+            self._give_up(reason)
+
+    def _give_up(self, reason: str) -> None:
+        self.refusal = reason
+        self.close()
+
+
+def allow_reading_by(pid: int) -> bool:
+    """Let a process and its children read this one, where Yama asks for that. Returns whether it does."""
+    try:
+        scope = _YAMA.read_text().strip()
+    except OSError:
+        return False
+    return scope == _READABLE_BY_NAMED and ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0) == 0
+
+
+def _recording(result: dict[str, Any]) -> Recording:
+    frames = [Frame(*frame) for frame in result["frames"]]
+    stacks = [tuple(frames[index] for index in stack) for stack in result["stacks"]]
+    threads = {
+        int(thread): [Stretch(start, end, stacks[stack]) for (start, stack), (end, _) in pairwise(changes)]
+        for thread, changes in result["threads"].items()
+    }
+    cpu, queued = result["scheduled"] or (0.0, 0.0)
+    return Recording(result["pid"], result["rate"], threads, cpu, queued)

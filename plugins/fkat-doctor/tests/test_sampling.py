@@ -1,0 +1,91 @@
+"""Stacks are read from outside the process, and from inside where that is refused."""
+
+import signal
+
+import pytest
+
+from benchmarks import timed_lines
+from fkat_core.testing import FakeRun
+from fkat_doctor._evidence.spy_process import timelines
+from harness.jobs import wait_until
+
+UNREADABLE = """
+    import ctypes, time, fkat_core
+
+    libc = ctypes.CDLL(None)
+    libc.prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE
+    libc.prctl(24, 19, 0, 0, 0)  # PR_CAPBSET_DROP of CAP_SYS_PTRACE, with which root reads anything
+    with fkat_core.Run(plugins="doctor") as run:
+        for step in run.steps(range(10**9)):
+            time.sleep(0.02)
+            if "approximate" in str(fkat_core.summarize(run.folder)["left_out"]):
+                break
+        for step in run.steps(range(20)):
+            time.sleep(0.05)  # afterwards
+"""
+ENDLESS = """
+    import os, time, fkat_core
+
+    with fkat_core.Run(plugins="doctor") as run:
+        if not os.fork():  # a child that keeps our descriptors open
+            time.sleep(600)
+        for step in run.steps(range(10**9)):
+            time.sleep(0.01)
+"""
+ATTACHED = """
+    import runpy, sys
+    from fkat_loop._attach import attach
+
+    attach()
+    runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_lines_that_hold_the_gil_get_their_own_time(jobs, workers):
+    """The benchmark `lines` measures it closely. A sampler that needs the GIL misplaces over half of this job."""
+    job = jobs.run(ATTACHED, timed_lines.JOB, "arrays", workers, 4, FKAT_PLUGINS="doctor")
+    assert jobs.summary()["left_out"] == []
+    assert timed_lines.misplaced_share(job.stdout, jobs.summary()) < 0.25
+
+
+def test_a_process_that_may_not_be_read_gets_approximate_lines_and_says_so(jobs):
+    jobs.run(UNREADABLE, fresh=True)
+    assert jobs.line("# afterwards") in [spot["location"] for spot in jobs.summary()["hotspots"]]
+    said = " ".join(jobs.fkat("summary").stdout.split())
+    assert "py-spy cannot read this process (permission denied). The lines shown are approximate" in said
+
+
+def test_no_sampler_is_a_child_of_the_job_or_outlives_it(jobs):
+    job = jobs.start(ENDLESS, fresh=True)
+
+    def samplers():
+        return [process for process in jobs.survivors() if "spy_process" in str(process.as_dict(["cmdline"]))]
+
+    jobs.wait_for(lambda summary: summary.get("hotspots"))
+    assert job.pid not in [parent.pid for parent in wait_until(samplers)[0].parents()]
+    job.signal(signal.SIGKILL)
+    wait_until(lambda: len(jobs.survivors()) == 1)
+
+
+def test_a_trace_of_beginnings_and_ends_becomes_stacks_by_thread():
+    def event(kind, name, line, thread, micros):
+        return {"ph": kind, "name": name, "args": {"filename": "a.py", "line": line}, "tid": thread, "ts": micros}
+
+    events = [event("B", "<module>", 9, 1, 0), event("B", "Data.load", 2, 1, 0), event("B", "run", 5, 2, 0)]
+    events += [event("E", "Data.load", 2, 1, 500_000), event("B", "Data.load", 3, 1, 500_000)]
+    assert timelines(events, origin=10) == {
+        "frames": [("a.py", 9, "<module>"), ("a.py", 2, "load"), ("a.py", 5, "run"), ("a.py", 3, "load")],
+        "stacks": [(0, 1), (0, 3), (2,)],
+        "threads": {1: [[10, 0], [10.5, 1]], 2: [[10, 2]]},
+    }
+
+
+def test_marks_place_a_moment_in_its_step_until_they_are_overwritten(tmp_path):
+    with FakeRun(tmp_path) as run:
+        marks = run.driver.keep_marks()
+        run.simulate(3, forward=1.0, backward=2.0)
+        (mark,) = marks.between(4.5, 4.5)
+        assert (mark.stage, mark.phase, mark.step, mark.completed) == ("train", "backward", 2, 1)
+        run.simulate(10_000)
+        assert marks.between(4.5, 4.5) == []
