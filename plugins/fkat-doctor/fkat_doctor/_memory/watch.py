@@ -23,7 +23,7 @@ class MemoryWatch:
         if self._recorder is None:
             from fkat_doctor._memory.looking.recorder import Recorder
 
-            self._recorder = Recorder(self._run, self._workers, self._run.budget.account("doctor", self._budget))
+            self._recorder = Recorder(self._run, self._workers, self._budget)
             self._run.watch_batches(self._recorder.between_batches)
         elif stage == "train":
             self._recorder.training_starts()

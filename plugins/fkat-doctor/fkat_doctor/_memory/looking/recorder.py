@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from fkat_core import Account, Cgroup, Run
+from fkat_core import Cgroup, Run
 from fkat_core.toolkit import reraise_if_from_handler
 from fkat_doctor._memory import facts
 from fkat_doctor._memory.facts import CUDA, FILES, HOST, MB, WORKERS, Allocation, Case, Line, Peak, Reading, Room
@@ -34,7 +34,7 @@ _SAVES = (r"\b(save_top_k|save_total_limit)=", r"\bsave_steps=|\bModelCheckpoint
 
 
 class Recorder:
-    def __init__(self, run: Run, workers: WorkerGauge, budget: Account) -> None:
+    def __init__(self, run: Run, workers: WorkerGauge, budget: float) -> None:
         self.trial = TrialWatch(run)
         self._run = run
         self._workers = workers
@@ -193,8 +193,9 @@ class Recorder:
         keeper = keeper_of(case.keepers, growth.per_step)
         if growth.size < LEAST_BYTES or len(self.trial.censuses) < 2 or (keeper and keeper.line):
             return
+        account = self._run.budget.account("doctor", share=self._budget)
         is_repeat = self._window_asked_at is not None
-        if is_repeat and (self._run.step < 2 * (self._window_asked_at or 0) or not self._budget.has_time):
+        if is_repeat and (self._run.step < 2 * (self._window_asked_at or 0) or not account.has_time):
             return
         steps = math.ceil(_within(_WINDOW_GROWTH / growth.per_step, _WINDOW_STEPS))
         profiler = self._run.hook.allocation_profiler()
@@ -202,7 +203,7 @@ class Recorder:
             self._windows += 1
             self._window_asked_at = self._run.step
             if is_repeat:
-                self._budget.spend(growth.seconds_to_take(steps * growth.per_step))  # tracking may double a step
+                account.spend(growth.seconds_to_take(steps * growth.per_step))  # tracking may double a step
 
 
 def _within(value: float, bounds: tuple[float, float]) -> float:
