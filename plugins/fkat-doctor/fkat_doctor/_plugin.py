@@ -5,16 +5,29 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from fkat_core import Phase, Run, RunFolder, Seconds, Section, Stage, StandAside, hookimpl, hookspec, option
+from fkat_core import (
+    Finding,
+    Phase,
+    ProcessRecord,
+    Run,
+    RunFolder,
+    Seconds,
+    Section,
+    Stage,
+    StandAside,
+    hookimpl,
+    hookspec,
+    option,
+)
 from fkat_doctor import _summary
 from fkat_doctor._evidence.device import Device, DeviceState
 
 if TYPE_CHECKING:
+    from fkat_doctor._bookkeeper import Bookkeeper
     from fkat_doctor._evidence.collector import Evidence
     from fkat_doctor._evidence.spy import Spy
     from fkat_doctor._evidence.startup import StartupSampler
     from fkat_doctor._evidence.workers import Workers
-    from fkat_doctor._hotspots import HotspotFile
     from fkat_doctor._runner import CheckRunner
 
 
@@ -37,7 +50,7 @@ class Doctor:
                 raise ValueError("budget is a share of wall time, so 0.01 means 1%")
 
     _startup: "StartupSampler"
-    _file: "HotspotFile"
+    _books: "Bookkeeper"
     _spy: "Spy"
 
     def __init__(self, options: Options) -> None:
@@ -59,15 +72,15 @@ class Doctor:
     def on_start(self, run: Run) -> None:
         if run.reopened:
             raise StandAside
+        from fkat_doctor._bookkeeper import Bookkeeper
         from fkat_doctor._evidence import startup
         from fkat_doctor._evidence.spy import Spy
         from fkat_doctor._evidence.workers import Workers
-        from fkat_doctor._hotspots import HotspotFile
 
         self._startup = startup.claim()
         self._spy = Spy()
         self._workers = Workers(self._spy.pid)  # now, as a trainer starts its workers before its first stage
-        self._file = HotspotFile(run, self._startup.ledger, self._workers)
+        self._books = Bookkeeper(run, self._startup.ledger, self._workers)
 
     @hookimpl
     def on_stage_start(self, run: Run, stage: Stage) -> None:
@@ -83,7 +96,7 @@ class Doctor:
             checks = find_checks()  # before sampling begins, which would see the imports
             options, ledger = self._options, self._startup.ledger
             evidence = Evidence(run, self._spy, self._workers, self._device, ledger, options.budget, options.min_pause)
-            self._evidence, self._runner = evidence, CheckRunner(run, checks, evidence, self._file)
+            self._evidence, self._runner = evidence, CheckRunner(run, checks, evidence, self._books)
             run.watch_batches(evidence.between_steps)
         elif stage == "train":
             self._runner.training_starts()
@@ -125,8 +138,14 @@ class Doctor:
             if self._workers:
                 self._spy.close()
                 self._startup.stop()
-                self._file.write(self._evidence.user_code if self._evidence else None)
+                self._books.write(self._evidence)
                 self._workers.close()
+
+    @hookimpl
+    def judge(self, record: ProcessRecord) -> list[Finding]:
+        from fkat_doctor import _rules
+
+        return _rules.judge(record)
 
     @hookimpl
     def summary_time(self, folder: RunFolder) -> dict[str, dict[str, float]]:
@@ -134,7 +153,10 @@ class Doctor:
 
     @hookimpl
     def summary_parts(self, folder: RunFolder, summary: Mapping[str, Any]) -> dict[str, object]:
-        return {"hotspots": _summary.hotspots(folder, summary)}
+        parts: dict[str, object] = {"hotspots": _summary.hotspots(folder, summary)}
+        if blamed := _summary.blamed_hotspots(folder, summary):
+            parts["blamed_hotspots"] = blamed
+        return parts
 
     @hookimpl
     def summary_sections(self, summary: Mapping[str, Any]) -> list[Section]:

@@ -8,9 +8,9 @@ from typing import Any
 import attrs
 
 from fkat_core import Finding, Run
+from fkat_doctor._bookkeeper import Bookkeeper, with_users_line
 from fkat_doctor._check import Check, Result, Trigger
 from fkat_doctor._evidence.collector import Evidence
-from fkat_doctor._hotspots import HotspotFile, with_users_line
 from fkat_doctor._throttle import FindingThrottle
 
 _QUICKEST, _SLOWEST = 0.1, 5
@@ -19,9 +19,9 @@ _LOCK_TIMEOUT = 5.0
 
 
 class CheckRunner:
-    def __init__(self, run: Run, classes: Mapping[str, type[Check]], evidence: Evidence, file: HotspotFile) -> None:
+    def __init__(self, run: Run, classes: Mapping[str, type[Check]], evidence: Evidence, books: Bookkeeper) -> None:
         self._run = run
-        self._file = file
+        self._books = books
         self._evidence = evidence
         self._checks = {name: check(evidence) for name, check in classes.items()}
         self._results = dict.fromkeys(classes, Result())
@@ -50,7 +50,8 @@ class CheckRunner:
             self._timer.interval = max(by_age, _QUICKEST) if by_age < 1 else int(min(by_age, by_steps, _SLOWEST)) or 1
             has_new_trend = self._evidence.update(final)
             self._throttle.send(self._run_checks({"tick", "trend"} if has_new_trend else {"tick"}, final), final)
-            self._file.write_if_due(self._evidence.user_code)
+            if not final and self._books.write_if_due(self._evidence):
+                self._run.judge()
         except Exception:
             self._evidence.sampler.close()  # our timers stop with the plugin, perhaps in the middle of a capture
             raise
@@ -76,6 +77,12 @@ class CheckRunner:
         for name, check in self._checks.items():
             if triggers.intersection(check.runs_on):
                 self._results[name] = check.check(final, {needed: self._results[needed] for needed in check.needs})
-                findings += self._results[name].findings
+                findings += map(self._placed, self._results[name].findings)
+                for finding in self._results[name].withdrawn:
+                    self._throttle.withdraw(self._placed(finding))
+        self._books.note_findings(findings)
+        return findings
+
+    def _placed(self, finding: Finding) -> Finding:
         trial = self._evidence.trial if self._run.trials.number > 1 else None
-        return [attrs.evolve(with_users_line(finding, self._evidence), trial=trial) for finding in findings]
+        return attrs.evolve(with_users_line(finding, self._evidence), trial=trial)

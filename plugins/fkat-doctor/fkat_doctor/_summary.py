@@ -1,69 +1,99 @@
-"""The doctor's part of a run's summary, from the file of sampled seconds that each attempt leaves."""
+"""The doctor's part of a run's summary, from the account of time that each attempt leaves."""
 
-import json
 import os
-from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from fkat_core import Process, RunFolder, Section, format_seconds
+from fkat_doctor._account import Account, Row, shares
 
-FILE = "hotspots.json"
+Spot = dict[str, Any]
 
-_HOTSPOTS, _SHOWN, _LONGEST_LOCATION = 20, 5, 32
+_HOTSPOTS = 20
+_SHOWN = 5
+_LIBRARY_LINES = 3
+_BLAMED_RANKS = 4
+_LONGEST_LOCATION = 32
 _LEAST_SHARE_SHOWN = 0.01
 _IDLE = "device_idle_seconds"
 
 
-class Row(NamedTuple):
-    part: str
-    """Of the run's record."""
-    activity: str
-    seconds: float
-    device_is_busy: bool
-    location: str | None = None
-    function: str | None = None
-    source: str | None = None
-
-
 def time_moves(folder: RunFolder) -> dict[str, dict[str, float]]:
     moves: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for row, share in _shares(folder):
+    for row, share in _first_ranks_shares(folder):
         if row.activity != row.part:
             moves[row.part][row.activity] += share
     return moves
 
 
-def hotspots(folder: RunFolder, summary: Mapping[str, Any]) -> list[dict[str, Any]]:
+def hotspots(folder: RunFolder, summary: Mapping[str, Any]) -> list[Spot]:
     recorded = {part: float(seconds) for part, seconds in summary["time"].items()}
     for move in summary["time_moved"]:
         recorded[move["from"]] += move["seconds"]
         recorded[move["to"]] -= move["seconds"]
-    spots: dict[tuple[str | None, ...], dict[str, Any]] = {}
-    shares = _shares(folder)
-    has_device = any(row.device_is_busy for row, _ in shares)
-    for row, share in shares:
-        if row.location:
-            where = {"location": row.location, "function": row.function, "source": row.source, "phase": row.activity}
-            spot = spots.setdefault(tuple(where.values()), where | {"seconds": 0.0})
-            spot["seconds"] += (seconds := share * recorded[row.part])
-            if has_device:
-                spot[_IDLE] = spot.get(_IDLE, 0.0) + seconds * (not row.device_is_busy)
-    return sorted(spots.values(), key=lambda spot: -spot["seconds"])[:_HOTSPOTS]
+    return _spots([row._replace(seconds=share * recorded[row.part]) for row, share in _first_ranks_shares(folder)])
+
+
+def blamed_hotspots(folder: RunFolder, summary: Mapping[str, Any]) -> dict[str, list[Spot]]:
+    """By rank, for the others that a finding about time names."""
+    blamed = {finding["rank"] for finding in summary["findings"] if finding["cost"]}
+    ranks = sorted(blamed.intersection(folder.ranks) - {min(folder.ranks, default=0)})[:_BLAMED_RANKS]
+    return {str(rank): _spots(Account.of(folder.ranks[rank]).exact_rows()) for rank in ranks}
 
 
 def sections(summary: Mapping[str, Any]) -> list[Section]:
-    spots, title, measure = summary.get("hotspots", []), "The lines that took longest:", "seconds"
+    found = [_section(summary.get("hotspots", []), "", summary)]
+    for rank, spots in summary.get("blamed_hotspots", {}).items():
+        found.append(_section(spots, f" on rank {rank}", summary))
+    return [section for section in found if section.rows]
+
+
+def _spots(rows: list[Row]) -> list[Spot]:
+    by_place: dict[tuple[str | None, ...], list[Row]] = defaultdict(list)
+    for row in rows:
+        if row.location:
+            by_place[row.location, row.function, row.source, row.activity].append(row)
+    has_device = any(row.device_is_busy for row in rows)
+    spots = [_spot(its_rows, has_device) for its_rows in by_place.values()]
+    return sorted(spots, key=lambda spot: -spot["seconds"])[:_HOTSPOTS]
+
+
+def _spot(rows: list[Row], has_device: bool) -> Spot:
+    first = rows[0]
+    spot: Spot = {"location": first.location, "function": first.function, "source": first.source}
+    spot["phase"] = first.activity
+    spot["seconds"] = sum(row.seconds for row in rows)
+    if has_device:
+        spot[_IDLE] = sum(row.seconds for row in rows if not row.device_is_busy)
+    libraries: Counter[tuple[tuple[str, str], ...]] = Counter()
+    for row in rows:
+        if row.library:
+            libraries[tuple(row.library.items())] += row.seconds  # type: ignore[assignment]
+    if libraries:
+        spot["library"] = [dict(line, seconds=seconds) for line, seconds in libraries.most_common(_LIBRARY_LINES)]
+    return spot
+
+
+def _section(spots: list[Spot], where: str, summary: Mapping[str, Any]) -> Section:
+    title = f"The lines that took longest{where}:"
+    measure = "seconds"
     if spots and _IDLE in spots[0]:  # the host's longest waits are for the device, and cost nothing
-        title = "The lines that took longest on the host:"
+        title = f"The lines that took longest on the host{where}:"
         if summary.get("device"):
-            title, measure = "The lines at which the device idled longest:", _IDLE
-    rows = [
-        (f"{format_seconds(spot[measure]):>7}", spot["phase"].replace("_", " "), _short(spot), spot["source"])
-        for spot in sorted(spots, key=lambda spot: -spot[measure])[:_SHOWN]
-        if spot[measure] > _LEAST_SHARE_SHOWN * float(summary["wall_seconds"])
-    ]
-    return [Section(title, rows)] if rows else []
+            title = f"The lines at which the device idled longest{where}:"
+            measure = _IDLE
+    least = _LEAST_SHARE_SHOWN * float(summary["wall_seconds"])
+    longest = sorted(spots, key=lambda spot: -spot[measure])[:_SHOWN]
+    return Section(title, list(_text_rows((spot for spot in longest if spot[measure] > least), measure, least)))
+
+
+def _text_rows(spots: Iterable[Spot], measure: str, least: float) -> Iterator[tuple[str, ...]]:
+    for spot in spots:
+        yield f"{format_seconds(spot[measure]):>7}", spot["phase"].replace("_", " "), _short(spot), spot["source"]
+        for line in spot.get("library", [])[:1]:
+            if line["seconds"] > least and spot["phase"] != "startup":
+                yield "", f"  {format_seconds(line['seconds'])} in", _short(line), line["source"]
 
 
 def _short(spot: Mapping[str, Any]) -> str:
@@ -72,20 +102,12 @@ def _short(spot: Mapping[str, Any]) -> str:
     return location if len(location) <= _LONGEST_LOCATION else os.path.basename(location)
 
 
-def _shares(folder: RunFolder) -> list[tuple[Row, float]]:
-    """The first rank's rows, each with its share of its part."""
+def _first_ranks_shares(folder: RunFolder) -> list[tuple[Row, float]]:
     rows = []
     for process in folder.processes:
-        if process.rank == min(folder.ranks) and (path := process.folder / FILE).exists():
-            try:
-                sampled = [Row(*row)._replace(seconds=max(float(row[2]), 0)) for row in json.loads(path.read_bytes())]
-            except (ValueError, TypeError, LookupError):
-                raise ValueError(f"{path.relative_to(folder.path)} is damaged") from None
+        if process.rank == min(folder.ranks) and (sampled := Account.of(process).rows):
             rows += [*sampled, _unsampled_startup(process, sampled)]
-    totals: dict[str, float] = defaultdict(float)
-    for row in rows:
-        totals[row.part] += row.seconds
-    return [(row, row.seconds / totals[row.part]) for row in rows if row.seconds]
+    return shares(rows)
 
 
 def _unsampled_startup(process: Process, sampled: list[Row]) -> Row:

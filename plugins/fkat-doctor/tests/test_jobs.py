@@ -58,31 +58,6 @@ def test_the_first_steps_of_a_slowdown_are_no_pauses(jobs):
     assert (found["kind"], found["step"]) == ("slowdown", 31)
 
 
-def test_input_outside_a_quick_iterator_is_found_by_its_name(jobs):
-    jobs.run(
-        """
-        import time, fkat_core
-
-        def indices():
-            for index in range(80):
-                until = time.perf_counter() + 4e-5
-                while time.perf_counter() < until:
-                    pass
-                yield index
-
-        def load_batch(index):
-            time.sleep(0.025)
-
-        with fkat_core.Run(plugins="doctor") as run:
-            for index in run.steps(indices()):
-                with run.phase("forward"):
-                    load_batch(index)
-        """,
-        fresh=True,
-    )
-    assert ("input_bound", jobs.line("time.sleep")) in [(f["kind"], f["location"]) for f in jobs.summary()["findings"]]
-
-
 def test_a_finding_is_logged_while_the_job_runs(jobs):
     job = jobs.start(LOOP.format(work="time.sleep(1 if step == 20 else 0)", steps=10**9), fresh=True)
     jobs.wait_for(lambda summary: summary["findings"])
@@ -99,6 +74,16 @@ def test_without_memray_a_leak_that_no_object_keeps_says_what_to_install(jobs):
 
 def test_a_cache_that_fills_up_is_no_leak(jobs):
     assert findings_of(jobs, "globals().setdefault('cache', {}).setdefault(step % 30, b'x' * 3_000_000)", 150) == []
+
+
+def test_a_leak_that_turns_out_to_be_a_buffer_filling_is_withdrawn(jobs):
+    work = """if not os.path.exists("full"):
+        globals().setdefault("buffer", []).append(b"x" * 300_000)
+    time.sleep(0.03)"""
+    jobs.start(LOOP.format(work=work, steps=10**9), fresh=True, FKAT_DOCTOR_MIN_PAUSE=5)
+    jobs.wait_for(lambda summary: "memory_leak" in [found["kind"] for found in summary["findings"]])
+    (jobs.folder / "full").touch()
+    jobs.wait_for(lambda summary: not summary["findings"])
 
 
 # Each step leaves a hole between two blocks that are kept, and asks for slightly more than any hole can take.

@@ -16,8 +16,9 @@ class Data(torch.utils.data.Dataset):
         time.sleep({loading})  # loading
         return torch.ones(2)
 
-def to_device(seconds):
-    device.copy(seconds)  # copying
+class Batch:
+    def to(self, seconds):
+        device.copy(seconds)  # copying
 
 class Encoder(torch.nn.Module):
     def forward(self):
@@ -51,8 +52,8 @@ def summary_of(jobs, before="pass", after="pass", loading=0, steps=45, plugins="
     [
         pytest.param({}, id="the queue fills"),
         pytest.param({"after": "step % 15 or device.synchronize()"}, id="a rare item"),
-        pytest.param({"before": "to_device(0)", "loading": 0.03}, id="hidden input and a blocking copy"),
-        pytest.param({"before": "Encoder()(); to_device(0)", "steps": 30}, id="a copy that waits for a module"),
+        pytest.param({"before": "Batch().to(0)", "loading": 0.03}, id="hidden input and a blocking copy"),
+        pytest.param({"before": "Encoder()(); Batch().to(0)", "steps": 30}, id="a copy that waits for a module"),
         pytest.param({"after": "step == 30 and time.sleep(0.35)"}, id="a pause within the lead"),
     ],
 )
@@ -64,7 +65,7 @@ def test_waiting_for_a_busy_device_is_no_finding(jobs, job):
     ("job", "kind", "marker", "advice"),
     [
         ({"loading": 0.13, "steps": 25}, "input_bound", "# loading", "num_workers"),
-        ({"before": "to_device(0.05)", "steps": 30}, "input_bound", "# copying", "pin_memory=True"),
+        ({"before": "Batch().to(0.05)", "steps": 30}, "input_bound", "# copying", "pin_memory=True"),
         ({"before": "time.sleep(0.04)", "after": "device.synchronize()"}, "host_bound", "# after", "on the device"),
         ({"before": "work = 0.003; time.sleep(0.05)"}, "host_bound", "# before", "CUDA graphs"),
         (

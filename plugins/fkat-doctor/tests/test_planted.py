@@ -51,6 +51,9 @@ def test_a_planted_problem_is_found_at_its_line_and_on_its_rank(jobs, name, plug
     assert script.faults([found for found in findings if found["kind"] == script.kind]) == []
     assert {found["rank"] for found in findings} == {int(script.details.get("rank", 0))}
     assert all(found["advice"] and found["evidence"] for found in findings)
+    if script.details.get("rank", "0") != "0":
+        blamed = jobs.summary()["blamed_hotspots"][script.details["rank"]]
+        assert findings[0]["location"] in [spot["location"] for spot in blamed]
 
 
 @pytest.mark.parametrize("name", ["healthy_tiny", "healthy_worker_epochs", "healthy_loop_saves_and_evaluates"])

@@ -56,6 +56,14 @@ def test_memory_that_settles_is_not_growing(size_at):
     assert growth_of(size_at) is None
 
 
+@pytest.mark.parametrize(("full_at", "is_level"), [(8500, True), (10_000, False)])
+def test_a_buffer_that_filled_late_in_the_run_has_levelled_off(full_at, is_level):
+    series = Series()
+    for step in range(10_000):
+        series.add(Reading(step, step, 30_000 * min(step, full_at)))
+    assert series.has_levelled_off(series.growth(20 * MB, 0.35, 10)) == is_level
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_the_onset_is_found_among_noise_and_pauses(seed):
     noise = random.Random(seed)

@@ -142,9 +142,12 @@ def test_a_long_path_does_not_cost_a_hotspot_its_line_number(jobs):
     assert "  train.py:2  with" in jobs.fkat("summary").stdout
 
 
-def test_a_damaged_file_of_hotspots_costs_only_them(jobs):
+def test_an_older_runs_file_of_hotspots_is_read_and_if_damaged_costs_only_them(jobs):
     jobs.run("import fkat_core\nwith fkat_core.Run(plugins='doctor') as run: list(run.steps(range(3)))", fresh=True)
-    (path,) = jobs.run_folder.glob("ranks/0/*/hotspots.json")
+    (process,) = jobs.run_folder.glob("ranks/0/*/")
+    path = process / "hotspots.json"  # as earlier versions wrote it
+    path.write_text('[["other", "other", 0.5, false, "old.py:3", "main", "work()"]]')
+    assert [spot["location"] for spot in jobs.summary()["hotspots"]] == ["old.py:3"]
     path.write_text('[["forward", 1')
     summary = jobs.summary()
     assert summary["steps"] == 3

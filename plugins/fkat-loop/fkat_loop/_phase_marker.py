@@ -70,7 +70,7 @@ class PhaseMarker(Listener):
             self._mark("other")
 
     def save_began(self, args: Args, kwargs: Kwargs) -> Any:
-        if not self._is_listening() or (before := self._driver.phase) == "checkpoint":
+        if not self._is_listening() or (before := self._driver.phase) in ("checkpoint", "input"):
             return None
         self._driver.mark("checkpoint")
         return before

@@ -255,6 +255,8 @@ class Tracker(Listener):
             return self.phase_marker.save_began(args, kwargs)
         if not self._is_listening() or self._run.driver.stage is None:
             return None
+        if self._run.driver.phase == "input":  # a dataset that saves what it has made
+            return None
         if self._machine.stage is Stage.VALIDATING and not self._machine.sources:
             self._machine.leave_validation()
         return self._interrupt("checkpoint")

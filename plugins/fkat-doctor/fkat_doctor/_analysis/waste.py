@@ -4,10 +4,10 @@ import math
 from typing import NamedTuple
 
 from fkat_core import Frame, format_seconds
+from fkat_doctor._account import NOT_TRAINING
 from fkat_doctor._evidence.collector import Evidence
 from fkat_doctor._evidence.lines import top_lines
 
-_NOT_TRAINING = ("startup", "compile", "fkat", "suspended", "test", "predict")
 _FEWEST_OCCASIONS = 3
 _LEAST_SECONDS, _LEAST_FINAL_SECONDS = 10.0, 0.8
 _AFFORDABLE_SHARE = 0.1
@@ -57,14 +57,8 @@ def recurring_waste(evidence: Evidence, activity: str, final: bool) -> Waste | N
 
 
 def training_seconds(evidence: Evidence) -> float:
-    return sum(seconds for name, seconds in evidence.time_use.by_activity().items() if name not in _NOT_TRAINING)
+    return sum(seconds for name, seconds in evidence.time_use.by_activity().items() if name not in NOT_TRAINING)
 
 
 def every(steps: int) -> str:
     return "every step" if steps == 1 else f"every {steps:,} steps"
-
-
-def saving(seconds: float, whole: float, at_most: bool = False) -> str:
-    """The sentence that ends a piece of advice."""
-    amount = f"{'up to' if at_most else 'about'} {format_seconds(seconds)}"
-    return f"That would have saved {amount} so far, or {min(seconds / whole, 0.99):.0%}."

@@ -1,7 +1,8 @@
 """checkpoint_bound: much of the run goes to saving."""
 
 from fkat_core import Finding, format_seconds
-from fkat_doctor._analysis.waste import every, recurring_waste, saving
+from fkat_doctor._analysis.cost import saving
+from fkat_doctor._analysis.waste import every, recurring_waste
 from fkat_doctor._check import Check, Result, Results
 from fkat_doctor._evidence.lines import hottest, location_fields
 from fkat_doctor._evidence.user_code import SETTINGS
@@ -32,7 +33,7 @@ class CheckpointBound(Check):
         each = waste.seconds * waste.period / max(evidence.run.step - evidence.first_step, 1)
         finding = Finding(
             "checkpoint_bound",
-            f"Checkpoints take {waste.share:.0%} of the run: {format_seconds(each)} {every(waste.period)}.",
+            f"Checkpoints take {waste.share:.0%} of the training time: {format_seconds(each)} {every(waste.period)}.",
             evidence.run.rank,
             phase="checkpoint",
             advice=f"{_ADVICE[evidence.trainer.style].format(period=period)}. "

@@ -3,15 +3,14 @@
 import math
 
 from fkat_core import Finding, format_seconds
+from fkat_doctor._analysis.cost import has_lasted, saving
 from fkat_doctor._analysis.lockstep import lockstep
-from fkat_doctor._analysis.waste import saving
 from fkat_doctor._check import Check, Result, Results
 from fkat_doctor._evidence.lines import location_fields
 from fkat_doctor._evidence.user_code import SETTINGS
 
 _SHORTEST_WAIT, _LEAST_SHARE = 0.008, 0.35  # both without the time spent waiting for a core
 _LEAST_SHARE_IF_NEEDLESS = 0.2  # as DDP's no_sync costs nothing, while FSDP's costs memory
-_LEAST_COST, _LEAST_FINAL_COST = 10.0, 0.5
 _AFFORDABLE_SHARE, _MOST_ACCUMULATED = 0.2, 16
 
 
@@ -32,7 +31,7 @@ class CommunicationBound(Check):
         net = wait * (1 - steps.queued)
         if net < max(_SHORTEST_WAIT + steps.scheduling_delay, least_share * steps.seconds * (1 - steps.queued)):
             return Result()
-        if wait * count < (_LEAST_FINAL_COST if final else _LEAST_COST):
+        if not has_lasted(wait * count, final):
             return Result()
         times = wait / max(steps.seconds - wait, 1e-6) * (1 - _AFFORDABLE_SHARE) / _AFFORDABLE_SHARE
         times = min(2 ** math.ceil(math.log2(times)), _MOST_ACCUMULATED)

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 
 from fkat_core import Finding, format_seconds
-from fkat_doctor._analysis.waste import saving
+from fkat_doctor._analysis.cost import has_lasted, saving
 from fkat_doctor._check import Check, Result, Results
 from fkat_doctor._evidence.collector import Evidence
 
 _LEAST_THROTTLED_SHARE = 0.2
-_LEAST_COST, _LEAST_FINAL_COST = 5.0, 0.5
 _SHORTEST_SUSPENSION = 4  # times `min_pause`
 
 
@@ -32,7 +31,7 @@ def _throttled(evidence: Evidence, final: bool) -> Iterator[Finding]:
     lost = spell.throttled / wanted
     if evidence.device.is_in_use:
         lost = min(lost, sum(seconds for one, seconds in evidence.time_use.entries().items() if one.device == "idle"))
-    if lost < max(_LEAST_THROTTLED_SHARE * spell.within, _LEAST_FINAL_COST if final else _LEAST_COST):
+    if lost < _LEAST_THROTTLED_SHARE * spell.within or not has_lasted(lost, final):
         return
     yield Finding(
         "cpu_starved",

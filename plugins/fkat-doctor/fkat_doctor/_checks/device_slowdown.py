@@ -1,6 +1,7 @@
 """slowdown, where it is the device that takes longer over a step's work."""
 
 from fkat_core import Finding, Phase, format_seconds
+from fkat_doctor._analysis.cost import is_worth_telling
 from fkat_doctor._analysis.onset import find_onset, stands_above
 from fkat_doctor._check import Check, Result, Results
 from fkat_doctor._evidence.device import WORKING
@@ -10,7 +11,6 @@ _PHASES: tuple[Phase, ...] = ("forward", "backward", "optimizer")
 _FEWEST_BEFORE, _FEWEST_AFTER = 6, 6
 _LEAST_GROWTH, _LEAST_RATIO = 0.002, 1.4
 _MOST_IDLE, _SECONDS_SAMPLED = 0.2, 2.0  # beyond which the host may be what has slowed
-_LEAST_COST, _LEAST_FINAL_COST = 2.0, 0.3
 
 
 class DeviceSlowdown(Check):
@@ -36,7 +36,7 @@ class DeviceSlowdown(Check):
             return Result()
         first = steps[onset].number
         cost = (now - at_first) * (evidence.run.step - first) / (2 if gradual else 1)
-        if cost < (_LEAST_FINAL_COST if final else _LEAST_COST):
+        if not is_worth_telling(cost, final):
             return Result()
         grown = {
             phase: [quantile(step.work.get(phase, 0.0) for step in steps[part]) for part in (early, late)]

@@ -1,7 +1,8 @@
 """epoch_start: much of the run goes to getting each epoch going."""
 
 from fkat_core import Finding, format_seconds
-from fkat_doctor._analysis.waste import recurring_waste, saving
+from fkat_doctor._analysis.cost import saving
+from fkat_doctor._analysis.waste import recurring_waste
 from fkat_doctor._check import Check, Result, Results
 from fkat_doctor._evidence.lines import hottest, location_fields
 from fkat_doctor._evidence.user_code import SETTINGS
@@ -51,7 +52,7 @@ class EpochStart(Check):
         finding = Finding(
             "epoch_start",
             f"Each epoch takes {format_seconds(waste.seconds / (epochs - 1))} to get going{cause} "
-            f"({waste.share:.0%} of the run).",
+            f"({waste.share:.0%} of the training time).",
             evidence.run.rank,
             phase="input" if are_workers else None,
             advice=f"{advice}. {saving(saved, waste.whole)}",

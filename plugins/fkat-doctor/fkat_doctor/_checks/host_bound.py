@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 
 from fkat_core import Finding, Frame, format_seconds
+from fkat_doctor._analysis.cost import has_lasted, saving
 from fkat_doctor._analysis.synchronisations import synchronising
-from fkat_doctor._analysis.waste import saving
 from fkat_doctor._check import Check, Result, Results
 from fkat_doctor._evidence.collector import Evidence
 from fkat_doctor._evidence.lines import by_line, hottest, location_fields, seconds_of, top_lines, typical_of
@@ -17,7 +17,6 @@ from fkat_doctor._evidence.user_code import SETTINGS
 # Shares of the step, less their sampling error and the time spent waiting for a core.
 _LEAST_GAIN_WITHOUT_WAITING, _LEAST_IDLE = 0.15, 0.25
 _FEWEST_SAMPLES = 50
-_LEAST_COST, _LEAST_FINAL_COST = 5.0, 0.3
 _AT_ONE_LINE = 0.5
 
 _FEWER_LAUNCHES = 'a larger batch size, torch.compile, or CUDA graphs as with mode="reduce-overhead"'
@@ -48,8 +47,7 @@ class HostBound(Check):
         )
         if is_explained or (may_be_explained and not final) or len(typical.samples) < _FEWEST_SAMPLES:
             return Result()
-        least = _LEAST_FINAL_COST if final else _LEAST_COST
-        return Result([one for one in _findings(evidence, typical, idle) if (one.cost or 0) > least])
+        return Result([found for found in _findings(evidence, typical, idle) if has_lasted(found.cost, final)])
 
 
 def _waits_for_peers(evidence: Evidence, sample: Sample) -> bool:

@@ -61,13 +61,20 @@ class HostLeak(Check):
         self._requested_at = math.inf
         self._ask_again_after = 0
         self._reported = False
+        self._standing: tuple[Finding, Growth] | None = None
 
     def check(self, final: bool, earlier: Results) -> Result:
         memory = self.evidence.host_memory
         if not final and (suspicion := memory.series.growth(_SUSPECT_GROWTH, _SUSPECT_EVENNESS, _SUSPECT_STEPS)):
             self._ask_for_window(suspicion)
             self.evidence.holders.request()
-        if earlier["kept_objects"].findings or not (growth := self._growth()):
+        if self._standing and memory.series.has_levelled_off(self._standing[1]):
+            finding, _ = self._standing
+            self._standing = None
+            self._reported = False
+            return Result(withdrawn=[] if earlier["kept_objects"].findings else [finding])
+        growth = self._growth()
+        if earlier["kept_objects"].findings or not growth or memory.series.has_levelled_off(growth):
             return Result()
         headroom = host_headroom()
         if not (final or self._reported or is_worth_reporting_early(growth, headroom)):
@@ -77,10 +84,13 @@ class HostLeak(Check):
             return Result()  # a buffer that is filling
         idle = memory.idle_heap.added_since(growth.first_step)
         if idle > _FRAGMENTED_SHARE * growth.size and not keeper:
-            finding = self._fragmentation(growth, idle, headroom)
+            found = self._fragmentation(growth, idle, headroom)
         else:
-            finding = self._leak(growth, headroom, final, keeper)
-        return Result([finding] if finding else [])
+            found = self._leak(growth, headroom, final, keeper)
+        if found is None:
+            return Result()
+        self._standing = found, growth
+        return Result([found])
 
     def _leak(self, growth: Growth, headroom: Headroom, final: bool, keeper: Keeper | None) -> Finding | None:
         run, allocations = self.evidence.run, self.evidence.allocations

@@ -3,7 +3,7 @@
 import math
 
 from fkat_core import Finding, format_seconds
-from fkat_doctor._analysis.waste import saving
+from fkat_doctor._analysis.cost import is_worth_telling, saving
 from fkat_doctor._check import Check, Result, Results
 from fkat_doctor._evidence.collector import Evidence
 from fkat_doctor._evidence.lines import by_line, hottest, location_fields, seconds_of, top_lines
@@ -13,7 +13,6 @@ from fkat_doctor._evidence.steps import TypicalSteps
 _SHORTEST_WAIT, _SHORT_WAIT_SHARE = 0.004, 0.4  # an ordinary DataLoader takes up to this long, much of a tiny step
 _CLEAR_WAIT, _CLEAR_WAIT_SHARE = 0.010, 0.25
 _WAIT_WITHOUT_A_LINE = 0.025
-_LEAST_COST, _LEAST_FINAL_COST = 2.0, 0.15  # seconds of the run
 
 # The samples of the wait.
 _FEWEST_SAMPLES = 5
@@ -41,7 +40,7 @@ class InputBound(Check):
             return Result()
         finding = _judge(evidence, typical, final)
         is_slowdown = slowdown.suspected_phase == "input" and (slowdown.findings or not final)
-        if not finding or is_slowdown or (finding.cost or 0) < (_LEAST_FINAL_COST if final else _LEAST_COST):
+        if not finding or is_slowdown or not is_worth_telling(finding.cost, final):
             return Result(suspected_phase="input")
         if evidence.ranks.are_reachable:
             return Result(suspected_phase="input", for_first_rank=finding)

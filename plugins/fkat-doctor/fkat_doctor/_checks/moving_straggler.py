@@ -1,14 +1,13 @@
 """straggler, where another rank is the slow one in each step, as with sequences of uneven length."""
 
 from fkat_core import Finding, format_seconds
+from fkat_doctor._analysis.cost import has_lasted, saving
 from fkat_doctor._analysis.lockstep import lockstep
-from fkat_doctor._analysis.waste import saving
 from fkat_doctor._check import Check, Result, Results
 
 _SHORTEST_DELAY, _LEAST_STEP_SHARE = 0.005, 0.18  # both without what waiting for a core may account for
 _QUEUE_MARGIN = 0.5  # of the time in that queue, which falls on the ranks unevenly
 _MOST_FOR_ONE_RANK = 0.85  # of the steps
-_LEAST_COST, _LEAST_FINAL_COST = 10.0, 0.4
 
 
 class MovingStraggler(Check):
@@ -27,7 +26,8 @@ class MovingStraggler(Check):
             or times > _MOST_FOR_ONE_RANK * count
         ):
             return Result()
-        if (cost := steps.imbalance * evidence.steps.count) < (_LEAST_FINAL_COST if final else _LEAST_COST):
+        cost = steps.imbalance * evidence.steps.count
+        if not has_lasted(cost, final):
             return Result()
         lines = [line for line in profiles[rank]["lines"] if line[2] != "backward"]
         _, _, phase, _, where = lines[0] if lines else (None, None, None, None, {})

@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from fkat_core import Finding, format_seconds
-from fkat_doctor._analysis.waste import saving
+from fkat_doctor._analysis.cost import is_worth_telling, saving
 from fkat_doctor._check import Check, Result, Results
 from fkat_doctor._evidence.device import WORKING
 from fkat_doctor._evidence.lines import by_line, hottest, location_fields, seconds_of, top_lines
@@ -12,7 +12,6 @@ from fkat_doctor._evidence.steps import TypicalSteps
 
 _SHORTEST, _LEAST_SHARE = 0.004, 0.2
 _FEWEST_SAMPLES = 8
-_LEAST_COST, _LEAST_FINAL_COST = 2.0, 0.3
 
 
 class SlowCopy(Check):
@@ -31,7 +30,7 @@ class SlowCopy(Check):
         if (seconds := typical.a_step(costly)) < least:
             return Result()
         steps, lines = evidence.steps.count, by_line(costly)
-        if len(costly) < _FEWEST_SAMPLES or seconds * steps < (_LEAST_FINAL_COST if final else _LEAST_COST):
+        if len(costly) < _FEWEST_SAMPLES or not is_worth_telling(seconds * steps, final):
             return Result(suspected_phase="input")
         finding = Finding(
             "input_bound",

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from fkat_core import Finding, Frame, format_seconds
-from fkat_doctor._analysis.waste import saving
+from fkat_doctor._analysis.cost import is_worth_telling, saving
 from fkat_doctor._check import Check, Result, Results
 from fkat_doctor._evidence.collector import Evidence
 from fkat_doctor._evidence.lines import by_line, hottest, location_fields, seconds_of
@@ -22,7 +22,6 @@ _LEAST_QUEUED_SHARE = 0.08
 _CPU_TO_WAKE_A_THREAD = 12e-6  # with too few cores, a pool's threads sleep and wake for each operation
 _CHECK_IN_FRAMES = 8  # the rest of what anomaly mode does for an operation costs as much as formatting so many
 _MOST_OF_THE_PASSES = 0.85
-_LEAST_COST, _LEAST_FINAL_COST = 2.0, 0.3
 
 # A variable, the values that turn it on, and whether it matters to this job.
 _DEBUGGING: tuple[tuple[str, str, Callable[[Evidence], object], str], ...] = (
@@ -51,11 +50,8 @@ class SlowSetting(Check):
         if typical is None or evidence.run.rank:
             return Result()
         taxes = [*_anomaly_mode(evidence, typical), *_threads(evidence, typical), *_collections(typical)]
-        least = (_LEAST_FINAL_COST if final else _LEAST_COST) / evidence.steps.count
-        return Result(
-            [_finding(evidence, typical, tax) for tax in taxes if (tax.seconds or 0) > least]
-            + [_finding(evidence, typical, tax) for tax in _variables(evidence)]
-        )
+        costly = [tax for tax in taxes if is_worth_telling((tax.seconds or 0) * evidence.steps.count, final)]
+        return Result([_finding(evidence, typical, tax) for tax in [*costly, *_variables(evidence)]])
 
 
 def _finding(evidence: Evidence, typical: TypicalSteps, tax: _Tax) -> Finding:

@@ -65,7 +65,6 @@ _ADVICE = {
 class _Pause(NamedTuple):
     step: int
     seconds: float
-    usual: float
     phase: Phase
     cause: str
     line: Frame | None
@@ -80,6 +79,7 @@ class _PausesAtLine:
         self.steps: list[int] = []
         self.count = 0
         self.seconds = 0.0
+        self.is_reported = False
 
 
 class SlowStep(Check):
@@ -108,7 +108,13 @@ class SlowStep(Check):
             del self._waiting[0]
             if (pause := self._explain(step, before, after, input_bound)) and (finding := self._count(pause)):
                 findings.append(finding)
+        if final:  # with the step that the summary will show
+            findings = [self._finding(known) for known in self._by_line.values() if known.is_reported]
         return Result(findings)
+
+    def _median_step(self) -> float:
+        """With its waits for other ranks, as at the head of the summary."""
+        return quantile(self.evidence.steps.recent["seconds"])
 
     def _explain(self, step: Step, before: range, after: range, input_bound: bool) -> _Pause | None:
         evidence, steps, min_pause = self.evidence, self.evidence.steps, self.evidence.min_pause
@@ -126,7 +132,7 @@ class SlowStep(Check):
         }
         excess = min(sum(grown.values()), sum(step.phases[phase] for phase in OWN_PHASES) - usual)
         spread = quantile(map(steps.own_seconds, neighbours), _SPREAD_QUANTILE) - usual
-        if excess < max(min_pause, usual, _TIMES_THE_SPREAD * spread):
+        if excess < max(min_pause, usual, self._median_step(), _TIMES_THE_SPREAD * spread):
             return None
         start = step.time - step.seconds
         samples = [sample for sample in self._samples(start, step.time) if sample.phase in grown]
@@ -170,7 +176,7 @@ class SlowStep(Check):
         if cause == "gc":
             details.append(f"Full garbage collections took about {format_seconds(collecting)} of it")
         convincing = not automatic or net > _USUAL_COLLECTION + _GC_MARGIN * min_pause
-        return _Pause(sample.step, excess, usual, sample.phase, cause, line, details, convincing)
+        return _Pause(sample.step, excess, sample.phase, cause, line, details, convincing)
 
     def _ignored_phases(self, step: Step, neighbours: list[int], input_bound: bool) -> tuple[Phase, ...]:
         steps = self.evidence.steps
@@ -206,9 +212,15 @@ class SlowStep(Check):
         is_habit = known.count >= _FEWEST_REPEATS and share > _REPEATS_RUN_SHARE
         if share < _LEAST_RUN_SHARE or not (first.convincing or pause.convincing or is_habit):
             return None
+        known.is_reported = True
+        return self._finding(known)
+
+    def _finding(self, known: _PausesAtLine) -> Finding:
+        first = known.first
+        usual = self.evidence.device.usual_step() or self._median_step()
         message = (
             f"Step {first.step} paused for {format_seconds(first.seconds)}{_CAUSES.get(first.cause, '')}, "
-            f"where a step takes {format_seconds(first.usual)}."
+            f"where a step takes {format_seconds(usual)}."
         )
         details = first.details
         if known.count > 1:

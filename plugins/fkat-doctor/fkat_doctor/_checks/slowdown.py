@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fkat_core import Finding, Frame, Phase, format_seconds
+from fkat_doctor._analysis.cost import is_worth_telling
 from fkat_doctor._analysis.onset import find_onset, stands_above
 from fkat_doctor._check import Check, Result, Results
 from fkat_doctor._evidence.lines import (
@@ -38,7 +39,6 @@ _FEWEST_PROFILED, _PROFILED_RATIO = 3, 0.5
 
 # The growth of a step, and what it has cost the run.
 _LEAST_GROWTH, _LEAST_RATIO = 0.002, 1.3
-_LEAST_COST, _LEAST_FINAL_COST = 1.0, 0.15
 _MOST_COST_PER_STEP = 2  # in multiples of the growth, so that pauses do not count
 _LISTED_PHASE_SHARE = 0.1
 
@@ -119,7 +119,7 @@ class Slowdown(Check):
         self.evidence.sampler.capture(f"slowdown in {phase}")
         most = _MOST_COST_PER_STEP * growth
         cost = sum(min(bucket.seconds - before.seconds, most) * bucket.steps for bucket in buckets[onset:])
-        is_cheap = cost * (1 - after.queued) < (_LEAST_FINAL_COST if final else _LEAST_COST)
+        is_cheap = not is_worth_telling(cost * (1 - after.queued), final)
         if is_cheap or not (lines := self._grown_lines(before, after, phase)):
             return Result(suspected_phase=phase)
         first, how = buckets[onset].first, "have grown steadily" if gradual else "jumped"

@@ -6,7 +6,7 @@ Ranks in step all take equally long, so what is compared is the time in which ea
 import math
 
 from fkat_core import Finding, Frame, format_seconds
-from fkat_doctor._analysis.waste import saving
+from fkat_doctor._analysis.cost import is_worth_telling, saving
 from fkat_doctor._check import Check, Result, Results
 from fkat_doctor._evidence.collector import Evidence
 from fkat_doctor._evidence.lines import (
@@ -25,7 +25,6 @@ _PEERS_SHARE, _MOST_PEERS = 0.5, 16  # the fastest, which each suspect is compar
 _SHORTEST_DELAY = 0.005
 _LEAST_STEP_SHARE = 0.15
 _SAMPLING_ERRORS = 2
-_LEAST_COST, _LEAST_FINAL_COST = 2.0, 0.2  # seconds of the run
 
 # For a delay at one line. Net delays leave out the time spent waiting for a core.
 _LINE_SHARE_OF_DELAY = 1 / 3
@@ -66,7 +65,7 @@ class Straggler(Check):
         for rank in slowest[: min(len(slowest) - len(peers), _MOST_SUSPECTS)]:
             if finding := _judge(rank, ready[rank], [ready[peer] for peer in peers]):
                 suspects.add(rank)
-                if (finding.cost or 0) > (_LEAST_FINAL_COST if final else _LEAST_COST) or rank in self._reported:
+                if is_worth_telling(finding.cost, final) or rank in self._reported:
                     self._reported.add(rank)
                     findings.append(finding)
         return Result(findings, suspected_ranks=frozenset(suspects | self._reported))

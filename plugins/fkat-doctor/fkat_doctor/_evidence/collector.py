@@ -19,7 +19,7 @@ from fkat_doctor._evidence.sampler import Sampler
 from fkat_doctor._evidence.samples import Sample
 from fkat_doctor._evidence.spy import Spy
 from fkat_doctor._evidence.statistics import mean, quantile
-from fkat_doctor._evidence.steps import WARM_UP, Steps, TypicalSteps, with_input_from_samples
+from fkat_doctor._evidence.steps import NO_INPUT, WARM_UP, Steps, TypicalSteps, with_input_from_samples
 from fkat_doctor._evidence.time_use import Ledger, TimeUse
 from fkat_doctor._evidence.trainer import TrainerSettings, settings_of
 from fkat_doctor._evidence.user_code import UserCode
@@ -29,6 +29,7 @@ from fkat_doctor._evidence.workers import Workers
 _RAREST_READING, _RAREST_TREND = 1.0, 5.0
 _SHORTEST_TYPICAL_STEP = 0.004  # a shorter one has no room for a wait or a delay that any check would report
 _VALIDATIONS_KEPT = 64
+_VALIDATION = 1  # in a table's column `stage`
 _ADVANCE = 1.0  # seconds of the budget
 _YOUNG = 10.0  # seconds, for which steps are judged without waiting for their samples
 
@@ -59,7 +60,7 @@ class Evidence:
         self.resources = Resources()
         self.all_steps = 0
         """Of all stages."""
-        self.sampler = Sampler(run, self.budget, spy, workers, self.time_use, device)
+        self.sampler = Sampler(run, self.budget, spy, workers, self.time_use, device, self.machine.cores)
         self.samples = self.sampler.samples
         self.contention = self.sampler.contention
         self.worker_memory = WorkerMemory(run, workers)
@@ -85,6 +86,8 @@ class Evidence:
         self.trainer: TrainerSettings = settings_of(None)
         self.validations: deque[Validation] = deque(maxlen=_VALIDATIONS_KEPT)
         """The latest of those that came in the course of training."""
+        self.validates_on_data = False
+        """A validation has fetched batches. Otherwise all that was seen is a model in eval mode."""
         self.epochs = 0
         self.usual_step = 0.0
         self.first_step = run.step
@@ -94,6 +97,7 @@ class Evidence:
         self._feed = run.step_feed()
         self._feed.read(0)
         self._feed.time_outside_steps()
+        self._knows_modules = False
         self._trend_due = self._sampled_until = 0.0
         self._warm_after, self._read_at, self._read_when, self._disturbed = run.step + WARM_UP, 0, self.began, False
 
@@ -119,6 +123,8 @@ class Evidence:
         self.time_use.add_recorded(self._feed.time_outside_steps())
         firsts = zip(self.new_steps.column("first_of_epoch"), self.new_steps.column("stage"), strict=True)
         self.epochs += sum(is_first and not stage for is_first, stage in firsts)
+        self.time_use.whole_run.steps += self.new_steps.column("stage").count(0)
+        self._note_validation_batches()
         self.all_steps += len(self.new_steps)
         self.resources.read(self.all_steps, self.workers.most > 0)
         seconds = self.steps.recent["seconds"]
@@ -132,6 +138,14 @@ class Evidence:
         typical = self.steps.typical(self.samples) if mean(seconds) > _SHORTEST_TYPICAL_STEP else None
         self.typical = typical and with_input_from_samples(typical)
         return True
+
+    def _note_validation_batches(self) -> None:
+        steps = self.new_steps
+        if not self.validates_on_data and _VALIDATION in steps.column("stage"):
+            batches = zip(steps.column("stage"), steps.column("first_of_epoch"), steps.column("input"), strict=True)
+            self.validates_on_data = any(
+                stage == _VALIDATION and (wait > NO_INPUT or not is_first) for stage, is_first, wait in batches
+            )
 
     def _is_trend_due(self, now: float) -> bool:
         is_time = len(self.new_steps) > 0 and now >= self._trend_due
@@ -148,6 +162,9 @@ class Evidence:
             return 0
         self.machine.read_switches(activity.step)
         self._disturbed |= activity.profiled
+        if not self._knows_modules:
+            self._knows_modules = True
+            self.sampler.model_inputs.find_modules()
         if activity.profiled or activity.step <= max(self._warm_after, self._read_at):
             return 0
         if not self._read_at:

@@ -55,12 +55,12 @@ class Contention:
     def read(self, suspended: float) -> None:
         """Given the seconds for which the job has been suspended so far."""
         threads = (thread for thread in own_threads() if thread.name != "fkat-doctor")
-        ours = {t.native_id: _cpu_seconds(t.native_id) for t in threads if t.native_id}
+        ours = {t.native_id: cpu_seconds(t.native_id) for t in threads if t.native_id}
         self._to_fkat += sum(max(used - self._ours.get(thread, 0.0), 0.0) for thread, used in ours.items())
         self._ours = ours
         totals = self._totals
         usage = resource.getrusage(resource.RUSAGE_SELF)
-        cpu = _cpu_seconds(self._trainer), usage.ru_utime + usage.ru_stime, usage.ru_nvcsw
+        cpu = cpu_seconds(self._trainer), usage.ru_utime + usage.ru_stime, usage.ru_nvcsw
         totals.append(LostTime(time.monotonic(), self._queue.read(), self._to_fkat, *cpu, suspended))
         if len(totals) > 3 * _KEPT:  # thinning the older totals only blurs them
             spacing = (totals[-_KEPT].within - totals[0].within) / _KEPT or 1.0
@@ -79,7 +79,7 @@ class Contention:
         self._queue.close()
 
 
-def _cpu_seconds(native_id: int) -> float:
+def cpu_seconds(native_id: int) -> float:
     """pthread_getcpuclockid may crash on a thread that has just ended, so the clock's id is spelt out."""
     try:
         return time.clock_gettime(~native_id << 3 | 6) if sys.platform == "linux" else 0.0

@@ -10,6 +10,8 @@ MB = 1_000_000
 
 _KEPT = 192
 _PARTS = 4
+_LATELY = 1 / 8
+_NOTICEABLE = 16 * MB
 _SIZE = attrgetter("size")
 
 
@@ -62,6 +64,17 @@ class Series:
                 return growth
             readings = readings[max(len(readings) // 4, 1) :]
         return None
+
+    def has_levelled_off(self, growth: Growth) -> bool:
+        """Lately it has hardly risen, over steps in which that growth would have shown."""
+        readings = list(self.readings)
+        steps = max(growth.steps * _LATELY, _NOTICEABLE / growth.per_step)
+        earlier = [reading for reading in readings if reading.step <= readings[-1].step - steps]
+        if not earlier:
+            return False
+        expected = growth.per_step * (readings[-1].step - earlier[-1].step)
+        risen: float = max(map(_SIZE, readings[len(earlier) :])) - max(map(_SIZE, earlier))
+        return risen < _LATELY * expected
 
 
 def _steady(readings: list[Reading]) -> Growth | None:

@@ -16,6 +16,8 @@ from fkat_doctor._evidence.device import Device
 from fkat_doctor._evidence.director import LONGEST_RECORDING, Director
 from fkat_doctor._evidence.garbage_collection import FullCollections
 from fkat_doctor._evidence.memory_peaks import MemoryPeaks
+from fkat_doctor._evidence.model_inputs import ModelInputs
+from fkat_doctor._evidence.other_threads import OtherThreads
 from fkat_doctor._evidence.rollouts import Rollouts
 from fkat_doctor._evidence.samples import Sample, Samples
 from fkat_doctor._evidence.spy import Recording, Spy, Stretch
@@ -30,6 +32,7 @@ from fkat_torch.objects import attributes
 _IDLEST, _SETTLED, _SPARSE, _WATCHFUL, _DENSE = 1.0, 0.12, 0.06, 0.012, 0.005
 _SETTLES_AFTER = 4.0
 _AGE_IN_INTERVALS = 300
+_PROMPT = 0.001  # a thread that finds the GIL free is awake by then
 _LATE = 0.015
 _HANDOVER = 5e-5  # what it costs the training thread to give up the GIL and get it back
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -41,12 +44,14 @@ class Sampler:
     """Made on the training thread."""
 
     def __init__(
-        self, run: Run, budget: Account, spy: Spy, workers: Workers, time_use: TimeUse, device: Device
+        self, run: Run, budget: Account, spy: Spy, workers: Workers, time_use: TimeUse, device: Device, cores: int
     ) -> None:
         self.samples = Samples()
         self.memory_peaks = MemoryPeaks()
         self.suspensions = Suspensions()
         self.contention = Contention()
+        self.other_threads = OtherThreads(self.contention, cores)
+        self.model_inputs = ModelInputs()
         self.has_seen_ddp = self.has_seen_no_sync = False
         """Noted as the job runs, since a script's model may be gone by the last check."""
         self.overdue_after = 0.1
@@ -104,6 +109,7 @@ class Sampler:
 
     def stop(self) -> None:
         self._timer.cancel()
+        self.contention.read(self.suspensions.seconds)
         self.catch_up(is_last=True)
         self.close()
 
@@ -148,6 +154,7 @@ class Sampler:
         has_collected = self._collections.any_since_last_asked()
         if self.suspensions.note(late, self._run.step):
             return "suspended"
+        self.other_threads.note_glance(waited_for_gil=self.suspensions.late > _PROMPT)
         return "gc" if has_collected and late > _LATE else None
 
     def _read_model(self, activity: Activity) -> bool:
@@ -160,7 +167,7 @@ class Sampler:
         return self._trains_in_train_mode and flags.get("training") is False
 
     def _stand_in_until(self, moment: float) -> None:
-        self._book(self._timeline.glances_until(moment))
+        self._book(self._timeline.glances_until(moment), {})
         if self._spy.refusal:
             self._run.budget.leave_out(_APPROXIMATE.format(self._spy.refusal), "doctor")
 
@@ -171,23 +178,32 @@ class Sampler:
         for recording in recordings:
             if recording.pid == os.getpid():
                 stretches = self._stretches_of_training(recording.threads, self._run.activity().thread)
-                self._book(self._timeline.sightings_in(stretches, recording.rate) if stretches else [])
+                self._book(
+                    self._timeline.sightings_in(stretches, recording.rate) if stretches else [], recording.threads
+                )
                 self.on_recording()
 
-    def _book(self, sightings: list[Sighting]) -> None:
+    def _book(self, sightings: list[Sighting], threads: dict[int, list[Stretch]]) -> None:
         for sighting in sightings:
             site = call_site_of(sighting.stack)
             self._rollouts.note(site.stack, site.rollout_lines, sighting.mark.phase)
+        in_training = []
         for sighting in sightings:
             sample = self._sample_of(sighting)
             self._time_use.add(sample, sighting.mark)
             if sighting.mark.stage:
                 self.samples.add(sample)
+            if sighting.mark.stage == "train":
+                in_training.append(sample)
+        if sightings:
+            self.other_threads.add(in_training, self._run.activity().thread, threads)
 
     def _sample_of(self, sighting: Sighting) -> Sample:
         mark = sighting.mark
         site = call_site_of(sighting.stack)
-        site = site._replace(doing=self._doing(site, sighting))
+        site = site._replace(
+            doing=self._doing(site, sighting), loading=site.loading or self.model_inputs.are_made_at(site)
+        )
         if sighting.held_up_by == "suspended":
             site = CallSite(None, "suspended", direct=False)
         elif sighting.held_up_by == "gc" and site.doing not in (*ROUTINE, "compile"):
@@ -200,7 +216,10 @@ class Sampler:
         doing = "work" if site.doing == "peers" and self._run.world_size == 1 else site.doing
         if mark.phase == "checkpoint" and doing not in ("peers", "worker start"):
             return "checkpoint"
-        if mark.stage == "train" and self._rollouts.include(site.stack):
+        if mark.phase == "input" and doing == "checkpoint":
+            doing = "work"  # a dataset that saves what it has made
+        may_roll_out = mark.stage == "train" or (mark.stage == "validation" and self._run.bridge.trainer is None)
+        if may_roll_out and self._rollouts.include(site.stack):
             return "rollout" if doing in ("work", "framework") else doing
         if mark.stage is None or (mark.stage == "train" and not sighting.in_eval_mode):
             return doing

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from fkat_core import Frame
 
 _OPENS_BLOCK = re.compile(r"\s*(?:async )?(def|class|for|while|if|elif|else|with|try|except|finally|match|case)\b")
+_SLEEPS = re.compile(r"\s*(time\.)?sleep\(")
 _YIELDS = re.compile(r"^[^#\"']*\byield\b", re.MULTILINE)
 
 
@@ -43,6 +44,10 @@ def block_around(frame: Frame, *keywords: str) -> Lines | None:
         if keyword == "def" and "class" not in keywords:
             break
     return None
+
+
+def sleeps(frame: Frame) -> bool:
+    return _SLEEPS.match(code_at(frame)) is not None
 
 
 def is_in_generator(frame: Frame) -> bool:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from fkat_core import Frame, user_frame
 from fkat_doctor._evidence.rollouts import rollout_lines
-from fkat_doctor._evidence.source_text import Lines, code_at, is_in_generator
+from fkat_doctor._evidence.source_text import Lines, block_around, code_at, is_in_generator, sleeps
 
 Doing = Literal[
     "work",
@@ -20,20 +20,19 @@ Doing = Literal[
     "checkpoint",
     "evaluation",
     "rollout",  # acting in an environment, or generating text, to have something to train on
+    "search",  # a step of L-BFGS, which runs the model as often as it needs to
     "compile",
     "gc",
     "suspended",
 ]
-ROUTINE: tuple[Doing, ...] = ("checkpoint", "evaluation", "worker start", "rollout", "suspended")
+ROUTINE: tuple[Doing, ...] = ("checkpoint", "evaluation", "worker start", "rollout", "search", "suspended")
 
 _MACHINERY = re.compile(r"-packages/(torch|lightning\w*|pytorch_lightning|transformers|accelerate|deepspeed|megatron)/")
 _PLAIN_OPERATIONS = re.compile(r"/torch/(functional|nn/functional|_tensor|_jit_internal)\.py$")
 _SAVES = re.compile(r"_?(save|write)_(checkpoint|ckpt|pretrained)")
-_LOADS = re.compile(
-    r"_?(get|next|load|read|fetch|sample|make|build|prepare|draw)_?(\w+_)?(batch|data|sample|example|shard)(es|s)?"
-    r"|__(getitems?|next)__|collate(_fn)?"
-)
-_COPIES = re.compile(r"_?(\w+_)?to_(device|gpu|cuda)|_prepare_inputs?")
+_LOADS = ("__getitem__", "__getitems__", "__next__")
+_COPIES = re.compile(r"_?\w+_to_device|_prepare_inputs?")
+_PLUMBING = re.compile(r"-packages/(torch|lightning\w*|pytorch_lightning|accelerate|wrapt|pluggy|fkat_\w+)/")
 _CALLS_A_COPY = re.compile(r"\.(to|cuda)\(")
 _COLLECTIVES = re.compile(r"/torch/(distributed/|nn/parallel/)")
 _TRAINERS = re.compile(r"/(utils/data/dataloader|trainer/trainer|transformers/trainer)\.py$")
@@ -48,6 +47,7 @@ _MARKERS: dict[str, tuple[Doing, tuple[str, ...]]] = {
     "_dynamo/convert_frame.py": ("compile", ("_compile",)),
     "_inductor/compile_fx.py": ("compile", ("compile_fx", "compile_fx_inner")),
     "generation/utils.py": ("rollout", ("generate",)),
+    "optim/lbfgs.py": ("search", ("step",)),
     "data/dataloader.py": ("worker start", ("__iter__", "_reset", "_shutdown_workers")),
 }
 
@@ -60,7 +60,7 @@ class CallSite(NamedTuple):
     direct: bool
     """The line does the work itself, and not through the modules, optimizers or trainers that every step runs."""
     loading: bool = False
-    """It looks like the making of a batch, which is all there is to go by in a loop without a DataLoader."""
+    """It makes a batch, in a loop without a DataLoader."""
     in_trainer: bool = False
     """The line only calls `fit` or `train`, which says nothing about what to change."""
     logging: bool = False
@@ -71,6 +71,12 @@ class CallSite(NamedTuple):
     in_module: bool = False
     copying: bool = False
     """It moves tensors to a device, outside any module."""
+    is_outside_torch: bool = False
+    """No frame of torch's or a trainer's is on the stack."""
+    is_pacing: bool = False
+    """The line is a sleep in a loop, which takes the time that it was told to."""
+    library: Frame | None = None
+    """The innermost line beneath the user's that is in an installed package other than torch."""
 
 
 @functools.lru_cache(maxsize=2048)
@@ -80,11 +86,12 @@ def call_site_of(stack: tuple[Frame, ...]) -> CallSite:
     below = stack[max((index + 1 for index, frame in enumerate(stack) if frame == own), default=0) :]
     direct = own is not None and not any(_is_machinery(frame.file) for frame in below)
     in_module = any(frame.function == "_call_impl" for frame in stack)
+    is_outside_torch = direct and not any(_is_machinery(frame.file) for frame in stack)
     return CallSite(
         _named(own, stack),
         _doing(stack, below),
         direct,
-        loading=direct and _is_loading(stack),
+        loading=is_outside_torch and _is_loading(stack),
         in_trainer=any(frame.file.endswith(("trainer/trainer.py", "transformers/trainer.py")) for frame in below),
         logging=any(_LOGGERS.search(frame.file) and frame.function != "__iter__" for frame in below),
         stack=stack,
@@ -92,6 +99,9 @@ def call_site_of(stack: tuple[Frame, ...]) -> CallSite:
         awaits_work=bool(stack) and ".wait(" in code_at(stack[-1]),
         in_module=in_module,
         copying=not in_module and _is_copying(stack),
+        is_outside_torch=is_outside_torch,
+        is_pacing=own is not None and _is_pacing(own),
+        library=_library_line(below),
     )
 
 
@@ -105,16 +115,27 @@ def _named(frame: Frame | None, stack: Sequence[Frame]) -> Frame | None:
 
 
 def _is_loading(stack: Sequence[Frame]) -> bool:
-    """In a generator or a function named for it, and not inside a module or a trainer."""
-    frames = [frame for frame in stack if not frame.function.startswith("<")]
-    if any(_is_machinery(frame.file) for frame in frames):
-        return False
-    return any(_LOADS.fullmatch(frame.function) or is_in_generator(frame) for frame in frames)
+    """In a generator, or in one of Python's methods for getting an item."""
+    frames = (frame for frame in stack if not frame.function.startswith("<"))
+    return any(frame.function in _LOADS or is_in_generator(frame) for frame in frames)
 
 
 def _is_copying(stack: Sequence[Frame]) -> bool:
-    is_named = any(_COPIES.fullmatch(frame.function) for frame in stack)
-    return is_named or any(_CALLS_A_COPY.search(code_at(frame)) for frame in stack[-1:])
+    """In a tensor's `to` or `cuda`, in a batch's, or where a trainer moves its batch."""
+    if any(frame.function in ("to", "cuda") for frame in stack):
+        return True
+    if any(_is_machinery(frame.file) and _COPIES.fullmatch(frame.function) for frame in stack):
+        return True
+    return any(_CALLS_A_COPY.search(code_at(frame)) for frame in stack[-1:])
+
+
+def _library_line(below: Sequence[Frame]) -> Frame | None:
+    installed = (frame for frame in reversed(below) if "-packages/" in frame.file)
+    return next((frame for frame in installed if not _PLUMBING.search(frame.file)), None)
+
+
+def _is_pacing(frame: Frame) -> bool:
+    return sleeps(frame) and block_around(frame, "for", "while") is not None
 
 
 def _doing(stack: Sequence[Frame], below: Sequence[Frame]) -> Doing:

@@ -23,7 +23,7 @@ OWN_PHASES: tuple[Phase, ...] = ("input", "forward", "backward", "optimizer", "o
 _COLUMNS = ("number", "time", "seconds", "batches", "wait", *OWN_PHASES)
 _RECENT = 400
 _BUCKETS = 256
-_NO_INPUT = 2e-4  # well above what marking an empty input phase takes, which is 20 µs with cold caches
+NO_INPUT = 2e-4  # well above what marking an empty input phase takes, which is 20 µs with cold caches
 _FEWEST_SAMPLES = 20
 
 
@@ -179,7 +179,7 @@ def with_input_from_samples(typical: TypicalSteps) -> TypicalSteps:
     def is_input(sample: Sample) -> bool:
         return sample.site.loading and sample.site.doing == "work"
 
-    if typical.means["input"] > _NO_INPUT or len(typical.samples) < _FEWEST_SAMPLES:
+    if typical.means["input"] > NO_INPUT or len(typical.samples) < _FEWEST_SAMPLES:
         return typical
     share = seconds_of(filter(is_input, typical.samples)) / seconds_of(typical.samples)
     share -= (share * (1 - share) / len(typical.samples)) ** 0.5  # its standard error

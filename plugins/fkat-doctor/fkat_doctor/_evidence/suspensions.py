@@ -15,6 +15,8 @@ class Suspensions:
     def __init__(self) -> None:
         self.count = self.step = 0
         self.seconds = self.longest = 0.0
+        self.late = 0.0
+        """How late the sampler last woke, beyond its wait for a core."""
         self._wakeups = 0
         self._queued = 0.0
         self._queue: QueueClock | None = None
@@ -26,6 +28,7 @@ class Suspensions:
         self._queue = self._queue or QueueClock(threading.get_native_id())
         wakeups, queued = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw, self._queue.read()
         late -= queued - self._queued
+        self.late = late
         asked_for = (wakeups - self._wakeups) * max(sys.getswitchinterval(), 0.005)
         self._wakeups, self._queued = wakeups, queued
         if late < _SHORTEST or asked_for > late / 4:

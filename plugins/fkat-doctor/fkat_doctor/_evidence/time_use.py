@@ -5,7 +5,7 @@ samples only divide a part among activities and lines. So the findings, the hots
 """
 
 import threading
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import NamedTuple
@@ -37,6 +37,8 @@ class Entry(NamedTuple):
     in_trainer: bool = False
     for_workers: bool = False
     device: DeviceState | None = None
+    library: Frame | None = None
+    is_plain_work: bool = False
 
     @property
     def is_hidden(self) -> bool:
@@ -45,12 +47,32 @@ class Entry(NamedTuple):
         return self.device not in (None, "idle") and not is_its_own
 
 
+class StepsSeen(NamedTuple):
+    first: int
+    latest: int
+    distinct: int
+
+
 class Ledger:
     """Sampled seconds. Any thread may read it."""
 
     def __init__(self) -> None:
         self._seconds: dict[Entry, float] = defaultdict(float)
         self._lock = threading.Lock()
+        self._steps_by_line: dict[Frame | None, StepsSeen] = {}
+        self.recorded: dict[str, float] = {}
+        """The exact seconds of each part."""
+        self.steps = 0
+
+    def add_recorded(self, parts: Mapping[str, float]) -> None:
+        self.recorded = by_key([*self.recorded.items(), *parts.items()])
+
+    def note_step(self, line: Frame | None, step: int) -> None:
+        seen = self._steps_by_line.get(line) or StepsSeen(step, step, 1)
+        self._steps_by_line[line] = StepsSeen(seen.first, step, seen.distinct + (step != seen.latest))
+
+    def steps_with(self, line: Frame | None) -> StepsSeen:
+        return self._steps_by_line.get(line) or StepsSeen(0, 0, 0)
 
     def add(self, entry: Entry, seconds: float) -> None:
         with self._lock:
@@ -79,7 +101,6 @@ class TimeUse:
     def start_model(self, step: int = 0) -> None:
         self._first_step = step
         self._model = Ledger()
-        self._recorded: Counter[str] = Counter()
         self._occasions: dict[str, deque[int]] = {name: deque(maxlen=_OCCASIONS_KEPT) for name in _RECURRING}
         self._stacks: dict[str, tuple[Frame, ...]] = {}
 
@@ -89,7 +110,10 @@ class TimeUse:
         part = _part(mark)
         activity = activity_of(sample, mark)
         line = None if activity == "fkat" else site.frame
-        entry = Entry(part, activity, line, site.in_trainer, site.doing in ("workers", "worker start"), sample.device)
+        for_workers = site.doing in ("workers", "worker start")
+        is_plain_work = site.doing == "work" and not (site.in_module or site.in_trainer or site.is_pacing)
+        entry = Entry(part, activity, line, site.in_trainer, for_workers, sample.device, site.library, is_plain_work)
+        self.whole_run.note_step(line, step + 1)
         if step != self._held_since:
             self.settle(has_gone_on=True)
         self._held_since = step
@@ -113,11 +137,12 @@ class TimeUse:
             self._book(entry if has_gone_on else entry._replace(activity="other"), seconds)
 
     def add_recorded(self, parts: Mapping[str, float]) -> None:
-        self._recorded.update(parts)
+        self._model.add_recorded(parts)
+        self.whole_run.add_recorded(parts)
 
     def entries(self) -> dict[Entry, float]:
         """The model's seconds so far, each part's adding up to its record."""
-        sampled, recorded = self._model.entries(), dict(self._recorded)
+        sampled, recorded = self._model.entries(), self._model.recorded
         totals = by_key((entry.part, seconds) for entry, seconds in sampled.items())
         unseen = {Entry(part, part, None): seconds for part, seconds in recorded.items() if part not in totals}
         return unseen | {

@@ -15,7 +15,7 @@ _DEFINITION = re.compile(r"(\s*)(?:async )?def (\w+)")
 
 # What steers an activity that a trainer carries out with none of the user's code, the most telling first.
 _LOADER = (r"\b(dataloader_)?num_workers=", r"\bDataLoader\(", r"\btrain_dataset=")
-_MODEL = (r"def (training_step|compute_loss)\(", r"def forward\(", r"\bmodel\s*=.*\(")
+_MODEL = (r"def (training_step|compute_loss)\(", r"def forward\(")
 SETTINGS: dict[str, tuple[str, ...]] = {
     "input": _LOADER,
     "epoch_start": (r"\b(dataloader_)?persistent_workers=", *_LOADER),
@@ -31,7 +31,6 @@ SETTINGS: dict[str, tuple[str, ...]] = {
     "logging": (r"\b(log_every_n_steps|logging_steps|logger|report_to)=",),
     "compile": (r"\btorch\.compile\b|\btorch_compile=",),
     "optimizer": (r"\boptim\.[A-Z]\w+\(|\boptim=", r"def configure_optimizers\(", r"TrainingArguments\("),
-    "wait": (r"\bDistributedDataParallel\(|\bDDP\(|\bstrategy=",),
     "forward": _MODEL,
     "backward": _MODEL,
 }

@@ -90,9 +90,10 @@ class Page:
 
 def _repeats_hot_lines(section: Mapping[str, Any], summary: Mapping[str, Any]) -> bool:
     """The page has a fuller table of the summary's `hotspots` than a section can be."""
-    sources = {str(spot["source"]) for spot in summary.get("hotspots") or ()}
+    spots = summary.get("hotspots") or ()
+    sources = {str(line["source"]) for spot in spots for line in [spot, *spot.get("library", ())]}
     rows = [] if section.get("page_only") else section["rows"]
-    return bool(rows) and all(row and row[-1] in sources for row in rows)
+    return bool(rows) and " on rank " not in section["title"] and all(row and row[-1] in sources for row in rows)
 
 
 def _href(path: str) -> str:

@@ -1,0 +1,104 @@
+"""What the job's other threads take from training: how long they run, where, and how long training stands still."""
+
+import re
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fkat_core import Frame, user_frame
+from fkat_doctor._evidence.contention import Contention, QueueClock, cpu_seconds
+from fkat_doctor._evidence.lines import location_fields
+from fkat_doctor._evidence.samples import Sample
+from fkat_doctor._evidence.source_text import sleeps
+from fkat_doctor._evidence.spy import Stack, Stretch
+
+_MOST_KEPT = 32  # threads, and lines of each
+_ALL_CORES = 0.85
+_WAITING_MODULES = re.compile(r"/(threading|queue|selectors|socket|ssl|subprocess|connection|futures/thread)\.py$")
+_NUMBERS = re.compile(r"[-_]\d+")
+
+
+class OtherThreads:
+    """Totals over training. Threads whose names differ only in a number, as in a pool, count as one."""
+
+    def __init__(self, contention: Contention, cores: int) -> None:
+        self._contention = contention
+        self._cores = cores
+        self._totals = dict.fromkeys(["seconds", "stalled", "queued_behind_own"], 0.0)
+        self._glances: Counter[bool] = Counter()
+        self._at_work: dict[str, float] = defaultdict(float)
+        self._lines: dict[str, dict[Frame, float]] = defaultdict(lambda: defaultdict(float))
+        self._clocks: dict[int, float] = {}
+
+    def note_glance(self, waited_for_gil: bool) -> None:
+        self._glances[waited_for_gil] += 1
+
+    def add(self, samples: Sequence[Sample], trainer: int, stretches: Mapping[int, list[Stretch]]) -> None:
+        """`samples` are the training thread's since the last call, and `stretches` all threads' by their `ident`."""
+        threads = [thread for thread in threading.enumerate() if thread.ident != trainer]
+        threads = [thread for thread in threads if thread.native_id and not thread.name.startswith("Dummy")]
+        earlier = self._clocks
+        self._clocks = {thread.native_id: _seconds_at_work(thread.native_id) for thread in threads if thread.native_id}
+        if not samples:
+            return
+        self._add_training(samples)
+        if threads:
+            self._totals.setdefault("first_step", max(samples[0].step, 1))
+        for thread in threads:
+            name = _NUMBERS.sub("", thread.name)
+            now = self._clocks[thread.native_id or 0]
+            if name in self._at_work or len(self._at_work) < _MOST_KEPT:
+                self._at_work[name] += max(now - earlier.get(thread.native_id or 0, now), 0)
+                self._add_lines(name, stretches.get(thread.ident or 0, []))
+
+    def as_data(self) -> dict[str, Any]:
+        contested = self._glances[True] / (self._glances.total() or 1)
+        threads = [
+            {"name": name, "seconds": seconds, "line": location_fields(self._busiest_line(name))}
+            for name, seconds in list(self._at_work.items())
+        ]
+        return self._totals | {"gil_contested": contested * self._totals["seconds"], "threads": threads}
+
+    def _add_training(self, samples: Sequence[Sample]) -> None:
+        seconds = sum(sample.seconds for sample in samples)
+        lost = self._contention.between(samples[0].time, samples[-1].time)
+        if not lost.within:
+            return
+        at_no_cost = sum(sample.seconds for sample in samples if sample.is_hidden or _chose_to_wait(sample))
+        at_work = (lost.cpu + lost.queued) / lost.within * seconds
+        self._totals["seconds"] += seconds
+        self._totals["stalled"] += max(seconds - at_work - at_no_cost, 0)
+        if lost.process_cpu > _ALL_CORES * self._cores * lost.within:  # or else other programs had the cores
+            self._totals["queued_behind_own"] += lost.share * (seconds - at_no_cost)
+
+    def _add_lines(self, name: str, stretches: list[Stretch]) -> None:
+        lines = self._lines[name]
+        for start, end, stack in stretches:
+            line = user_frame(stack)
+            if line and not _is_waiting(stack):
+                lines[line] += end - start
+        for cheap in sorted(lines, key=lines.__getitem__)[:-_MOST_KEPT]:
+            del lines[cheap]
+
+    def _busiest_line(self, name: str) -> Frame | None:
+        lines = dict(self._lines[name])
+        return max(lines, key=lines.__getitem__, default=None)
+
+
+def _seconds_at_work(native_id: int) -> float:
+    """With the time in the queue for a core, in which a thread may well hold the GIL."""
+    queue = QueueClock(native_id)
+    try:
+        return cpu_seconds(native_id) + queue.read()
+    finally:
+        queue.close()
+
+
+def _chose_to_wait(sample: Sample) -> bool:
+    is_held_up = sample.phase == "wait" or sample.site.doing in ("peers", "workers", "suspended")
+    return is_held_up or _is_waiting(sample.site.stack)
+
+
+def _is_waiting(stack: Stack) -> bool:
+    return any(_WAITING_MODULES.search(frame.file) or sleeps(frame) for frame in stack[-1:])
