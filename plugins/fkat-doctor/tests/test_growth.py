@@ -42,6 +42,16 @@ def test_a_jump_amid_a_leak_is_no_part_of_its_rate():
     assert growth.per_step == pytest.approx(MB, rel=0.05)
 
 
+def test_a_gap_in_the_readings_hides_no_growth():
+    readings = [reading for reading in readings_of(lambda step: step * MB, 50) if not 10 < reading.step < 49]
+    assert steady_growth(readings).size == 49 * MB
+
+
+@pytest.mark.parametrize(("full_at", "is_growing"), [(8500, False), (9500, True)])
+def test_a_buffer_that_filled_late_in_the_run_has_levelled_off(full_at, is_growing):
+    assert bool(steady_growth(readings_of(lambda step: 30_000 * min(step, full_at), 10_000))) == is_growing
+
+
 SETTLING = {
     "jump": lambda step: 500 * MB * (step > 100),
     "warm-up": lambda step: 500 * MB * (1 - math.exp(-step / 30)),

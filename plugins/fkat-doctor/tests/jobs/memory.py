@@ -43,6 +43,15 @@ def validation_batches(run, count, pause):
         yield
 
 
+def let_the_doctor_look(run):
+    """On a busy machine its timer may be seconds late, so this waits until it has written something."""
+    evidence = run.process_folder / "doctor.evidence"
+    before = evidence.read_bytes()
+    deadline = time.monotonic() + 5
+    while evidence.read_bytes() == before and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
 def libc():
     library = ctypes.CDLL(None)
     library.malloc.restype = ctypes.c_void_p
@@ -162,9 +171,11 @@ def native_leak_under_memray(run):
     """memory_leak: grows by 1"""
     library = libc()
     text = b"x" * 1_000_000
-    for _ in run.steps(range(150)):
+    for step in run.steps(range(150)):
         library.strdup(text)  # culprit
-        time.sleep(0.02)
+        time.sleep(0.005)
+        if step % 10 == 0:
+            let_the_doctor_look(run)
 
 
 def heap_that_fragments(run):
@@ -189,16 +200,18 @@ def workers_that_keep_what_they_load(run):
 
     loader = DataLoader(Images(), num_workers=1, multiprocessing_context="fork")
     for batches in (loader, DataLoader(range(20), num_workers=1, multiprocessing_context="fork")):
-        for _ in losses(run, batches, pause=0.02):
-            pass
+        for index, _ in losses(run, batches):
+            if index % 8 == 0:
+                let_the_doctor_look(run)
 
 
 def validation_that_gathers_a_gigabyte(run):
     """memory_spike: Validation takes"""
     scores = []
     train(run, 10)
-    for _ in validation_batches(run, 25, pause=0.05):
+    for _ in validation_batches(run, 25, pause=0):
         scores.append(torch.ones(40 * MEGABYTE))  # culprit
+        let_the_doctor_look(run)
 
 
 def one_step_that_takes_a_gigabyte(run):
@@ -212,8 +225,10 @@ def kept_tensors_of_workers(run):
     """resource_limit: `kept` keeps tensors from DataLoader workers"""
     resource.setrlimit(resource.RLIMIT_NOFILE, (400, 400))
     kept = []
-    for batch, _ in losses(run, DataLoader(range(250), num_workers=1)):
+    for batch, _ in losses(run, DataLoader(range(250), num_workers=1), pause=0):
         kept.append(batch)  # culprit
+        if batch % 15 == 0:
+            let_the_doctor_look(run)
 
 
 def kept_tensors_that_fill_shared_memory(run):
@@ -236,7 +251,8 @@ def files_left_open_in_prediction(run):
 def checkpoints_that_fill_a_disk(run):
     """resource_limit: /disk fills by"""
     for step in run.steps(range(60)):
-        time.sleep(0.03)
+        if step % 4 == 0:
+            let_the_doctor_look(run)
         with run.phase("checkpoint"):
             torch.save(torch.ones(MEGABYTE), pathlib.Path("disk", str(step)))  # culprit
 
@@ -294,9 +310,11 @@ def array_that_is_filling(run):
 
 def buffer_that_levels_off(run):
     kept = []
-    for step, _ in losses(run, range(250)):
-        if step < 150:
+    for step, _ in losses(run, range(150), pause=0.005):
+        if step < 90:
             kept.append(torch.ones(MEGABYTE))
+        if step % 10 == 0:
+            let_the_doctor_look(run)
 
 
 def outputs_that_each_epoch_empties(run):

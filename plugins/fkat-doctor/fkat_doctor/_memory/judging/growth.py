@@ -15,7 +15,7 @@ SHARE = 1 / 3
 
 _FEWEST_STEPS = 10
 _EVENNESS = 0.5  # the slowest quarter's rate, as a share of the usual quarter's
-_PAUSE = 1 / 8  # of a growth's steps, at its end
+_PAUSE = 1 / 8  # of a growth, for which it may stand still
 
 
 class Growth(NamedTuple):
@@ -60,9 +60,10 @@ def steady_growth(readings: Sequence[Reading]) -> Growth | None:
     found = []
     start = 0
     while start < len(kept):
-        growth = _growth_in_each_quarter(kept[start:]) or _growth_in_each_quarter(_without_its_end(kept[start:]))
+        stretch = kept[start:]
+        growth = _growth_in_each_quarter(stretch) or _growth_in_each_quarter(_without_its_end(stretch))
         earlier_high = max(reading.used for reading in readings[: start + 1])
-        if growth and growth.is_explained_by(growth.last.used - earlier_high):
+        if growth and growth.is_explained_by(growth.last.used - earlier_high) and not _has_levelled_off(stretch):
             found.append(growth)
         start += max((len(kept) - start) // 8, 1)
     return max(found, key=lambda growth: growth.size, default=None)
@@ -78,10 +79,37 @@ def _growth_in_each_quarter(readings: Sequence[Reading]) -> Growth | None:
     first = readings[0]
     last = readings[-1]
     steps = last.progress - first.progress
-    borders = [first.progress + steps * quarter / 4 for quarter in range(5)]
-    marks = [readings[bisect_right(readings, border, key=lambda reading: reading.progress) - 1] for border in borders]
+    if steps < _FEWEST_STEPS or len(readings) < 5:
+        return None
+    marks = _quarter_marks(readings)
     rates = [(end.used - start.used) / max(end.progress - start.progress, 1) for start, end in pairwise(marks)]
     usual_rate = statistics.median(rates)
-    if steps < _FEWEST_STEPS or min(rates) <= _EVENNESS * usual_rate:
+    if min(rates) <= _EVENNESS * usual_rate:
         return None
     return Growth(first, last, min(usual_rate * steps, last.used - first.used))
+
+
+def _quarter_marks(readings: Sequence[Reading]) -> list[Reading]:
+    """Five different readings, which divide the steps as evenly as the gaps between readings allow."""
+    progress = [reading.progress for reading in readings]
+    indices = [0]
+    for quarter in (1, 2, 3, 4):
+        index = bisect_right(progress, progress[0] + (progress[-1] - progress[0]) * quarter / 4) - 1
+        latest = len(readings) - 5 + quarter
+        indices.append(min(max(index, indices[-1] + 1), latest))
+    return [readings[index] for index in indices]
+
+
+def _has_levelled_off(readings: Sequence[Reading]) -> bool:
+    """Whether the last part of the rise has taken far more steps than any like it in the middle."""
+    sizes = [reading.used for reading in readings]
+    rise = sizes[-1] - sizes[0]
+
+    def steps_to_rise_to(reading: Reading) -> int:
+        earlier = readings[max(bisect_right(sizes, reading.used - _PAUSE * rise) - 1, 0)]
+        return reading.progress - earlier.progress
+
+    middle = [
+        reading for reading in readings if sizes[0] + 2 * _PAUSE * rise < reading.used < sizes[-1] - _PAUSE * rise
+    ]
+    return bool(middle) and _EVENNESS * steps_to_rise_to(readings[-1]) > max(map(steps_to_rise_to, middle))
