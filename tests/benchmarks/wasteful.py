@@ -66,8 +66,8 @@ while step < setting("steps"):
         if step % setting("validate", 10**9) == 0:
             model.eval()
             with torch.no_grad():
-                for _ in range(20):
-                    model(batch)
+                for held_out in DataLoader([batch] * 20, batch_size=None):
+                    model(held_out)
             model.train()
         if step % setting("save", 10**9) == 0:
             torch.save([model.state_dict(), table], "last.pt")

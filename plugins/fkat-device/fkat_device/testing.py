@@ -66,9 +66,13 @@ class SimulatedDevice:
 
     def copy(self, seconds: float, non_blocking: bool = False) -> None:
         """Queues a copy to the device. Unless `non_blocking`, waits for it, and so for all the work before it."""
-        self.launch(seconds)
-        if not non_blocking:
-            self.synchronize()
+
+        def to() -> None:  # on the stack, as a batch's own `to` would be
+            self.launch(seconds)
+            if not non_blocking:
+                self.synchronize()
+
+        to()
 
     def busy_between(self, start: float, end: float) -> float:
         """The seconds between two readings of `time.perf_counter()` in which any stream had work."""

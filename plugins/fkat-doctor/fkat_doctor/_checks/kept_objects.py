@@ -3,10 +3,13 @@
 Such memory grows in stairs, amid what each validation takes and gives back, so the process's size alone hides it.
 """
 
-from fkat_doctor._analysis.keepers import growing
+from fkat_core import Finding
+from fkat_doctor._analysis.keepers import Keeper, growing
 from fkat_doctor._analysis.leaks import is_worth_reporting_early, leak_finding
 from fkat_doctor._check import Check, Result, Results
+from fkat_doctor._evidence.collector import Evidence
 from fkat_doctor._evidence.growth import MB, Growth
+from fkat_doctor._evidence.holders import Census
 from fkat_doctor._evidence.host_memory import host_headroom
 
 _LEAST_GROWTH = 24 * MB
@@ -20,8 +23,16 @@ class KeptObjects(Check):
     order = 75
     runs_on = ("trend",)
 
+    def __init__(self, evidence: Evidence) -> None:
+        super().__init__(evidence)
+        self._standing: tuple[Finding, Keeper] | None = None
+
     def check(self, final: bool, earlier: Results) -> Result:
         evidence = self.evidence
+        if self._standing and _is_full(self._standing[1], evidence.holders.censuses[-1]):
+            finding, _ = self._standing
+            self._standing = None
+            return Result(withdrawn=[finding])
         keepers = [one for one in growing(evidence) if not one.contents.is_bounded]
         keeper = max(keepers, key=lambda one: one.added_bytes(), default=None)
         if not keeper or (size := keeper.added_bytes()) < _WORTH_WATCHING:
@@ -41,4 +52,13 @@ class KeptObjects(Check):
             f"`{keeper.name}` gained {keeper.added:,} items over {last.passes - first.passes} epochs and validations"
         ]
         rank, located = evidence.run.rank, keeper.located(evidence)
-        return Result([leak_finding("Host memory", growth, host_headroom(), rank, "", details, {}, located)])
+        finding = leak_finding("Host memory", growth, host_headroom(), rank, "", details, {}, located)
+        self._standing = finding, keeper
+        return Result([finding])
+
+
+def _is_full(keeper: Keeper, census: Census) -> bool:
+    """It is still there, and has gained nothing over further epochs or validations."""
+    contents = census.found.get(keeper.path)
+    has_had_time = census.passes > keeper.censuses[-1].passes + 1
+    return has_had_time and contents is not None and contents.length <= keeper.contents.length

@@ -1,17 +1,20 @@
 """input_bound, where the batches are ready and it is their copy to the device that takes the time."""
 
+from collections import defaultdict
 from itertools import pairwise
 
-from fkat_core import Finding, format_seconds
+from fkat_core import Finding, Frame, format_seconds
 from fkat_doctor._analysis.cost import is_worth_telling, saving
 from fkat_doctor._check import Check, Result, Results
 from fkat_doctor._evidence.device import WORKING
 from fkat_doctor._evidence.lines import by_line, hottest, location_fields, seconds_of, top_lines
 from fkat_doctor._evidence.samples import Sample
+from fkat_doctor._evidence.statistics import mean
 from fkat_doctor._evidence.steps import TypicalSteps
 
 _SHORTEST, _LEAST_SHARE = 0.004, 0.2
 _FEWEST_SAMPLES = 8
+_OFTEN = 0.2  # more often than a sample is put in the wrong phase
 
 
 class SlowCopy(Check):
@@ -51,11 +54,12 @@ class SlowCopy(Check):
 
 def _on_the_bus(typical: TypicalSteps, copying: list[Sample]) -> list[Sample]:
     """A blocking copy also waits for all work before it. Its own time begins once the device is level with the host."""
-    after_a_module = {
-        later.site.frame
-        for one, later in pairwise(typical.samples)
-        if later.site.copying and one.site.in_module and (one.step, one.phase) == (later.step, later.phase)
-    }
+    follows_a_module: dict[Frame | None, list[bool]] = defaultdict(list)
+    for earlier, later in pairwise(typical.samples):
+        if later.site.copying and not earlier.site.copying:
+            is_same_phase = (earlier.step, earlier.phase) == (later.step, later.phase)
+            follows_a_module[later.site.frame].append(earlier.site.in_module and is_same_phase)
+    after_a_module = {line for line, times in follows_a_module.items() if mean(times) > _OFTEN}
     blocked = [sample for sample in copying if sample.device in WORKING and sample.site.frame not in after_a_module]
     level, behind = ([sample for sample in blocked if sample.device == state] for state in ("level", "behind"))
     if len(level) < _FEWEST_SAMPLES:

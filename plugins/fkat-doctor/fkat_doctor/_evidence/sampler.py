@@ -144,6 +144,7 @@ class Sampler:
             now, activity.stage, activity.phase, activity.step, self._run.step, activity.profiled, driver.between_epochs
         )
         stack = tuple(frames_of(current_frames().get(activity.thread)))
+        stack = call_site_of(stack).stack  # one copy for all glances at this place
         in_eval_mode = self._read_model(activity)
         seconds = now - self._before
         self._before = now

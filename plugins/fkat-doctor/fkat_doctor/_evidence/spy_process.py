@@ -163,6 +163,8 @@ def _end_all() -> None:
 
 
 if __name__ == "__main__":
+    for warning in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(warning, signal.SIG_IGN)  # schedulers send these to every process, and the job may go on
     try:
         Server(sys.argv[1], int(sys.argv[2])).serve()
     finally:
