@@ -10,6 +10,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 import zlib
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from benchmarks import field, planted
 from fkat_core import RunFolder, diagnose
 from fkat_doctor._memory import facts
 from fkat_doctor._memory.judging.verdict import judge_memory
+from harness.machine import CAN_LIMIT_MEMORY, memory_limit
 
 JOBS = Path(__file__).with_name("jobs") / "memory.py"
 RECORDINGS = Path(__file__).with_name("recordings") / "memory"
@@ -29,7 +31,6 @@ LIVE = {
     "running_total_of_losses",
     "attribute_that_grows",
     "leak_in_the_first_of_two_trials",
-    "leak_until_it_is_killed",
     "native_leak_under_memray",
     "heap_that_fragments",
     "workers_that_keep_what_they_load",
@@ -128,7 +129,7 @@ def run_live(jobs, job):
     settings = {"FKAT_PLUGINS": "doctor"}
     if "memray" in job.name:
         settings = {"FKAT_PLUGINS": "doctor,memray", "FKAT_MEMRAY_SCHEDULE": "never"}
-    return jobs.run(script, job.name, expect=-signal.SIGKILL if "killed" in job.name else 0, **settings)
+    return jobs.run(script, job.name, **settings)
 
 
 def store(job, evidence, folder):
@@ -157,11 +158,22 @@ def test_a_live_job_gets_its_finding(jobs, name):
     assert summary["plugin_errors"] == []
     findings = not_about_time(diagnose(jobs.run_folder))
     check(findings, job)
-    assert findings == not_about_time(summary["findings"]) or "killed" in name
+    assert findings == not_about_time(summary["findings"])
     if name == "buffer_that_levels_off":
         assert "withdrawn: Host memory grows" in printed
     elif not job.kinds and name not in MAY_BE_WITHDRAWN:
         assert "memory" not in printed.replace(JOBS.name, "")
+
+
+@pytest.mark.skipif(not CAN_LIMIT_MEMORY, reason="needs a cgroup of its own")
+def test_a_run_that_the_kernel_has_killed_for_its_leak_is_judged_afterwards(jobs):
+    with memory_limit(400) as limited:
+        script = JOBS.with_name("leaks_until_killed.py")
+        jobs.start_command(*limited, sys.executable, script, FKAT_PLUGINS="doctor").wait(-signal.SIGKILL)
+    (finding,) = not_about_time(json.loads(jobs.fkat("diagnose", jobs.run_folder, "--json").stdout))
+    assert finding["source"].endswith("# culprit")
+    assert "`kept` keeps it" in finding["message"]
+    assert "the job's limit" in finding["message"]
 
 
 def recorded(name):

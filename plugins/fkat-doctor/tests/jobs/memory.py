@@ -8,7 +8,6 @@ import ctypes
 import os
 import pathlib
 import resource
-import signal
 import sys
 import time
 import weakref
@@ -139,16 +138,6 @@ def leak_in_the_first_of_two_trials(run):
     kept.clear()
     run.start_trial()
     train(run, 100)
-
-
-def leak_until_it_is_killed(run):
-    """memory_leak: `kept` keeps it"""
-    kept = []
-    for _ in losses(run):
-        kept.append(torch.ones(MEGABYTE))  # culprit
-    while not run.process_folder.joinpath("doctor.evidence").read_bytes().count(b'["kept"'):
-        time.sleep(0.05)
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def metric_that_is_never_reset(run):
