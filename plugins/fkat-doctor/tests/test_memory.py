@@ -33,6 +33,7 @@ LIVE = {
     "leak_in_the_first_of_two_trials",
     "native_leak_under_memray",
     "heap_that_fragments",
+    "heap_that_fragments_below_an_earlier_high",
     "workers_that_keep_what_they_load",
     "validation_that_gathers_a_gigabyte",
     "kept_tensors_of_workers",

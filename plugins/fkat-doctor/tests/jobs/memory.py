@@ -5,6 +5,7 @@ A job's docstring has the kind of its finding and words of the message. Its line
 
 import collections
 import ctypes
+import importlib
 import os
 import pathlib
 import resource
@@ -322,6 +323,16 @@ def metric_that_is_reset(run):
 
 
 def heap_that_fragments_a_little(run):
+    fragment(run, 3_000_000)
+
+
+def heap_that_fragments_below_an_earlier_high(run):
+    held = [torch.ones(400 * MEGABYTE)]
+    for step in run.steps(range(12)):
+        time.sleep(0.05)
+        if step == 8:
+            held.clear()
+            importlib.import_module("this")  # which leaves this step out, as a profiler's window would
     fragment(run, 3_000_000)
 
 

@@ -79,11 +79,16 @@ class _Heap:
             self._mallinfo.restype = _MallocInfo
 
     def idle_bytes(self, used: int) -> int:
-        """glibc walks every free chunk for this, so it is asked only at a new high, and less often if it is slow."""
-        if self._mallinfo and used > self._used_at_last_walk + _WORTH_A_WALK and time.monotonic() > self._rests_until:
+        """glibc walks every free chunk for this, so it is asked only after a change, and less often if it is slow.
+
+        Until it is asked again, any change counts as idle, so that none is taken for a leak unseen.
+        """
+        if not self._mallinfo:
+            return 0
+        if abs(used - self._used_at_last_walk) > _WORTH_A_WALK and time.monotonic() > self._rests_until:
             began = time.thread_time()
             self._idle_bytes = self._mallinfo().fordblks
             self._used_at_last_walk = used
             cost = time.thread_time() - began - _FREE_WALK_SECONDS
             self._rests_until = time.monotonic() + _REST_AFTER_A_WALK * cost
-        return self._idle_bytes
+        return self._idle_bytes + used - self._used_at_last_walk

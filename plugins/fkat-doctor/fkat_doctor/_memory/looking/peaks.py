@@ -26,6 +26,7 @@ class Peaks:
     def __init__(self, run: Run, code: OwnCode) -> None:
         self._run = run
         self._code = code
+        self._is_hugging_face = hasattr(type(run.bridge.trainer), "evaluation_loop")  # it may be gone at the peak's end
         self._process = psutil.Process()
         self._high_water = _high_water()
         self._size = 0
@@ -121,7 +122,7 @@ class Peaks:
         return peak._replace(keepers=keepers_among([first, last], self._code), per_batch=per_batch)
 
     def _gathering_setting(self) -> Line | None:
-        if not hasattr(type(self._run.bridge.trainer), "evaluation_loop"):
+        if not self._is_hugging_face:
             return None
         line = self._code.first_match(r"\bcompute_metrics=", r"\.predict\(")
         return Line.of(line) if line else None
