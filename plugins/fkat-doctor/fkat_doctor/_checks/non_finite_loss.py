@@ -26,7 +26,7 @@ class NonFiniteLoss(Check):
         if (bad := losses.first_non_finite) is None:
             return Result()
         if not self._is_judged:
-            if run.world_size > 1 and not final and time.monotonic() < bad.time + _WAIT_FOR_OTHER_RANKS:
+            if run.world_size > 1 and not final and time.time() < bad.time + _WAIT_FOR_OTHER_RANKS:
                 return Result()
             self._is_judged = True
             if not losses.a_rank_was_non_finite_at(bad.step - 1):  # or it came with another rank's gradients
@@ -35,11 +35,7 @@ class NonFiniteLoss(Check):
             return Result()
         # A plugin that watches more than the loss may know the cause, now or a little later.
         if explain := getattr(run.hook, "explain_non_finite_loss", None):
-            if (
-                not (told := explain(finding=self._finding))
-                and not final
-                and time.monotonic() < bad.time + _WAIT_FOR_CAUSE
-            ):
+            if not (told := explain(finding=self._finding)) and not final and time.time() < bad.time + _WAIT_FOR_CAUSE:
                 return Result()
             return Result([told or self._finding])
         return Result([self._finding])

@@ -25,7 +25,7 @@ class Losses:
 
     def note(self, step: int, value: float, last_finite: float | None) -> None:
         if self.first_non_finite is None:
-            self.first_non_finite = NonFinite(step, value, time.monotonic(), self._origin(), last_finite)
+            self.first_non_finite = NonFinite(step, value, time.time(), self._origin(), last_finite)
             if self._run.world_size > 1:
                 self._run.share(_key(step), self._run.rank)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from fkat_core import Frame, Phase
+from fkat_core import Frame
 from fkat_doctor._evidence.source_text import Lines, block_around
 
 
@@ -31,8 +31,7 @@ class Rollouts:
         self._rollouts: list[Lines] = []
         self._training: set[Frame] = set()
 
-    def note(self, stack: Sequence[Frame], candidates: Sequence[Lines], phase: Phase) -> None:
-        trains = phase in ("backward", "optimizer")
+    def note(self, stack: Sequence[Frame], candidates: Sequence[Lines], trains: bool) -> None:
         if (trains and not self._training.issuperset(stack)) or not self._seen.issuperset(candidates):
             self._training.update(stack if trains else ())
             self._seen.update(candidates)

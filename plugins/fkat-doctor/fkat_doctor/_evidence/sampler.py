@@ -187,7 +187,9 @@ class Sampler:
     def _book(self, sightings: list[Sighting], threads: dict[int, list[Stretch]]) -> None:
         for sighting in sightings:
             site = call_site_of(sighting.stack)
-            self._rollouts.note(site.stack, site.rollout_lines, sighting.mark.phase)
+            is_in_torch = not (site.direct or site.in_module)  # as a sample may be put in the next phase
+            trains = is_in_torch and sighting.mark.phase in ("backward", "optimizer")
+            self._rollouts.note(site.stack, site.rollout_lines, trains)
         in_training = []
         for sighting in sightings:
             sample = self._sample_of(sighting)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from fkat_core import Frame, user_frame
 from fkat_doctor._evidence.rollouts import rollout_lines
-from fkat_doctor._evidence.source_text import Lines, block_around, code_at, is_in_generator, sleeps
+from fkat_doctor._evidence.source_text import Lines, code_at, is_in_generator
 
 Doing = Literal[
     "work",
@@ -73,8 +73,6 @@ class CallSite(NamedTuple):
     """It moves tensors to a device, outside any module."""
     is_outside_torch: bool = False
     """No frame of torch's or a trainer's is on the stack."""
-    is_pacing: bool = False
-    """The line is a sleep in a loop, which takes the time that it was told to."""
     library: Frame | None = None
     """The innermost line beneath the user's that is in an installed package other than torch."""
 
@@ -100,7 +98,6 @@ def call_site_of(stack: tuple[Frame, ...]) -> CallSite:
         in_module=in_module,
         copying=not in_module and _is_copying(stack),
         is_outside_torch=is_outside_torch,
-        is_pacing=own is not None and _is_pacing(own),
         library=_library_line(below),
     )
 
@@ -132,10 +129,6 @@ def _is_copying(stack: Sequence[Frame]) -> bool:
 def _library_line(below: Sequence[Frame]) -> Frame | None:
     installed = (frame for frame in reversed(below) if "-packages/" in frame.file)
     return next((frame for frame in installed if not _PLUMBING.search(frame.file)), None)
-
-
-def _is_pacing(frame: Frame) -> bool:
-    return sleeps(frame) and block_around(frame, "for", "while") is not None
 
 
 def _doing(stack: Sequence[Frame], below: Sequence[Frame]) -> Doing:

@@ -5,7 +5,7 @@ samples only divide a part among activities and lines. So the findings, the hots
 """
 
 import threading
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import NamedTuple
@@ -13,10 +13,12 @@ from typing import NamedTuple
 from fkat_core import Frame, Mark
 from fkat_doctor._evidence.device import DeviceState
 from fkat_doctor._evidence.samples import Sample
+from fkat_doctor._evidence.source_text import block_around, sleeps
 from fkat_doctor._evidence.statistics import quantile
 
 _MOST_ENTRIES = 2000
 _OCCASIONS_KEPT = 64
+_STACKS_KEPT = 64
 _PERIODIC_SHARE = 0.8
 _RECURRING = ("validation", "checkpoint", "epoch_start")
 _BY_STACK = {
@@ -92,8 +94,6 @@ class TimeUse:
 
     def __init__(self, whole_run: Ledger) -> None:
         self.whole_run = whole_run
-        self.training_stack: tuple[Frame, ...] = ()
-        """Of a recent forward or backward pass."""
         self._between_epochs = Ledger()
         self._held_since = 0
         self.start_model()
@@ -102,7 +102,7 @@ class TimeUse:
         self._first_step = step
         self._model = Ledger()
         self._occasions: dict[str, deque[int]] = {name: deque(maxlen=_OCCASIONS_KEPT) for name in _RECURRING}
-        self._stacks: dict[str, tuple[Frame, ...]] = {}
+        self._stacks: dict[str, Counter[tuple[Frame, ...]]] = defaultdict(Counter)
 
     def add(self, sample: Sample, mark: Mark) -> None:
         site = sample.site
@@ -111,7 +111,7 @@ class TimeUse:
         activity = activity_of(sample, mark)
         line = None if activity == "fkat" else site.frame
         for_workers = site.doing in ("workers", "worker start")
-        is_plain_work = site.doing == "work" and not (site.in_module or site.in_trainer or site.is_pacing)
+        is_plain_work = _is_plain_work(sample)
         entry = Entry(part, activity, line, site.in_trainer, for_workers, sample.device, site.library, is_plain_work)
         self.whole_run.note_step(line, step + 1)
         if step != self._held_since:
@@ -125,9 +125,9 @@ class TimeUse:
         else:
             self._book(entry, sample.seconds)
         if activity in ("forward", "backward"):
-            self.training_stack = site.stack
+            self._count_stack("training", site.stack)
         elif activity in _RECURRING and mark.stage:
-            self._stacks[activity] = site.stack
+            self._count_stack(activity, site.stack)
             if step not in (occasions := self._occasions[activity]):
                 occasions.append(step)
 
@@ -170,8 +170,19 @@ class TimeUse:
 
     def called_from(self, activity: str) -> Frame | None:
         """The line at which the training loop turns to this."""
-        stack = self._stacks.get(activity, ())
-        return next((one for one, usual in zip(stack, self.training_stack, strict=False) if one != usual), None)
+        pairs = zip(self._usual_stack(activity), self._usual_stack("training"), strict=False)
+        return next((frame for frame, in_training in pairs if frame != in_training), None)
+
+    def _count_stack(self, activity: str, stack: tuple[Frame, ...]) -> None:
+        counts = self._stacks[activity]
+        counts[stack] += 1
+        if len(counts) > _STACKS_KEPT:
+            self._stacks[activity] = Counter(dict(counts.most_common(_STACKS_KEPT // 2)))
+
+    def _usual_stack(self, activity: str) -> tuple[Frame, ...]:
+        """And not the latest, as a sample at the edge of a phase may be put in the wrong one."""
+        counts = dict.copy(self._stacks[activity])
+        return max(counts, key=counts.__getitem__, default=())
 
     def _book(self, entry: Entry, seconds: float) -> None:
         self.whole_run.add(entry, seconds)
@@ -183,6 +194,17 @@ def by_key(pairs: Iterable[tuple[str, float]]) -> dict[str, float]:
     for key, seconds in pairs:
         totals[key] = totals.get(key, 0.0) + seconds
     return totals
+
+
+def _is_plain_work(sample: Sample) -> bool:
+    """A sleep in a loop sets its pace on purpose, and one in a trainer's step is part of the model."""
+    site = sample.site
+    if site.doing != "work" or site.in_module or site.in_trainer or site.frame is None:
+        return False
+    if not sleeps(site.frame):
+        return True
+    in_trainers_step = sample.phase == "forward" and not site.is_outside_torch
+    return not (in_trainers_step or block_around(site.frame, "for", "while"))
 
 
 def _part(mark: Mark) -> str:
