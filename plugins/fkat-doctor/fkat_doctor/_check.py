@@ -26,8 +26,6 @@ class Result(NamedTuple):
     """Not reported here, as rank 0 reports it once for all the ranks that have it."""
     seconds_explained: float = 0.0
     """What all its findings so far have cost."""
-    withdrawn: Sequence[Finding] = ()
-    """Earlier findings of its own that have turned out to be wrong."""
 
 
 Results = Mapping[str, Result]

@@ -68,8 +68,6 @@ class CheckRunner:
             if triggers.intersection(check.runs_on):
                 self._results[name] = check.check(final, {needed: self._results[needed] for needed in check.needs})
                 findings += map(self._placed, self._results[name].findings)
-                for finding in self._results[name].withdrawn:
-                    self._throttle.withdraw(self._placed(finding))
         self._books.note_findings(findings)
         return findings
 

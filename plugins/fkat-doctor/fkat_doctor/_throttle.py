@@ -21,11 +21,6 @@ class FindingThrottle:
         self._sent: dict[object, _Sent] = {}
         self._pending: dict[object, Finding] = {}
 
-    def withdraw(self, finding: Finding) -> None:
-        self._pending.pop(finding.identity, None)
-        if self._sent.pop(finding.identity, None):
-            self._run.withdraw_finding(finding)
-
     def send(self, findings: Iterable[Finding], at_once: bool) -> None:
         self._pending |= {one.identity: one for one in findings}
         now = time.monotonic()
