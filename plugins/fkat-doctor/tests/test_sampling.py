@@ -1,11 +1,15 @@
 """Stacks are read from outside the process, and from inside where that is refused."""
 
 import signal
+import threading
 
 import pytest
 
 from benchmarks import timed_lines
+from fkat_core import Frame
 from fkat_core.testing import FakeRun
+from fkat_doctor._evidence.autograd_thread import with_autograds_lines
+from fkat_doctor._evidence.spy import Stretch
 from fkat_doctor._evidence.spy_process import timelines
 from harness.jobs import wait_until
 
@@ -89,3 +93,13 @@ def test_marks_place_a_moment_in_its_step_until_they_are_overwritten(tmp_path):
         assert (mark.stage, mark.phase, mark.step, mark.completed) == ("train", "backward", 2, 1)
         run.simulate(10_000)
         assert marks.between(4.5, 4.5) == []
+
+
+def test_the_users_lines_on_autograds_thread_replace_the_wait_for_it():
+    """Only a GPU's backward pass has such a thread."""
+    forward = (Frame("/job/train.py", 8, "main"),)
+    waiting = (Frame("/job/train.py", 9, "main"), Frame("/env/site-packages/torch/_tensor.py", 1, "backward"))
+    hook = (Frame("/job/train.py", 3, "hook"),)
+    training = [Stretch(0, 2, forward), Stretch(2, 6, waiting)]
+    threads = {threading.get_ident(): training, 7: [Stretch(1, 3, ()), Stretch(3, 4, hook), Stretch(4, 6, ())]}
+    assert with_autograds_lines(training, threads) == [(0, 2, forward), (2, 3, waiting), (3, 4, hook), (4, 6, waiting)]
