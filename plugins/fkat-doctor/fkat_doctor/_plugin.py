@@ -5,15 +5,30 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from fkat_core import Phase, Run, RunFolder, Seconds, Section, Stage, StandAside, hookimpl, hookspec, option
+from fkat_core import (
+    Finding,
+    Phase,
+    ProcessRecord,
+    Run,
+    RunFolder,
+    Seconds,
+    Section,
+    Stage,
+    StandAside,
+    hookimpl,
+    hookspec,
+    option,
+)
 from fkat_doctor import _summary
 from fkat_doctor._evidence.device import Device, DeviceState
 
 if TYPE_CHECKING:
+    from fkat_doctor._bookkeeper import Bookkeeper
     from fkat_doctor._evidence.collector import Evidence
+    from fkat_doctor._evidence.spy import Spy
     from fkat_doctor._evidence.startup import StartupSampler
     from fkat_doctor._evidence.workers import Workers
-    from fkat_doctor._hotspots import HotspotFile
+    from fkat_doctor._memory.watch import MemoryWatch
     from fkat_doctor._runner import CheckRunner
 
 
@@ -36,7 +51,8 @@ class Doctor:
                 raise ValueError("budget is a share of wall time, so 0.01 means 1%")
 
     _startup: "StartupSampler"
-    _file: "HotspotFile"
+    _books: "Bookkeeper"
+    _spy: "Spy"
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -44,6 +60,7 @@ class Doctor:
         self._workers: Workers | None = None
         self._evidence: Evidence | None = None
         self._runner: CheckRunner | None = None
+        self._memory: MemoryWatch | None = None
 
     @hookimpl
     def add_hookspecs(self) -> object:
@@ -57,16 +74,22 @@ class Doctor:
     def on_start(self, run: Run) -> None:
         if run.reopened:
             raise StandAside
+        from fkat_doctor._bookkeeper import Bookkeeper
         from fkat_doctor._evidence import startup
+        from fkat_doctor._evidence.spy import Spy
         from fkat_doctor._evidence.workers import Workers
-        from fkat_doctor._hotspots import HotspotFile
+        from fkat_doctor._memory.watch import MemoryWatch
 
+        self._memory = MemoryWatch(run, self._options.budget)
         self._startup = startup.claim()
-        self._workers = Workers()  # now, as a trainer starts its workers before its first stage
-        self._file = HotspotFile(run, self._startup.ledger, self._workers)
+        self._spy = Spy()
+        self._workers = Workers(self._spy.pid)  # now, as a trainer starts its workers before its first stage
+        self._books = Bookkeeper(run, self._startup.ledger, self._workers)
 
     @hookimpl
     def on_stage_start(self, run: Run, stage: Stage) -> None:
+        if self._memory:
+            self._memory.stage_starts(stage)
         if self._workers is None:
             return
         self._workers.follow_spawns()
@@ -78,8 +101,8 @@ class Doctor:
 
             checks = find_checks()  # before sampling begins, which would see the imports
             options, ledger = self._options, self._startup.ledger
-            evidence = Evidence(run, self._workers, self._device, ledger, options.budget, options.min_pause)
-            self._evidence, self._runner = evidence, CheckRunner(run, checks, evidence, self._file)
+            evidence = Evidence(run, self._spy, self._workers, self._device, ledger, options.budget, options.min_pause)
+            self._evidence, self._runner = evidence, CheckRunner(run, checks, evidence, self._books)
             run.watch_batches(evidence.between_steps)
         elif stage == "train":
             self._runner.training_starts()
@@ -95,13 +118,19 @@ class Doctor:
         if self._evidence:
             self._evidence.stage_ends(stage)
         # While the other ranks can still be reached.
-        if stage == "train" and self._runner and run.world_size > 1:
+        if stage == "train" and self._runner and self._evidence and run.world_size > 1:
+            self._evidence.sampler.catch_up()
             self._runner.check()
 
     @hookimpl(optionalhook=True)
     def on_allocations(self, stage: Stage, last_step: int, steps: int, leaked: list[dict[str, Any]]) -> None:
-        if stage == "train" and self._runner:
-            self._runner.add_allocations(steps, last_step, leaked)
+        if self._memory:
+            self._memory.add_window(stage, last_step, steps, leaked)
+
+    @hookimpl
+    def on_profiling(self) -> None:
+        if self._memory:
+            self._memory.profiling_changes()
 
     @hookimpl(optionalhook=True)
     def on_device(self, state: Callable[[], DeviceState | None]) -> None:
@@ -114,13 +143,23 @@ class Doctor:
     @hookimpl
     def on_finish(self) -> None:
         try:
+            if self._memory:
+                self._memory.finish()
             if self._runner:
                 self._runner.finish()
         finally:
             if self._workers:
+                self._spy.close()
                 self._startup.stop()
-                self._file.write(self._evidence.user_code if self._evidence else None)
+                self._books.write(self._evidence)
                 self._workers.close()
+
+    @hookimpl
+    def judge(self, record: ProcessRecord) -> list[Finding]:
+        from fkat_doctor import _rules
+        from fkat_doctor._memory.judging.verdict import judge_memory
+
+        return [*_rules.judge(record), *judge_memory(record.evidence, record.rank)]
 
     @hookimpl
     def summary_time(self, folder: RunFolder) -> dict[str, dict[str, float]]:
@@ -128,7 +167,10 @@ class Doctor:
 
     @hookimpl
     def summary_parts(self, folder: RunFolder, summary: Mapping[str, Any]) -> dict[str, object]:
-        return {"hotspots": _summary.hotspots(folder, summary)}
+        parts: dict[str, object] = {"hotspots": _summary.hotspots(folder, summary)}
+        if blamed := _summary.blamed_hotspots(folder, summary):
+            parts["blamed_hotspots"] = blamed
+        return parts
 
     @hookimpl
     def summary_sections(self, summary: Mapping[str, Any]) -> list[Section]:

@@ -1,6 +1,3 @@
-import ctypes
-import json
-
 import pytest
 
 from fkat_core import Run, SettingsError
@@ -27,11 +24,10 @@ def findings_of(jobs, work, steps=60):
 
 
 def test_a_call_that_holds_the_gil_is_caught_at_its_line(jobs):
-    """Which thread gets the GIL next is chance, so on a busy machine such a pause may be reported without its line."""
     findings = findings_of(jobs, "step % 20 == 0 and ctypes.PyDLL(None).usleep(800_000)", steps=110)
     assert {found["kind"] for found in findings} == {"slow_step"}
     assert min(found["step"] for found in findings) == 20
-    assert {found["location"] for found in findings} - {None} == {jobs.line("usleep")}
+    assert {found["location"] for found in findings} == {jobs.line("usleep")}
 
 
 def test_it_is_reported_even_if_other_threads_get_the_gil_first(jobs):
@@ -41,7 +37,7 @@ def test_it_is_reported_even_if_other_threads_get_the_gil_first(jobs):
     if step == 30:
         ctypes.PyDLL(None).usleep(1_500_000)"""
     (found,) = findings_of(jobs, work)
-    assert (found["kind"], found["step"]) == ("slow_step", 30)
+    assert (found["kind"], found["step"], found["location"]) == ("slow_step", 30, jobs.line("usleep"))
     assert found["cost"] > 1
 
 
@@ -60,74 +56,11 @@ def test_the_first_steps_of_a_slowdown_are_no_pauses(jobs):
     assert (found["kind"], found["step"]) == ("slowdown", 31)
 
 
-def test_input_outside_a_quick_iterator_is_found_by_its_name(jobs):
-    jobs.run(
-        """
-        import time, fkat_core
-
-        def indices():
-            for index in range(80):
-                until = time.perf_counter() + 4e-5
-                while time.perf_counter() < until:
-                    pass
-                yield index
-
-        def load_batch(index):
-            time.sleep(0.025)
-
-        with fkat_core.Run(plugins="doctor") as run:
-            for index in run.steps(indices()):
-                with run.phase("forward"):
-                    load_batch(index)
-        """,
-        fresh=True,
-    )
-    assert ("input_bound", jobs.line("time.sleep")) in [(f["kind"], f["location"]) for f in jobs.summary()["findings"]]
-
-
 def test_a_finding_is_logged_while_the_job_runs(jobs):
     job = jobs.start(LOOP.format(work="time.sleep(1 if step == 20 else 0)", steps=10**9), fresh=True)
     jobs.wait_for(lambda summary: summary["findings"])
     assert job.returncode is None
     jobs.wait_for(lambda _: "Step 20 paused" in job.stderr)
-
-
-def test_without_memray_a_leak_that_no_object_keeps_says_what_to_install(jobs):
-    (found,) = findings_of(jobs, "ctypes.CDLL(None).strdup(b'x' * 3_000_000); time.sleep(0.01)")
-    assert (found["kind"], found["location"]) == ("memory_leak", None)
-    assert "fkat-memray" in found["advice"]
-    assert "grows by 3" in found["message"]
-
-
-def test_a_cache_that_fills_up_is_no_leak(jobs):
-    assert findings_of(jobs, "globals().setdefault('cache', {}).setdefault(step % 30, b'x' * 3_000_000)", 150) == []
-
-
-# Each step leaves a hole between two blocks that are kept, and asks for slightly more than any hole can take.
-FRAGMENTING = """
-import ctypes, sys, time
-import fkat_core
-
-libc = ctypes.CDLL(None)
-libc.malloc.restype = ctypes.c_void_p
-libc.mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
-with fkat_core.Run(plugins="doctor") as run:
-    for step in run.steps(range(60)):
-        size = int(sys.argv[1]) + 100 * step
-        hole, pin = ctypes.c_void_p(libc.malloc(size)), ctypes.c_void_p(libc.malloc(size))
-        ctypes.memset(hole, 1, size)
-        libc.realloc(pin, 16)
-        libc.free(hole)
-        time.sleep(0.01)
-"""
-
-
-@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
-@pytest.mark.parametrize(("size", "is_reported"), [(3_000_000, False), (12_000_000, True)])
-def test_a_fragmenting_heap_is_named_as_such_and_only_when_it_is_large(jobs, size, is_reported):
-    jobs.run(FRAGMENTING, size, fresh=True)
-    leaks = [found for found in jobs.summary()["findings"] if found["kind"] == "memory_leak"]
-    assert ["fragmenting" in found["evidence"][-1] for found in leaks] == [True] * is_reported
 
 
 def test_a_second_model_is_not_a_slowdown_of_the_first(jobs):
@@ -195,29 +128,6 @@ def test_a_capture_changes_no_weight_and_leaves_nothing_behind(jobs):
     assert jobs.run(script, "doctor").stdout == jobs.run(script, "none").stdout
     (found,) = jobs.summary(jobs.run_folder.with_name("doctor"))["findings"]
     assert found["location"] == jobs.line("time.sleep")
-
-
-def test_only_dataloader_workers_get_a_sampler(jobs):
-    job = jobs.run(
-        """
-        import json, multiprocessing, os
-        import fkat_core
-
-        def count_threads(queue):
-            queue.put(len(os.listdir("/proc/self/task")))
-
-        if __name__ == "__main__":
-            counts = []
-            with fkat_core.Run(plugins="doctor"):
-                for context in map(multiprocessing.get_context, ("fork", "spawn")):
-                    queue = context.SimpleQueue()
-                    context.Process(target=count_threads, args=(queue,)).start()
-                    counts.append(queue.get())
-            print(json.dumps(counts))
-        """,
-        fresh=True,
-    )
-    assert json.loads(job.stdout) == [1, 1]
 
 
 def test_dynamo_compiles_nothing_of_the_doctors(jobs):

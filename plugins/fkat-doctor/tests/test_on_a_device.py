@@ -1,10 +1,6 @@
 """Jobs on the simulated device. The benchmark in tests/benchmarks/device has many more."""
 
-import sys
-
 import pytest
-
-from fkat_doctor._evidence.stacks import StackReader
 
 LOOP = """
 import time, torch
@@ -20,8 +16,9 @@ class Data(torch.utils.data.Dataset):
         time.sleep({loading})  # loading
         return torch.ones(2)
 
-def to_device(seconds):
-    device.copy(seconds)  # copying
+class Batch:
+    def to(self, seconds):
+        device.copy(seconds)  # copying
 
 class Encoder(torch.nn.Module):
     def forward(self):
@@ -55,8 +52,8 @@ def summary_of(jobs, before="pass", after="pass", loading=0, steps=45, plugins="
     [
         pytest.param({}, id="the queue fills"),
         pytest.param({"after": "step % 15 or device.synchronize()"}, id="a rare item"),
-        pytest.param({"before": "to_device(0)", "loading": 0.03}, id="hidden input and a blocking copy"),
-        pytest.param({"before": "Encoder()(); to_device(0)", "steps": 30}, id="a copy that waits for a module"),
+        pytest.param({"before": "Batch().to(0)", "loading": 0.03}, id="hidden input and a blocking copy"),
+        pytest.param({"before": "Encoder()(); Batch().to(0)", "steps": 30}, id="a copy that waits for a module"),
         pytest.param({"after": "step == 30 and time.sleep(0.35)"}, id="a pause within the lead"),
     ],
 )
@@ -68,7 +65,7 @@ def test_waiting_for_a_busy_device_is_no_finding(jobs, job):
     ("job", "kind", "marker", "advice"),
     [
         ({"loading": 0.13, "steps": 25}, "input_bound", "# loading", "num_workers"),
-        ({"before": "to_device(0.05)", "steps": 30}, "input_bound", "# copying", "pin_memory=True"),
+        ({"before": "Batch().to(0.05)", "steps": 30}, "input_bound", "# copying", "pin_memory=True"),
         ({"before": "time.sleep(0.04)", "after": "device.synchronize()"}, "host_bound", "# after", "on the device"),
         ({"before": "work = 0.003; time.sleep(0.05)"}, "host_bound", "# before", "CUDA graphs"),
         (
@@ -99,28 +96,3 @@ def test_with_nothing_to_measure_the_device_no_claim_is_made_about_time(jobs):
     summary = summary_of(jobs, after="step == 20 and time.sleep(1)", loading=0.08, steps=30, plugins="doctor,loop")
     assert summary["findings"] == []
     assert "no finding is made about time" in summary["warnings"][0]["message"]
-
-
-class Tensor:
-    to = cuda = wait = staticmethod(sys._getframe)
-
-
-@pytest.mark.parametrize(
-    ("call", "callee"),
-    [
-        (lambda x: [x.to()], "to"),
-        (lambda x: [[x][int(x.wait is None)].cuda(x.to.__name__.count("?"))], "cuda"),
-        (lambda x: [sys._getframe(x.to is None)], "_getframe"),
-    ],
-)
-def test_the_native_call_that_a_frame_is_in_is_read_from_its_bytecode(call, callee):
-    seen = []
-
-    def note(frame, event, _):
-        if event == "c_call" and frame.f_code is call.__code__:
-            seen.append(StackReader().read(frame))
-
-    sys.setprofile(note)
-    call(Tensor)
-    sys.setprofile(None)
-    assert (seen[-1].callee, seen[-1].copying) == (callee, callee != "_getframe")

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fkat_core import Finding, Frame, Phase, format_seconds
+from fkat_doctor._analysis.cost import is_worth_telling
 from fkat_doctor._analysis.onset import find_onset, stands_above
 from fkat_doctor._check import Check, Result, Results
 from fkat_doctor._evidence.lines import (
     by_line,
     hottest,
     location_fields,
-    most_precise,
     seconds_of,
     top_lines,
     typical_of,
@@ -39,7 +39,6 @@ _FEWEST_PROFILED, _PROFILED_RATIO = 3, 0.5
 
 # The growth of a step, and what it has cost the run.
 _LEAST_GROWTH, _LEAST_RATIO = 0.002, 1.3
-_LEAST_COST, _LEAST_FINAL_COST = 1.0, 0.15
 _MOST_COST_PER_STEP = 2  # in multiples of the growth, so that pauses do not count
 _LISTED_PHASE_SHARE = 0.1
 
@@ -120,7 +119,7 @@ class Slowdown(Check):
         self.evidence.sampler.capture(f"slowdown in {phase}")
         most = _MOST_COST_PER_STEP * growth
         cost = sum(min(bucket.seconds - before.seconds, most) * bucket.steps for bucket in buckets[onset:])
-        is_cheap = cost * (1 - after.queued) < (_LEAST_FINAL_COST if final else _LEAST_COST)
+        is_cheap = not is_worth_telling(cost * (1 - after.queued), final)
         if is_cheap or not (lines := self._grown_lines(before, after, phase)):
             return Result(suspected_phase=phase)
         first, how = buckets[onset].first, "have grown steadily" if gradual else "jumped"
@@ -178,7 +177,7 @@ class Slowdown(Check):
             and not any(pause.start < sample.time <= pause.end for pause in pauses)
         ]
         lost = self.evidence.contention.between(start, end)
-        return _Period(start, end, phases, lost.share, lost.cpu / (lost.within or 1), most_precise(samples))
+        return _Period(start, end, phases, lost.share, lost.cpu / (lost.within or 1), samples)
 
     def _grown_lines(self, before: _Period, after: _Period, phase: Phase) -> dict[Frame, float]:
         """Seconds added to a step, by line. Empty unless this rank's code is the cause."""
@@ -203,6 +202,8 @@ class Slowdown(Check):
         if sample.site.doing == "workers":
             profile = evidence.workers.between(after.start, after.end)
             least = max(_LEAST_WORKER_GROWTH, growth * _WORKER_GROWTH_SHARE)
+            if evidence.sampler.is_approximate:
+                return lines if unexplained * (1 - after.queued) > least else {}
             is_slow = profile.busy > _LEAST_WORKERS_BUSY and unexplained * (1 - profile.queued) > least
             return profile.lines if is_slow else {}
         # Inside a library, and above all in its thread pools, a busy machine does not slow everything alike.

@@ -2,32 +2,29 @@
 
 import time
 from collections import deque
-from operator import attrgetter
 from typing import NamedTuple
 
 from fkat_core import Run, Stage, Step, StepTable
-from fkat_doctor._evidence.allocations import Allocations
-from fkat_doctor._evidence.cuda_memory import CudaMemory
 from fkat_doctor._evidence.device import Device
-from fkat_doctor._evidence.holders import Holders
-from fkat_doctor._evidence.host_memory import HostMemory, private_bytes
 from fkat_doctor._evidence.losses import Losses
 from fkat_doctor._evidence.machine import Machine
 from fkat_doctor._evidence.ranks import Ranks
-from fkat_doctor._evidence.resources import Resources
 from fkat_doctor._evidence.sampler import Sampler
 from fkat_doctor._evidence.samples import Sample
+from fkat_doctor._evidence.spy import Spy
 from fkat_doctor._evidence.statistics import mean, quantile
-from fkat_doctor._evidence.steps import WARM_UP, Steps, TypicalSteps, with_input_from_samples
+from fkat_doctor._evidence.steps import NO_INPUT, WARM_UP, Steps, TypicalSteps, with_input_from_samples
 from fkat_doctor._evidence.time_use import Ledger, TimeUse
 from fkat_doctor._evidence.trainer import TrainerSettings, settings_of
 from fkat_doctor._evidence.user_code import UserCode
-from fkat_doctor._evidence.worker_memory import WorkerMemory
 from fkat_doctor._evidence.workers import Workers
 
 _RAREST_READING, _RAREST_TREND = 1.0, 5.0
 _SHORTEST_TYPICAL_STEP = 0.004  # a shorter one has no room for a wait or a delay that any check would report
 _VALIDATIONS_KEPT = 64
+_VALIDATION = 1  # in a table's column `stage`
+_ADVANCE = 1.0  # seconds of the budget
+_YOUNG = 10.0  # seconds, for which steps are judged without waiting for their samples
 
 
 class Validation(NamedTuple):
@@ -43,30 +40,25 @@ class Evidence:
     """The steps of all stages that have ended since the tick before."""
 
     def __init__(
-        self, run: Run, workers: Workers, device: Device, whole_run: Ledger, budget: float, min_pause: float
+        self, run: Run, spy: Spy, workers: Workers, device: Device, whole_run: Ledger, budget: float, min_pause: float
     ) -> None:
         self.run = run
         self.device = device
         self.workers = workers
         self.min_pause = min_pause
-        self.budget = run.budget.account("doctor", share=budget)
+        self.budget = run.budget.account("doctor", share=budget, advance=_ADVANCE)
         self.time_use = TimeUse(whole_run)
         self.user_code = UserCode()
         self.machine = Machine(run)
-        self.resources = Resources()
-        self.all_steps = 0
-        """Of all stages."""
-        self.sampler = Sampler(run, self.budget, workers, self.time_use, device)
+        self.sampler = Sampler(run, self.budget, spy, workers, self.time_use, device, self.machine.cores)
         self.samples = self.sampler.samples
         self.contention = self.sampler.contention
-        self.worker_memory = WorkerMemory(run, workers)
-        self.cuda_memory = CudaMemory(device)
         self.start_model()
 
     def start_model(self) -> None:
         """What is made here covers one model's training, as the next model's steps cannot be compared with it."""
         run = self.run
-        self.began = time.time()
+        self.began = time.monotonic()
         self.trial = run.trials.number
         self.losses = Losses(run)
         self.steps = Steps(run.step)
@@ -76,23 +68,24 @@ class Evidence:
         """None while the steps are too few or too short."""
         self.ranks = Ranks(run, self.workers, self.contention, self.device)
         self.device.steps = []
-        self.host_memory = HostMemory()
-        self.allocations = Allocations(run)
-        self.holders = Holders(run)
         self.trainer: TrainerSettings = settings_of(None)
         self.validations: deque[Validation] = deque(maxlen=_VALIDATIONS_KEPT)
         """The latest of those that came in the course of training."""
+        self.validates_on_data = False
+        """A validation has fetched batches. Otherwise all that was seen is a model in eval mode."""
         self.epochs = 0
         self.usual_step = 0.0
         self.first_step = run.step
-        self.time_use.start_model()
+        self.time_use.start_model(run.step)
         self._model = self._current_model() if run.stage == "train" else None
-        self._passes, self._validating_since, self._first_bytes = 0, 0.0, 0.0
+        self._validating_since = 0.0
         self._feed = run.step_feed()
         self._feed.read(0)
         self._feed.time_outside_steps()
-        self._trend_due = 0.0
-        self._warm_after, self._read_at, self._read_when, self._disturbed = run.step + WARM_UP, 0, self.began, False
+        self._knows_modules = False
+        self._trend_due = self._sampled_until = 0.0
+        self._warm_after = run.step + WARM_UP
+        self._read_at = 0
 
     def model_has_changed(self) -> bool:
         return self._model != self._current_model() or self.trial != self.run.trials.number
@@ -101,57 +94,63 @@ class Evidence:
         if stage == "train":
             self.device.look_for(self.run)
             self.user_code, self.trainer = UserCode(), settings_of(self.run.bridge.trainer)
-        self._validating_since = time.time()
+        self._validating_since = time.monotonic()
 
     def stage_ends(self, stage: Stage) -> None:
         if stage == "validation" and self.run.step > self.first_step:
-            self.validations.append(Validation(self.run.step, self._validating_since, time.time()))
-            self._passes += 1
+            self.validations.append(Validation(self.run.step, self._validating_since, time.monotonic()))
 
     def update(self, final: bool) -> bool:
         """At each tick. Returns whether `typical` was worked out anew, which costs too much to do every time."""
-        self.new_steps, now = self._feed.table(), time.time()
+        self.new_steps, now = self._feed.table(), time.monotonic()
         self.new_long_steps = self.steps.add(self.new_steps, self.min_pause)
         self.time_use.add_recorded(self.new_steps.time_spent())
         self.time_use.add_recorded(self._feed.time_outside_steps())
         firsts = zip(self.new_steps.column("first_of_epoch"), self.new_steps.column("stage"), strict=True)
         self.epochs += sum(is_first and not stage for is_first, stage in firsts)
-        self.all_steps += len(self.new_steps)
-        self.resources.read(self.all_steps, self.workers.most > 0)
+        self.time_use.whole_run.steps += self.new_steps.column("stage").count(0)
+        self._note_validation_batches()
         seconds = self.steps.recent["seconds"]
         if seconds:
             self.usual_step = usual = quantile(seconds[-32:])
             self.sampler.overdue_after = 2 * usual + self.min_pause / 3
-            self.sampler.steady_interval = max(self.min_pause / 1.4, usual / 2)
-        if not (final or (len(self.new_steps) and now >= self._trend_due)):
+        if not (final or self._is_trend_due(now)):
             return False
+        self._sampled_until = self.sampler.until
         self._trend_due = now + min((now - self.began) / 20, _RAREST_TREND)
         typical = self.steps.typical(self.samples) if mean(seconds) > _SHORTEST_TYPICAL_STEP else None
         self.typical = typical and with_input_from_samples(typical)
         return True
 
+    def _note_validation_batches(self) -> None:
+        steps = self.new_steps
+        if not self.validates_on_data and _VALIDATION in steps.column("stage"):
+            batches = zip(steps.column("stage"), steps.column("first_of_epoch"), steps.column("input"), strict=True)
+            self.validates_on_data = any(
+                stage == _VALIDATION and (wait > NO_INPUT or not is_first) for stage, is_first, wait in batches
+            )
+
+    def _is_trend_due(self, now: float) -> bool:
+        is_time = len(self.new_steps) > 0 and now >= self._trend_due
+        if self.sampler.is_approximate:
+            return is_time
+        return self.sampler.until > self._sampled_until or (is_time and now < self.began + _YOUNG)
+
     def between_steps(self, batch: object, loss: object) -> float:
-        """On the training thread, where memory is free of a step's activations. Returns the time until the next."""
-        now, activity = time.time(), self.run.activity()
+        """On the training thread. Returns the time until the next."""
+        now, activity = time.monotonic(), self.run.activity()
         if activity.stage != "train":
-            if (excess := self.sampler.memory_peaks.excess) and not activity.profiled:
-                self.holders.count_in_spike(excess)
             return 0
         self.machine.read_switches(activity.step)
-        self._disturbed |= activity.profiled
+        if not self._knows_modules:
+            self._knows_modules = True
+            self.sampler.model_inputs.find_modules()
         if activity.profiled or activity.step <= max(self._warm_after, self._read_at):
             return 0
         if not self._read_at:
             self.device.look_for(self.run)
             self.device.say_if_unmeasured(self.run)
-        self._disturbed |= any(map(attrgetter("profiled"), self.samples.between(self._read_when, now)))
-        lost = self.contention.between(self._read_when, now)  # a sink may be importing its client
-        self.host_memory.read(activity.step, self._disturbed or lost.to_fkat > max(0.01, lost.within / 10))
-        self.cuda_memory.read(activity.step)
-        size = private_bytes()
-        self._first_bytes = self._first_bytes or size
-        self.holders.count_if_due(size, self._passes + self.epochs, size - self._first_bytes)
-        self._disturbed, self._read_at, self._read_when = False, activity.step, now
+        self._read_at = activity.step
         return min((now - self.began) / 40, _RAREST_READING)
 
     def is_waiting(self, sample: Sample) -> bool:

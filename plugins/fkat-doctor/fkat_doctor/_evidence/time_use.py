@@ -10,14 +10,15 @@ from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
-from fkat_core import Frame, Stage
+from fkat_core import Frame, Mark
 from fkat_doctor._evidence.device import DeviceState
 from fkat_doctor._evidence.samples import Sample
-from fkat_doctor._evidence.stacks import CallSite
+from fkat_doctor._evidence.source_text import block_around, sleeps
 from fkat_doctor._evidence.statistics import quantile
 
 _MOST_ENTRIES = 2000
 _OCCASIONS_KEPT = 64
+_STACKS_KEPT = 64
 _PERIODIC_SHARE = 0.8
 _RECURRING = ("validation", "checkpoint", "epoch_start")
 _BY_STACK = {
@@ -38,6 +39,8 @@ class Entry(NamedTuple):
     in_trainer: bool = False
     for_workers: bool = False
     device: DeviceState | None = None
+    library: Frame | None = None
+    is_plain_work: bool = False
 
     @property
     def is_hidden(self) -> bool:
@@ -46,12 +49,32 @@ class Entry(NamedTuple):
         return self.device not in (None, "idle") and not is_its_own
 
 
+class StepsSeen(NamedTuple):
+    first: int
+    latest: int
+    distinct: int
+
+
 class Ledger:
     """Sampled seconds. Any thread may read it."""
 
     def __init__(self) -> None:
         self._seconds: dict[Entry, float] = defaultdict(float)
         self._lock = threading.Lock()
+        self._steps_by_line: dict[Frame | None, StepsSeen] = {}
+        self.recorded: dict[str, float] = {}
+        """The exact seconds of each part."""
+        self.steps = 0
+
+    def add_recorded(self, parts: Mapping[str, float]) -> None:
+        self.recorded = by_key([*self.recorded.items(), *parts.items()])
+
+    def note_step(self, line: Frame | None, step: int) -> None:
+        seen = self._steps_by_line.get(line) or StepsSeen(step, step, 1)
+        self._steps_by_line[line] = StepsSeen(seen.first, step, seen.distinct + (step != seen.latest))
+
+    def steps_with(self, line: Frame | None) -> StepsSeen:
+        return self._steps_by_line.get(line) or StepsSeen(0, 0, 0)
 
     def add(self, entry: Entry, seconds: float) -> None:
         with self._lock:
@@ -71,40 +94,42 @@ class TimeUse:
 
     def __init__(self, whole_run: Ledger) -> None:
         self.whole_run = whole_run
-        self.training_stack: tuple[Frame, ...] = ()
-        """Of a recent forward or backward pass."""
         self._between_epochs = Ledger()
         self._held_since = 0
         self.start_model()
 
-    def start_model(self) -> None:
+    def start_model(self, step: int = 0) -> None:
+        self._first_step = step
         self._model = Ledger()
-        self._recorded: Counter[str] = Counter()
         self._occasions: dict[str, deque[int]] = {name: deque(maxlen=_OCCASIONS_KEPT) for name in _RECURRING}
-        self._stacks: dict[str, tuple[Frame, ...]] = {}
+        self._stacks: dict[str, Counter[tuple[Frame, ...]]] = defaultdict(Counter)
 
-    def add(self, sample: Sample, stage: Stage | None, step: int, between_epochs: bool) -> str:
-        """Returns the activity."""
+    def add(self, sample: Sample, mark: Mark) -> None:
         site = sample.site
-        is_by_phase = stage == "train" or (stage and sample.phase in ("checkpoint", "fkat"))
-        part: str = sample.phase if is_by_phase else stage or "other"
-        activity = _activity(site, part, stage, between_epochs)
+        step = mark.completed
+        part = _part(mark)
+        activity = activity_of(sample, mark)
         line = None if activity == "fkat" else site.frame
-        entry = Entry(part, activity, line, site.in_trainer, site.doing in ("workers", "worker start"), sample.device)
+        for_workers = site.doing in ("workers", "worker start")
+        is_plain_work = _is_plain_work(sample)
+        entry = Entry(part, activity, line, site.in_trainer, for_workers, sample.device, site.library, is_plain_work)
+        self.whole_run.note_step(line, step + 1)
         if step != self._held_since:
             self.settle(has_gone_on=True)
         self._held_since = step
         if activity == "epoch_start" and part == "other":  # unless it turns out to follow the last epoch
             self._between_epochs.add(entry, sample.seconds)
+        elif activity == "epoch_start" and step == self._first_step:  # the first has to start in any case
+            self.whole_run.add(entry, sample.seconds)
+            self._model.add(entry._replace(activity="startup"), sample.seconds)
         else:
             self._book(entry, sample.seconds)
         if activity in ("forward", "backward"):
-            self.training_stack = site.stack
-        elif activity in _RECURRING and stage:
-            self._stacks[activity] = site.stack
+            self._count_stack("training", site.stack)
+        elif activity in _RECURRING and mark.stage:
+            self._count_stack(activity, site.stack)
             if step not in (occasions := self._occasions[activity]):
                 occasions.append(step)
-        return activity
 
     def settle(self, has_gone_on: bool) -> None:
         held, self._between_epochs = self._between_epochs, Ledger()
@@ -112,11 +137,12 @@ class TimeUse:
             self._book(entry if has_gone_on else entry._replace(activity="other"), seconds)
 
     def add_recorded(self, parts: Mapping[str, float]) -> None:
-        self._recorded.update(parts)
+        self._model.add_recorded(parts)
+        self.whole_run.add_recorded(parts)
 
     def entries(self) -> dict[Entry, float]:
         """The model's seconds so far, each part's adding up to its record."""
-        sampled, recorded = self._model.entries(), dict(self._recorded)
+        sampled, recorded = self._model.entries(), self._model.recorded
         totals = by_key((entry.part, seconds) for entry, seconds in sampled.items())
         unseen = {Entry(part, part, None): seconds for part, seconds in recorded.items() if part not in totals}
         return unseen | {
@@ -144,8 +170,19 @@ class TimeUse:
 
     def called_from(self, activity: str) -> Frame | None:
         """The line at which the training loop turns to this."""
-        stack = self._stacks.get(activity, ())
-        return next((one for one, usual in zip(stack, self.training_stack, strict=False) if one != usual), None)
+        pairs = zip(self._usual_stack(activity), self._usual_stack("training"), strict=False)
+        return next((frame for frame, in_training in pairs if frame != in_training), None)
+
+    def _count_stack(self, activity: str, stack: tuple[Frame, ...]) -> None:
+        counts = self._stacks[activity]
+        counts[stack] += 1
+        if len(counts) > _STACKS_KEPT:
+            self._stacks[activity] = Counter(dict(counts.most_common(_STACKS_KEPT // 2)))
+
+    def _usual_stack(self, activity: str) -> tuple[Frame, ...]:
+        """And not the latest, as a sample at the edge of a phase may be put in the wrong one."""
+        counts = dict.copy(self._stacks[activity])
+        return max(counts, key=counts.__getitem__, default=())
 
     def _book(self, entry: Entry, seconds: float) -> None:
         self.whole_run.add(entry, seconds)
@@ -159,7 +196,26 @@ def by_key(pairs: Iterable[tuple[str, float]]) -> dict[str, float]:
     return totals
 
 
-def _activity(site: CallSite, part: str, stage: Stage | None, between_epochs: bool) -> str:
+def _is_plain_work(sample: Sample) -> bool:
+    """A sleep in a loop sets its pace on purpose, and one in a trainer's step is part of the model."""
+    site = sample.site
+    if site.doing != "work" or site.in_module or site.in_trainer or site.frame is None:
+        return False
+    if not sleeps(site.frame):
+        return True
+    in_trainers_step = sample.phase == "forward" and not site.is_outside_torch
+    return not (in_trainers_step or block_around(site.frame, "for", "while"))
+
+
+def _part(mark: Mark) -> str:
+    is_by_phase = mark.stage == "train" or (mark.stage and mark.phase in ("checkpoint", "fkat"))
+    return mark.phase if is_by_phase else mark.stage or "other"
+
+
+def activity_of(sample: Sample, mark: Mark) -> str:
+    site = sample.site
+    stage = mark.stage
+    part = _part(mark)
     if site.doing == "suspended":
         return "suspended"
     if part in ("fkat", "wait") or (site.doing == "evaluation" and stage != "train"):
@@ -168,6 +224,6 @@ def _activity(site: CallSite, part: str, stage: Stage | None, between_epochs: bo
         return part if site.doing == "worker start" and not stage else _BY_STACK[site.doing]
     if site.logging and part != "input":
         return "logging"
-    if between_epochs and stage == "train" and part in ("input", "other"):
+    if mark.between_epochs and stage == "train" and part in ("input", "other"):
         return "epoch_start"
     return "input" if site.loading and site.doing == "work" and part in ("forward", "other") and stage else part
