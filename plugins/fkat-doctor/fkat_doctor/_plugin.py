@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from fkat_core import (
+    Explanation,
     Finding,
     Phase,
     ProcessRecord,
@@ -21,6 +22,7 @@ from fkat_core import (
 )
 from fkat_doctor import _summary
 from fkat_doctor._evidence.device import Device, DeviceState
+from fkat_doctor._kinds import EXPLANATIONS
 
 if TYPE_CHECKING:
     from fkat_doctor._bookkeeper import Bookkeeper
@@ -139,6 +141,10 @@ class Doctor:
     @hookimpl(optionalhook=True)
     def on_device_step(self, step: int, phases: Mapping[Phase, float], idle: Mapping[Phase, float]) -> None:
         self._device.add_step(step, phases, idle)
+
+    @hookimpl
+    def explain_kinds(self) -> list[Explanation]:
+        return EXPLANATIONS
 
     @hookimpl
     def on_finish(self) -> None:

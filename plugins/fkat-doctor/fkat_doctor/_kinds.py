@@ -1,0 +1,217 @@
+"""What `fkat explain` says of this plugin's findings."""
+
+from fkat_core import Explanation
+
+EXPLANATIONS = [
+    Explanation(
+        "input_bound",
+        meaning=(
+            "Training waits for its data. The finding names the line in your dataset or collate function, in "
+            "DataLoader workers too."
+        ),
+        method=(
+            "The wait for each batch is timed, and stack samples say where it goes. It takes a wait of 10 ms a batch "
+            "and 25% of the step, or 4 ms and 40%. On a GPU only the time in which the device is idle counts, and a "
+            "copy to it that takes 20% of the step counts too."
+        ),
+        advice=(
+            "Use as many DataLoader workers as the finding says. Or make that line cheaper, or do its work once "
+            "before training."
+        ),
+    ),
+    Explanation(
+        "validation_bound",
+        meaning=(
+            "Validation takes much of the training time. The finding names the line that decides how often it runs."
+        ),
+        method=(
+            "It takes three validations and 40% of the training time, or 55% if it comes once an epoch or under five "
+            "times. Training time runs from the first step on, without start-up and compiling. Where only eval() was "
+            "seen, with no trainer or loader, the finding says just that and gives no advice."
+        ),
+        advice="Validate at the interval that the finding gives, or on fewer samples.",
+    ),
+    Explanation(
+        "checkpoint_bound",
+        meaning="Saving checkpoints takes much of the training time.",
+        method=(
+            "Each save is timed. It takes three of them, and 30% of the training time. Training time runs from the "
+            "first step on, without start-up and compiling."
+        ),
+        advice="Save at the interval that the finding gives, save less, or save in the background.",
+    ),
+    Explanation(
+        "epoch_start",
+        meaning="Much time passes between the end of one epoch and the first batch of the next.",
+        method=(
+            "It takes three epochs and 30% of the training time, beyond what making a first batch takes. Training "
+            "time runs from the first step on, without start-up and compiling."
+        ),
+        advice=(
+            "If workers start anew each time, give the DataLoader persistent_workers=True. Otherwise make the named "
+            "line cheaper, or run it less often."
+        ),
+    ),
+    Explanation(
+        "communication_bound",
+        meaning="The ranks spend much of each step exchanging data. It needs the plugin dpsync.",
+        method=(
+            "Even the last rank to arrive at a collective waits 8 ms and 35% of the step. If gradients are "
+            "synchronised for each batch of an accumulation, 20% is enough."
+        ),
+        advice=(
+            "Accumulate under DDP's no_sync(). Otherwise use larger batches, or make the named collective smaller or "
+            "rarer."
+        ),
+    ),
+    Explanation(
+        "host_bound",
+        meaning="The GPU stands idle, because Python does not give it work in time.",
+        method=(
+            "With each stack sample the device is asked whether it has work. It takes a synchronisation in every step "
+            "without which 15% of the step would be gained, or a device that idles for 25%."
+        ),
+        advice=(
+            "Move calls such as item() and cpu() out of the step, or make them rarer. If launching is too slow, try "
+            "larger batches, torch.compile or CUDA graphs."
+        ),
+    ),
+    Explanation(
+        "slow_setting",
+        meaning=(
+            "A setting slows every step: anomaly mode, more threads than cores, a garbage collection in each step, or "
+            "a debugging variable such as CUDA_LAUNCH_BLOCKING."
+        ),
+        method=(
+            "The settings are read, and their cost is measured where it can be. Anomaly mode has to take 10% of the "
+            "step, and threads or collections 25%."
+        ),
+        advice="Remove the setting that the finding names, or set the number of threads that it gives.",
+    ),
+    Explanation(
+        "slow_line",
+        meaning="One line outside the model, the optimizer and the input takes much of the training time.",
+        method=(
+            "Stacks are sampled from outside the process. The line has to take 30% of the training time and 4 ms a "
+            "step, in eight steps or more, and no other finding may explain it. In the forward phase it must also "
+            "take twice as long as the backward pass. Training time runs from the first step on, without start-up and "
+            "compiling."
+        ),
+        advice="Run it less often, make it cheaper, or move it to another process.",
+    ),
+    Explanation(
+        "busy_thread",
+        meaning=(
+            "Another thread of the job takes the GIL or a core from training. The finding names that thread's line."
+        ),
+        method=(
+            "The time in which the training thread could not run is held against the time in which the job's other "
+            "Python threads did. It takes 25% of the training time. Training time runs from the first step on, "
+            "without start-up and compiling."
+        ),
+        advice="Move the thread's work to another process, or let it sleep while it has none.",
+    ),
+    Explanation(
+        "slow_step",
+        meaning=(
+            "A step paused. Garbage collection, recompilation and a slow checkpoint are named as such, and pauses at "
+            "one line make one finding."
+        ),
+        method=(
+            "A step that is overdue is sampled densely. The pause has to last for the option min_pause, by default "
+            "0.25 s, and to double the step. The first three steps and profiled steps are not judged."
+        ),
+        advice="Move the work at that line out of the loop or into the background, or do it less often.",
+    ),
+    Explanation(
+        "slowdown",
+        meaning=(
+            "Steps, or validations, have become slower than they were. The finding says from which step, and whether "
+            "it jumped or crept."
+        ),
+        method=(
+            "Recent steps are compared with earlier ones, phase by phase and line by line. It takes steps that are "
+            "30% longer because of one line or, on a quiet machine, three times as long throughout. A device's own "
+            "work has to grow by 40%, and validations have to double."
+        ),
+        advice=(
+            "Look for something that grows with each step and that the named line goes through, such as a list, a "
+            "graph or a cache."
+        ),
+    ),
+    Explanation(
+        "straggler",
+        meaning=(
+            "One rank holds up the others in every step. If it is another in each step, as with uneven sequence "
+            "lengths, no rank is named."
+        ),
+        method=(
+            "Ranks post where their time goes, and rank 0 compares them. It takes a delay of 5 ms and 15% of the "
+            "step, or 18% if it moves from rank to rank."
+        ),
+        advice=(
+            "Look at the line that the slow rank spends its extra time on. If the delay moves, give all ranks batches "
+            "of about the same length."
+        ),
+    ),
+    Explanation(
+        "cpu_starved",
+        meaning="The job was kept from running, by a CPU quota or a suspension. No line of yours is to blame.",
+        method=(
+            "The cgroup's counters have to show throttling for 20% of the time. A suspension is a stretch in which no "
+            "thread ran, of four times the option min_pause."
+        ),
+        advice=(
+            "Raise the container's CPU limit, or use fewer threads and workers. After a suspension, ask what stopped "
+            "the process."
+        ),
+    ),
+    Explanation(
+        "memory_leak",
+        meaning=(
+            "Memory grows steadily on the host, in DataLoader workers or on the GPU. The finding says how long is "
+            "left, what keeps the memory and which line adds to it."
+        ),
+        method=(
+            "Growth is steady if each quarter of ten or more steps adds at least half as much as the usual quarter. "
+            "It takes 20 MB if a variable or a line explains it, and up to 300 MB if none does. A buffer that is "
+            "filling to a known bound is no leak, and the finding is withdrawn if growth levels off."
+        ),
+        advice=(
+            "Keep numbers and not tensors, with item() or detach(), and empty the container that the finding names. "
+            "For workers, keep the dataset in arrays and not in lists of Python objects."
+        ),
+    ),
+    Explanation(
+        "memory_spike",
+        meaning=(
+            "Host memory rose far above its usual level for a while, which may be what decides how much the job needs."
+        ),
+        method=("Each stage's and step's peak is recorded. It takes twice the usual peak of a step, and 300 MB more."),
+        advice=(
+            "Have the named line work in pieces. In validation, reduce each batch's outputs at once and do not gather "
+            "them all."
+        ),
+    ),
+    Explanation(
+        "resource_limit",
+        meaning="Open files, shared memory or a local disk are growing towards their limit.",
+        method=(
+            "It takes steady growth of 100 files or 20 MB, with a limit that is less than ten times as far, or a day "
+            "away after a trend of five minutes."
+        ),
+        advice="Close or free what the finding names. For checkpoints, keep only the last few.",
+    ),
+    Explanation(
+        "non_finite_loss",
+        meaning=(
+            "The loss of a training batch was NaN or infinite. With the plugin numerics, its finding takes this one's "
+            "place."
+        ),
+        method="The loss of every batch is read, and ranks compare who had it first.",
+        advice=(
+            "Check the batches of that step and the one before, and the learning rate. Install fkat-numerics to find "
+            "the cause."
+        ),
+    ),
+]
