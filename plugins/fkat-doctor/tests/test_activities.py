@@ -105,7 +105,7 @@ def test_which_lines_are_slow(evidence, is_found):
     ],
 )
 def test_a_thread_is_blamed_only_for_what_training_lost_to_it(changes, taken):
-    seen = {"seconds": 10, "stalled": 6, "gil_contested": 9, "queued_behind_own": 0}
+    seen = {"seconds": 10, "stalled": 6, "gil_contested": 9, "queued_behind_own": 0, "queued_behind_others": 0}
     seen["threads"] = [{"name": "poller", "seconds": 7, "line": {}}]
     findings = busy_thread({"threads": seen | changes}, 0)
     assert [finding.message.split(" takes ")[1].split(" from ")[0] for finding in findings] == taken

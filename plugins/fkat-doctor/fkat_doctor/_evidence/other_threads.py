@@ -25,7 +25,7 @@ class OtherThreads:
     def __init__(self, contention: Contention, cores: int) -> None:
         self._contention = contention
         self._cores = cores
-        self._totals = dict.fromkeys(["seconds", "stalled", "queued_behind_own"], 0.0)
+        self._totals = dict.fromkeys(["seconds", "stalled", "queued_behind_own", "queued_behind_others"], 0.0)
         self._glances: Counter[bool] = Counter()
         self._at_work: dict[str, float] = defaultdict(float)
         self._lines: dict[str, dict[Frame, float]] = defaultdict(lambda: defaultdict(float))
@@ -69,8 +69,10 @@ class OtherThreads:
         at_work = (lost.cpu + lost.queued) / lost.within * seconds
         self._totals["seconds"] += seconds
         self._totals["stalled"] += max(seconds - at_work - at_no_cost, 0)
-        if lost.process_cpu > _ALL_CORES * self._cores * lost.within:  # or else other programs had the cores
+        if lost.process_cpu > _ALL_CORES * self._cores * lost.within:
             self._totals["queued_behind_own"] += lost.share * (seconds - at_no_cost)
+        else:
+            self._totals["queued_behind_others"] += lost.share * seconds
 
     def _add_lines(self, name: str, stretches: list[Stretch]) -> None:
         lines = self._lines[name]

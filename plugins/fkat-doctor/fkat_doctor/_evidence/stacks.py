@@ -134,6 +134,8 @@ def _library_line(below: Sequence[Frame]) -> Frame | None:
 def _doing(stack: Sequence[Frame], below: Sequence[Frame]) -> Doing:
     marks = (_marker(frame.file, frame.function) for frame in stack)
     marked = next(filter(None, marks), None)
+    if marked == "checkpoint" and any(frame.file.endswith("data/_utils/fetch.py") for frame in stack):
+        marked = None  # a dataset that saves what it has made
     innermost = next((frame for frame in reversed(below) if _is_machinery(frame.file)), None)
     if innermost and _COLLECTIVES.search(innermost.file) and marked in (None, "checkpoint"):
         return "peers"

@@ -6,7 +6,7 @@ from typing import Any
 from fkat_core import Finding, format_seconds
 from fkat_doctor._analysis.cost import saving
 
-_LEAST_SHARE = 0.25
+_LEAST_SHARE = 0.25  # of the training time, without what other programs took
 
 
 def busy_thread(evidence: Mapping[str, Any], rank: int) -> list[Finding]:
@@ -17,7 +17,7 @@ def busy_thread(evidence: Mapping[str, Any], rank: int) -> list[Finding]:
     busiest = max(seen["threads"], key=lambda thread: thread["seconds"])
     for_gil = min(seen["stalled"], seen["gil_contested"])
     lost = min(for_gil + seen["queued_behind_own"], sum(thread["seconds"] for thread in seen["threads"]))
-    if lost <= _LEAST_SHARE * seen["seconds"]:
+    if lost <= _LEAST_SHARE * (seen["seconds"] - seen["queued_behind_others"]):
         return []
     if for_gil >= seen["queued_behind_own"]:
         taken = "the GIL"

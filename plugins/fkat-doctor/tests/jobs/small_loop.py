@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import select
 import sys
 import threading
 import time
@@ -26,6 +27,12 @@ def report(loss):
 def spin():
     while True:
         sum(range(1000))  # spinning
+
+
+def give_up_the_gil(*_):
+    """As each operation of a large model does, for long enough that another thread takes it."""
+    for _ in range(6):
+        select.select([], [], [], 0.001)
 
 
 class SlowDisk(io.BytesIO):
@@ -72,7 +79,7 @@ def closure():
 model = torch.nn.Linear(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 if HABIT == "thread":
-    model = torch.nn.Sequential(torch.nn.Linear(4, 600), *[torch.nn.Linear(600, 600) for _ in range(8)])
+    model.register_forward_hook(give_up_the_gil)
     threading.Thread(target=spin, name="spinner", daemon=True).start()
 for step, batch in enumerate(torch.utils.data.DataLoader(Rows()), 1):
     optimizer.zero_grad()
