@@ -1,10 +1,10 @@
 """What a training framework offers to plugins."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from fkat_core._events import Phase, Stop
+from fkat_core._events import Phase, Stage, Stop
 
 
 class Bridge:
@@ -18,6 +18,8 @@ class Bridge:
     """It implements `save_checkpoint`."""
     validates_in_step = False
     """Every rank runs each validation, so ranks may stop in the middle of one."""
+    stages_of_one_rank: Sequence[Stage] = ("validation",)
+    """Unless it `validates_in_step`, those that some ranks may go through alone, once training has begun."""
     single_process = False
     """It runs on this rank alone, even if the run has others."""
 
@@ -35,6 +37,12 @@ class Bridge:
         self.model = model
         self.trainer: Any = None
         """The framework's own object."""
+        self.step_losses: Callable[[int, bool], Sequence[tuple[int, str, Any]] | None] | None = None
+        """For a step whose loss is not simply the sum of its batches'.
+
+        It is called after each training batch, with the step's number and whether that is complete. It returns the
+        step, the curve's name and the value of each loss that is known by now, or None to have the batch's added.
+        """
 
     @property
     def model(self) -> Any:

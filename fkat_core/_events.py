@@ -20,6 +20,8 @@ Action = Literal["fix", "retry", "replace_node", "unknown"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 PHASES: tuple[Phase, ...] = get_args(Phase)
 """Every phase, in the order of the step records."""
+PHASES_OF_EVERY_STEP: tuple[Phase, ...] = ("input", "forward", "backward", "optimizer")
+"""One of these that has no time at all was not measured."""
 
 _LOST_A_PEER = re.compile(
     r"Connection (closed|reset) by peer|DistNetworkError|DistStoreError|ncclRemoteError|remote process exited"

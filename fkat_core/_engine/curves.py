@@ -52,7 +52,7 @@ class Curves:
         self._last_rate: object = None
         self._same_rates = 0
         self.rate_due = 0.0
-        self._last_finite: float | None = None
+        self._last_finite: dict[str, float | None] = {"loss": None}  # of each training loss
         self._open_loss: list[Point] = []  # of a step that may have further batches
         self._collect_at = self._copy_at = 0.0
         self._thinners: dict[str, Thinner] = defaultdict(Thinner)
@@ -61,7 +61,7 @@ class Curves:
     def stage_started(self, stage: Stage) -> None:
         self._optimizer = None
         if stage == "train":
-            self._last_finite = None
+            self._last_finite = dict.fromkeys(self._last_finite)
 
     def note_rate(self, now: float) -> None:
         """As an update begins, and so before a scheduler has moved on."""
@@ -76,16 +76,18 @@ class Curves:
         except Exception as error:  # there is no optimizer, or it is not torch's
             reraise_if_from_handler(error)
 
-    def end_batch(self, step: int, loss: Any) -> None:
-        """Of training. The usual case, a finite loss and a plain rate, takes no further call."""
+    def end_batch(self, step: int, loss: Any, ends_step: bool) -> None:
+        """Of training."""
         rate, self._rate, now = self._rate, None, time.time()
-        if loss is not None and (number := self._scalars.read(loss, step, "loss")) is not None:
-            if number - number == 0:
-                self._last_finite = number
-                self._values.append(("loss", (step, now, number)))
-                self._last.put(next(self._last.places), step, now, number)
-            else:
-                self._arrived(step, "loss", number)
+        bridge = self._progress.bridge
+        losses = bridge.step_losses(step, ends_step) if bridge and bridge.step_losses else None
+        if losses is None:
+            losses = [] if loss is None else [(step, "loss", loss)]
+        for its_step, name, value in losses:
+            self._last_finite.setdefault(name)
+            number = value if type(value) is float else self._scalars.read(value, its_step, name)
+            if number is not None:
+                self._arrived(its_step, name, number)
         if type(rate) is float:
             self._values.append(("lr", (step, now, rate)))
         elif rate is not None:
@@ -99,7 +101,7 @@ class Curves:
         if may_copy := not is_routine or now > self._copy_at:
             self._copy_at = now + _ON_A_DEVICE
         for name, value in values.items():
-            if name not in ("loss", "lr") and (may_copy or getattr(value, "is_cpu", True)):
+            if name != "lr" and name not in self._last_finite and (may_copy or getattr(value, "is_cpu", True)):
                 self._read(value, step, name)
         if not is_routine:
             self._scalars.collect()
@@ -150,7 +152,9 @@ class Curves:
         self._values.append((name, (step, now, value)))
         if name == "loss":
             self._last.put(next(self._last.places), step, now, value)
-        if name == "loss" and value - value == 0:
-            self._last_finite = value
-        elif name == "loss":
-            self._plugins.call("on_non_finite_loss", step=step, loss=value, last_finite=self._last_finite)
+        if name not in self._last_finite:
+            return
+        if math.isfinite(value):
+            self._last_finite[name] = value
+        else:
+            self._plugins.call("on_non_finite_loss", step=step, loss=value, last_finite=self._last_finite[name])

@@ -153,6 +153,19 @@ class Driver:
             self._resume_stage(progress.count.interrupted)
         self.mark("other")
 
+    def replace_stage(self, stage: Stage) -> None:
+        """The innermost stage has turned out to be this one. Its open batch goes on there, with its time so far."""
+        self.mark("fkat")
+        spent = self._spent
+        self._spent = [0.0] * len(PHASES)
+        self._progress.step_began = self._since
+        self.cancel_batch()
+        self.end_stage()
+        self.start_stage(stage)
+        self._spent = spent
+        self._progress.step_began -= sum(spent)
+        self.batch_arrived()
+
     def start_epoch(self) -> None:
         """What has happened since the last step is not the next one's doing."""
         self.mark("other")
@@ -180,8 +193,10 @@ class Driver:
 
     def batch_arrived(self, phase: Phase = "forward") -> None:
         """The wait for input is over, and this phase begins."""
-        if not self._progress.in_batch:
-            self.begin_batch()
+        if not self._progress.in_batch:  # no wait was seen, so no time is booked as `input`
+            self._progress.in_batch = True
+            self._shared.values[shared_state.STEP] = self._progress.count.step + 1
+            self._shared.values[shared_state.IDLE] = False
         self._progress.between_epochs = False
         self.mark(phase)
         if self._tick >= self._scheduler.wake_tick or self._since >= self._scheduler.wake_time:
@@ -228,7 +243,7 @@ class Driver:
         progress, plugins = self._progress, self._plugins
         count = progress.count
         if not count.code:
-            self._curves.end_batch(count.step + 1, loss)
+            self._curves.end_batch(count.step + 1, loss, updated)
         if plugins.on_batch.all:
             plugins.on_batch.call(self._since, batch, loss)
         done = self._next_batch() if progress.profiled else None
@@ -364,8 +379,9 @@ class Driver:
         self._shared.values[shared_state.STAGE] = progress.count.code if stage else -1
         self._shared.values[shared_state.STEP] = progress.count.step
         # A plain loop may validate on rank 0 alone, which must not make ranks count differently.
-        in_step = progress.bridge is not None and progress.bridge.validates_in_step
-        self._counts_as_boundary = in_step or not progress.training.nth_step or stage != "validation"
+        bridge = progress.bridge or Bridge
+        is_shared = bridge.validates_in_step or stage not in bridge.stages_of_one_rank
+        self._counts_as_boundary = is_shared or not progress.training.nth_step
 
     def _next_batch(self) -> Batch:
         count = self._progress.count

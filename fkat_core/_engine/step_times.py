@@ -3,7 +3,7 @@
 from itertools import compress
 
 from fkat_core._engine.progress import Progress
-from fkat_core._events import PHASES
+from fkat_core._events import PHASES, PHASES_OF_EVERY_STEP
 from fkat_core._store.record import Record
 from fkat_core._store.steps import StepTable
 
@@ -22,5 +22,6 @@ class StepTimes:
         if count := sum(training):
             columns = {"step": "seconds"} | {phase: phase for phase in PHASES}
             means = {name: sum(compress(table.column(column), training)) / count for name, column in columns.items()}
-            values = {f"time/{name}_s": float(f"{mean:.4g}") for name, mean in means.items()}
+            measured = {name: mean for name, mean in means.items() if mean or name not in PHASES_OF_EVERY_STEP}
+            values = {f"time/{name}_s": float(f"{mean:.4g}") for name, mean in measured.items()}
             self._record.add_metrics(values, list(compress(table.column("number"), training))[-1])

@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from fkat_core._events import PHASES, Crash
+from fkat_core._events import PHASES, PHASES_OF_EVERY_STEP, Crash
 from fkat_core._store import layout
 from fkat_core._store.process import Process
 from fkat_core._store.reader import RunFolder, RunFolderError
@@ -83,7 +83,17 @@ def summarize(run: RunFolder | str | os.PathLike[str], **settings: Any) -> dict[
         "damaged": run.damaged,
         "sections": [],
     }
-    return add_contributions(readers, summary)
+    never_marked = _phases_without_time(summary)
+    summary["unmeasured"] = []
+    add_contributions(readers, summary)
+    summary["unmeasured"] = [phase for phase in _phases_without_time(summary) if phase in never_marked]
+    return summary
+
+
+def _phases_without_time(summary: dict[str, Any]) -> list[str]:
+    """Of those that training must have had. Their time lies in other parts."""
+    expected = (*PHASES_OF_EVERY_STEP, "wait") if summary["world_size"] > 1 else PHASES_OF_EVERY_STEP
+    return [phase for phase in expected if summary["batches"]["train"] and not summary["time"][phase]]
 
 
 def _subprocesses(run: RunFolder) -> list[dict[str, Any]]:

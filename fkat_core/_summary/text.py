@@ -16,7 +16,14 @@ from fkat_core._text.units import format_date, format_seconds
 
 WIDTH = 80
 _MAX_LISTED = 8
-_LABELS = {"startup": "start-up", "wait": "other ranks", "checkpoint": "checkpoints", "other": "the rest"}
+_LABELS = {
+    "startup": "start-up",
+    "wait": "other ranks",
+    "checkpoint": "checkpoints",
+    "predict": "inference",
+    "other": "the rest",
+}
+_MOST_LOSSES = 4
 _VERBS = {
     "exception": "raised an exception",
     "oom": "ran out of memory",
@@ -82,10 +89,19 @@ def _headline(summary: dict[str, Any]) -> Iterator[str]:
     yield from _wrapped(f"Run {summary['id']} {summary['status']}: {', '.join(work)}{ranks} in {took}.")
     if summary.get("started"):
         yield from _wrapped(f"{format_date(summary['started'])}  {shlex.join(summary['command'])}", "began", limit=3)
-    if curves := [name for name in ("loss", "val_loss", "eval_loss") if name in summary["metrics"]]:
+    if curves := _losses(summary["metrics"]):
         yield from _wrapped(", ".join(f"{name} {float(summary['metrics'][name]):.4g}" for name in curves), "last")
     if (stop := summary["stop"]) and not summary["crash"]:
         yield from _wrapped(f"It was stopped after {name_step(stop['step'], stop['stage'])}: {stop['reason']}.")
+
+
+def _losses(metrics: dict[str, Any]) -> list[str]:
+    """`loss` or, as with a GAN, those that stand in its place, and then the validation's."""
+    names = [name for name in metrics if "loss" in name.lower().split("_")]
+    of_validation = [name for name in names if name.startswith(("val_", "eval_"))]
+    of_training = ["loss"] if "loss" in names else [name for name in names if name not in of_validation]
+    usual = [name for name in of_validation if name in ("val_loss", "eval_loss")]
+    return of_training[:_MOST_LOSSES] + (usual or of_validation[:1])
 
 
 def _crash(crash: dict[str, Any] | None, has_trained: bool) -> Iterator[str]:
@@ -166,6 +182,8 @@ def _time(summary: dict[str, Any]) -> Iterator[str]:
             bar = "#" * round(40 * min(share, 1))
             label = _LABELS.get(name, name.replace("_", " "))
             yield f"  {label:<12}{format_seconds(seconds):>9} {share:>6.1%}  {bar}".rstrip()
+    for name in summary.get("unmeasured", ()):
+        yield f"  {_LABELS.get(name, name):<12} not measured: its time is in the parts above"
 
 
 def _attempts(attempts: list[dict[str, Any]], goodput: dict[str, Any]) -> Iterator[str]:

@@ -67,7 +67,7 @@ while step < setting("steps"):
             model.eval()
             with torch.no_grad():
                 for _ in range(20):
-                    model(batch)
+                    nn.functional.cross_entropy(model(batch).flatten(0, 1), batch.flatten())
             model.train()
         if step % setting("save", 10**9) == 0:
             torch.save([model.state_dict(), table], "last.pt")

@@ -9,6 +9,7 @@ from typing import Any
 
 from fkat_core import Bridge, Stop
 from fkat_core.toolkit import patch, upload
+from fkat_lightning._step_loss import StepLoss
 
 
 class LightningBridge(Bridge):
@@ -21,6 +22,8 @@ class LightningBridge(Bridge):
         self.is_fitting = self.can_checkpoint = trainer.state.fn == "fit"
         self.single_process = trainer.world_size == 1
         self._max_steps: int | None = None
+        self.loss_of_step = StepLoss(trainer)
+        self.step_losses = self.loss_of_step.take
 
     @property  # type: ignore[misc]
     def optimizers(self) -> Sequence[Any]:

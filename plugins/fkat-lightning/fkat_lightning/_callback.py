@@ -202,7 +202,10 @@ class FkatCallback(Callback):
             if self._global_step is not None:  # such a strategy is asked to update after every batch
                 updated, self._global_step = trainer.global_step > self._global_step, trainer.global_step
             try:  # the decorator would cost every step a call
-                self._driver.end_batch(updated, batch, outputs.get("loss") if isinstance(outputs, dict) else outputs)
+                loss = outputs.get("loss") if isinstance(outputs, dict) else outputs
+                if self._bridge and trainer.accumulate_grad_batches > 1:
+                    self._bridge.loss_of_step.add(loss)
+                self._driver.end_batch(updated, batch, loss)
             except Exception as error:
                 self._stand_down(error)
 

@@ -1,4 +1,4 @@
-"""What `fkat run` calls in every Python process of the job, once torch or a checkpoint library is imported."""
+"""What `fkat run` calls in every Python process of the job, once torch or one of `_libraries` is imported."""
 
 import functools
 import os
@@ -10,7 +10,7 @@ def attach() -> None:
         _start()
         from fkat_loop._probes import probes
 
-        probes.cover_checkpoints()
+        probes.cover_libraries()
 
 
 @functools.cache

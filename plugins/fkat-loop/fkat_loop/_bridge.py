@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fkat_core import Bridge
+from fkat_torch.models import param_groups
 
 
 class LoopBridge(Bridge):
@@ -12,6 +13,7 @@ class LoopBridge(Bridge):
 
     name = "loop"
     can_stop = False
+    stages_of_one_rank = ("validation", "predict")
 
     def __init__(self, optimizers: Callable[[], list[Any]], settle: Callable[[], None]) -> None:
         super().__init__()
@@ -28,7 +30,7 @@ class LoopBridge(Bridge):
 
     @property  # type: ignore[misc]
     def optimizers(self) -> Sequence[Any]:
-        return self._live_optimizers()
+        return [optimizer for optimizer in self._live_optimizers() if param_groups(optimizer)]  # not Keras's
 
     def settle(self) -> None:
         self._settle()

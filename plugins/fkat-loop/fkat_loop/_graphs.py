@@ -69,7 +69,8 @@ class Graphs:
         backward, optimizers = None, list(contents.optimizers.values())
         if contents.loss:
             loss = contents.loss()
-            backward = listener.backward_began(((UNKNOWN_LOSS if loss is None else loss,),), {"accumulate_grad": True})
+            roots = (UNKNOWN_LOSS if loss is None else loss,)
+            backward = listener.backward_began((roots,), {"accumulate_grad": True, "is_replayed": True})
         if optimizers:
             if backward is not None:
                 listener.backward_ended(backward, None)

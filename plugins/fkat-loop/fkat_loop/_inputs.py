@@ -3,8 +3,10 @@
 import torch
 
 from fkat_loop._backwards import Backwards
+from fkat_loop._call_sites import call_site
 from fkat_loop._loaders import Loaders, Pass, Purpose
 from fkat_loop._machine import LoopMachine
+from fkat_loop._probes import probes
 from fkat_loop._run_control import RunControl
 from fkat_loop._states import IN_VALIDATION, TRAINED_ON, Stage, Step
 from fkat_torch import models
@@ -14,6 +16,8 @@ class Inputs:
     def __init__(self, machine: LoopMachine, run: RunControl, loaders: Loaders, backwards: Backwards) -> None:
         self.trains_in_train_mode = False
         """The model was in `train` mode at the last backward pass. If not, `eval` is no sign of validation."""
+        self._has_just_called_eval = False
+        self._evaluates_this_batch = False
         self._machine = machine
         self._run = run
         self._loaders = loaders
@@ -44,7 +48,7 @@ class Inputs:
                 machine.end_validation_batch()
         elif machine.step in TRAINED_ON:
             machine.close_batch()
-        self._backwards.just_ended = False
+        self._backwards.just_ended = self._has_just_called_eval = self._evaluates_this_batch = False
         driver.begin_batch(source.fetched != source.loader.length)
         return True
 
@@ -52,39 +56,58 @@ class Inputs:
         """The data has run out."""
         machine = self._machine
         source.loader.length, source.is_over = source.fetched, True
+        self._evaluates_this_batch = False
         if source.is_ahead and machine.stage not in IN_VALIDATION:
             batch, source.held, source.is_ahead = source.held, None, False
             machine.add_batch(source, batch, replace=True)
             return
         machine.drop_batch()
-        if machine.has_trained and source.fetched and not source.trains and source.loader.purpose is Purpose.UNKNOWN:
+        if machine.has_trained and source.uncounted and not source.trains and source.loader.purpose is Purpose.UNKNOWN:
             self._recount_as_validation(source)
         self._loaders.doubtful = None
 
     def follow_mode(self, is_training: bool) -> None:
-        """`model.eval()` between two steps is the only sign of a validation that has no DataLoader."""
+        """`model.eval()` between two steps begins an evaluation, and `model.train()` ends it.
+
+        An evaluator may also switch to and fro for each of its loader's batches.
+        """
         machine = self._machine
-        if machine.stage in IN_VALIDATION:
-            if is_training:
+        if is_training:
+            if machine.stage in IN_VALIDATION and not self._evaluates_this_batch:
                 machine.leave_validation()
                 machine.expect_batch()
-        elif not is_training and (machine.step is Step.EMPTY or machine.is_step_complete()):
-            machine.presume_validation()
+            return
+        probes.cover_loss_functions()
+        if machine.step is Step.FETCHED:
+            self._evaluates_this_batch = True
+            for source in machine.sources:
+                source.is_evaluated = True
+            return
+        self._has_just_called_eval = True
+        if machine.stage not in IN_VALIDATION and (machine.step is Step.EMPTY or machine.is_step_complete()):
+            machine.presume_evaluation(call_site())
 
     def _enter_stage(self, source: Pass) -> bool:
         """Enter the stage that a pass belongs to. False for none, as with statistics taken before training."""
-        machine, model = self._machine, self._run.bridge.model
+        machine = self._machine
+        source.follows_eval |= self._has_just_called_eval
         if source.trains:
             machine.enter_training()
         elif not machine.has_trained:
             return self._guess_first_stage(source)
-        elif not torch.is_grad_enabled() or (self.trains_in_train_mode and _is_in_eval_mode(model)):
-            machine.enter_validation()
+        elif not torch.is_grad_enabled() or self._is_read_in_eval_mode(source):
+            self._validate_on(source)
         elif self._loaders.looks_like_validation(source):
             self._recount_as_validation(source)
         else:
             machine.enter_training()
         return True
+
+    def _is_read_in_eval_mode(self, source: Pass) -> bool:
+        """Some trainers go back to `train` mode only once they have an epoch's first batch."""
+        if not (self.trains_in_train_mode and _is_in_eval_mode(self._run.bridge.model)):
+            return False
+        return source.follows_eval or self._loaders.is_overdue(source)
 
     def _guess_first_stage(self, source: Pass) -> bool:
         machine = self._machine
@@ -104,12 +127,18 @@ class Inputs:
 
     def _recount_as_validation(self, source: Pass) -> None:
         """No backward pass has followed this loader's batches, so they were for validation."""
-        missed = 0 if self._machine.stage in IN_VALIDATION else source.unused
+        self._validate_on(source)
+        self._loaders.doubtful = source
+        if source.loader.purpose is Purpose.UNKNOWN:
+            source.loader.purpose = Purpose.VALIDATION
+
+    def _validate_on(self, source: Pass) -> None:
+        """Its first batches may have come before any sign of what they were for."""
         self._machine.enter_validation()
-        self._loaders.doubtful, source.loader.purpose = source, Purpose.VALIDATION
-        for _ in range(missed):
+        for _ in range(source.uncounted):
             self._run.driver.batch_arrived()
             self._run.driver.end_batch()
+        source.uncounted = 0
 
 
 def _is_in_eval_mode(model: object) -> bool:

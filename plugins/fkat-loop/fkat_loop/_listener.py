@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from fkat_core.toolkit import is_capturing
-from fkat_torch.objects import attributes
+from fkat_torch.objects import attributes, is_a, is_plain
+from fkat_torch.patching import has_raised
 from fkat_torch.scalars import MOST_ELEMENTS
 from fkat_torch.tensors import local, spread, unobserved
 
@@ -30,18 +31,53 @@ class Listener:
     def _ended(self, token: Any, outcome: Any) -> None:
         pass
 
+    call_ended = search_ended = loss_function_ended = _ended
+    search_began = _began
     optimizer_began = pass_began = fetch_began = handover_began = backward_began = _began
     update_began = scaled_update_began = save_began = mode_changing = _began
     optimizer_made = pass_ready = fetch_ended = handover_ended = backward_ended = _ended
     update_ended = scaled_update_ended = save_ended = mode_changed = _ended
 
+    def call_began(self, args: Args, kwargs: Kwargs) -> Any:
+        """For a call of which only the end matters."""
+        return args
+
+    def library_update_began(self, args: Args, kwargs: Kwargs) -> Any:
+        """Of an optimizer that is not torch's."""
+        self.update_began(args[:1], {})
+        return args[0]
+
+    def library_update_ended(self, optimizer: Any, outcome: Any) -> None:
+        if not has_raised(outcome):
+            self.update_ended(optimizer, None)
+
+    def learner_backward_began(self, args: Args, kwargs: Kwargs) -> Any:
+        """fastai passes back a copy of its loss, which callbacks have scaled in ways that no graph shows."""
+        learner = attributes(args[0])
+        scaled = learner.get("loss_grad")
+        if not (is_a(scaled, torch.Tensor) and is_a(learner.get("loss"), torch.Tensor)):
+            return None
+        vars(scaled)["fkat_unscaled"] = learner["loss"]
+        return scaled
+
+    def learner_backward_ended(self, scaled: Any, outcome: Any) -> None:
+        vars(scaled).pop("fkat_unscaled", None)  # or it would be exported with the learner
+
+    def logging_began(self, args: Args, kwargs: Kwargs) -> None:
+        values: Any = args[1] if len(args) > 1 else kwargs.get("metrics", kwargs.get("values"))
+        if is_a(values, dict):
+            self.logged({name: value for name, value in dict.items(values) if type(name) is str and _is_number(value)})
+
+    def logged(self, values: dict[str, Any]) -> None:
+        """The job has passed these to its library's logger."""
+
     def scaling_began(self, args: Args, kwargs: Kwargs) -> Any:
-        return args[1] if len(args) > 1 else kwargs.get("outputs")
+        return args[1] if len(args) > 1 else kwargs.get("outputs", kwargs.get("loss"))
 
     def scaling_ended(self, loss: Any, outcome: Any) -> None:
         """GradScaler's product carries the loss, which is then kept no longer than its graph is anyway."""
         if outcome is not loss and getattr(outcome, "grad_fn", None) is not None:
-            outcome.fkat_unscaled = loss
+            outcome.fkat_unscaled = attributes(loss).get("fkat_unscaled", loss)
 
     def compiled_update_ended(self, seconds_ago: float) -> None:
         """Since the last event, an optimizer has stepped inside compiled code."""
@@ -73,6 +109,13 @@ def _sample_if_large(output: Any) -> Any:
         if dense is None or dense.numel() <= MOST_ELEMENTS:
             return output
         return UNKNOWN_LOSS if is_capturing() else spread(dense, MOST_ELEMENTS).clone()
+
+
+def _is_number(value: object) -> bool:
+    """Of a kind that is read without running the job's code."""
+    if is_plain(value):
+        return is_a(value, (int, float))
+    return is_a(value, torch.Tensor) or type(value).__module__ == "numpy"
 
 
 def has_closure(args: Args, kwargs: Kwargs) -> bool:

@@ -3,6 +3,7 @@
 from enum import Enum, auto
 from typing import Any
 
+from fkat_loop._losses.validation import Data
 from fkat_torch.objects import ByIdentity
 
 _MAX_LOOKAHEAD = 64
@@ -30,7 +31,14 @@ class Pass:
         self.fetched = 0
         self.unused = 0
         """Batches fetched since the last one that was trained on."""
+        self.uncounted = 0
+        """Those of them that were taken for training, and so are missing from a validation's count."""
         self.trains = False
+        self.follows_eval = False
+        """`eval()` was called just before it, so the model's mode is not merely left over from another pass."""
+        self.is_evaluated = False
+        """The model was put in `eval` mode for one of its batches."""
+        self.data = Data(is_trained_on=loader.purpose is Purpose.TRAINING, batches=0)
         self.is_over = False
         self.is_ahead = False
         """A wrapper holds one batch back, as Accelerate's does, so one more follows the pass's end."""
@@ -64,6 +72,8 @@ class Loaders:
         return source.unused >= self._lookahead
 
     def looks_like_validation(self, source: Pass) -> bool:
+        if source.is_evaluated and source.unused:
+            return True
         purpose = source.loader.purpose
         return purpose is Purpose.VALIDATION or (purpose is Purpose.UNKNOWN and source.unused >= self._lookahead)
 

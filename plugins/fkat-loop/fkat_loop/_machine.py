@@ -1,12 +1,16 @@
 """Makes the moves of `Stage` and `Step` (see `_states`), and tells the driver of each."""
 
-from typing import Any
+from typing import Any, Literal
 
 from fkat_loop._backwards import Backwards
 from fkat_loop._discovery import ModelFinder
+from fkat_loop._evaluation import Evaluation
 from fkat_loop._listener import UNKNOWN_LOSS
 from fkat_loop._loaders import Loaders, Pass
+from fkat_loop._losses.training import TrainingLosses
+from fkat_loop._losses.validation import Data
 from fkat_loop._optimizers import Optimizers
+from fkat_loop._probes import probes
 from fkat_loop._run_control import RunControl
 from fkat_loop._states import (
     IN_VALIDATION,
@@ -36,6 +40,7 @@ class LoopMachine:
         optimizers: Optimizers,
         backwards: Backwards,
         finder: ModelFinder,
+        losses: TrainingLosses,
     ) -> None:
         self.stage = Stage.IDLE
         self.step = Step.EMPTY
@@ -45,6 +50,9 @@ class LoopMachine:
         self.has_trained = False
         """There has been a backward pass or an update. Until then, the training stage is a guess."""
         self.step_has_fetched = False
+        self.losses = losses
+        self.evaluation = Evaluation()
+        self.trials = TrialFinder(run, optimizers)
         self._last_step_fetched = False
         self._batch: Any = None
         self._loss: Any = None
@@ -54,8 +62,9 @@ class LoopMachine:
         self._optimizers = optimizers
         self._backwards = backwards
         self._finder = finder
-        self._trials = TrialFinder(run, optimizers)
         self._presumed_at: float | None = None
+        self._presumed_from: int | None = None
+        self._sites_of_validation: set[int | None] = set()
 
     # Stages
 
@@ -74,25 +83,40 @@ class LoopMachine:
             self._run.driver.start_stage("train")
 
     def enter_validation(self) -> None:
+        """A loader's batches are not trained on, or a loss has been computed in `eval` mode."""
         if self.stage not in IN_VALIDATION:
-            self.close_batch()
-            self.prepare_stage()
-            self.stage = STAGE_AFTER[StageEvent.VALIDATE][self.stage]
-            self._run.driver.start_stage("validation")
+            self._open_evaluation("validation")
+        elif self._run.driver.stage == "predict":
+            self._sites_of_validation.add(self._presumed_from)
+            self._run.driver.replace_stage("validation")
 
-    def presume_validation(self) -> None:
-        """With no loader, all that comes until validation ends is one batch, if anything does."""
-        self.enter_validation()
+    def presume_evaluation(self, site: int) -> None:
+        """`eval()` has been called from this site, which may as well be for rollouts or sampling.
+
+        So the stage is `predict`, until a validation has been seen to follow. With no loader, all of it is one batch.
+        """
+        self._open_evaluation("validation" if site in self._sites_of_validation else "predict")
         self._run.driver.batch_arrived()
         self._presumed_at = self._run.run.activity().seconds
+        self._presumed_from = site
+        self.evaluation.expect_losses(Data())
+
+    def _open_evaluation(self, stage: Literal["validation", "predict"]) -> None:
+        self.close_batch()
+        self.prepare_stage()
+        self.stage = STAGE_AFTER[StageEvent.VALIDATE][self.stage]
+        self._run.driver.start_stage(stage)
 
     def leave_validation(self) -> None:
         """Not when its data runs out: the last batch may be still to come, and the metrics are."""
         if self.stage in IN_VALIDATION:
+            if self.evaluation.has_losses:
+                self.enter_validation()
             began, self._presumed_at = self._presumed_at, None
             if (
                 began is not None
                 and not self.sources
+                and not self.evaluation.has_losses
                 and self._run.run.activity().seconds - began < _SHORTEST_VALIDATION
             ):
                 self.drop_batch()
@@ -101,11 +125,14 @@ class LoopMachine:
             self._clear_batch(StepEvent.END_BATCH)
             self.stage = STAGE_AFTER[StageEvent.END_VALIDATION][self.stage]
             self._loaders.doubtful = None
+            self.evaluation.report_losses(self._run.run, self.losses.operation)
             self._run.driver.end_stage()
 
     def confirm_training(self, loss: Any = None) -> None:
         """A backward pass on `loss`, or an update, shows that training is under way, whatever we took it for."""
         run, loaders = self._run, self._loaders
+        if probes.wants_losses and (loaders.doubtful or self.stage is Stage.TRAINING):
+            self.evaluation.forget_losses()
         if self._optimizers.new:
             self.review_trial()
         if doubtful := loaders.doubtful:
@@ -123,7 +150,7 @@ class LoopMachine:
         for source in self.sources:
             if not source.trains:
                 loaders.learn_training(source, is_first=not self.has_trained)
-            source.unused = 0
+            source.unused = source.uncounted = 0
         if self._finder.is_stale and self.steps_done >= self._finder.next_search:
             run.driver.mark("fkat")
             self._finder.refresh(run.bridge, self.steps_done)
@@ -138,15 +165,16 @@ class LoopMachine:
 
     def review_trial(self) -> None:
         """If the new optimizers begin a trial, training ends and starts again, as it does between two fits."""
-        if not self._trials.review(self.steps_done + self.is_step_complete()):
+        if not self.trials.review(self.steps_done + self.is_step_complete()):
             return
         run = self._run
         self.leave_validation()
         if self.step in TRAINED_ON:
             self.close_batch()
         run.run.trials.start()
+        self.losses.names.start_again()
         run.bridge.model = None
-        if self.stage is Stage.TRAINING and self._trials.may_restart_stage():
+        if self.stage is Stage.TRAINING and self.trials.may_restart_stage():
             self._thread.muted = True
             run.driver.end_stage()
             run.driver.mark("fkat")
@@ -158,6 +186,7 @@ class LoopMachine:
         """The run is no longer ours, so the driver is told nothing."""
         self.stage = STAGE_AFTER[StageEvent.RESET][self.stage]
         self.step_has_fetched, self._loaders.doubtful = False, None
+        self.evaluation.forget_losses()
         self._clear_batch(StepEvent.END_STEP)
 
     # A step's progress
@@ -170,7 +199,18 @@ class LoopMachine:
         if source not in self.sources:
             self.sources.append(source)
         self.step_has_fetched |= self.stage not in IN_VALIDATION
+        if not source.trains:
+            self._add_unproven_batch(source)
         self._run.driver.batch_arrived()
+
+    def _add_unproven_batch(self, source: Pass) -> None:
+        """Its pass has not been trained on, so a loss that is computed on it may be a validation's."""
+        is_validating = self.stage in IN_VALIDATION
+        source.uncounted += not is_validating
+        source.data.batches += 1
+        self.evaluation.expect_losses(source.data)
+        if is_validating or (self.has_trained and not source.data.is_trained_on):
+            probes.cover_loss_functions()
 
     def add_update(self) -> None:
         self.step = STEP_AFTER[StepEvent.UPDATE][self.step]
@@ -206,7 +246,7 @@ class LoopMachine:
         finally:
             self._thread.muted = False
         self._clear_batch(StepEvent.END_STEP)
-        self._optimizers.stepped.clear()
+        self._optimizers.next_step()
         self._backwards.next_step()
         self._last_step_fetched, self.step_has_fetched = self.step_has_fetched, False
         self.steps_done += 1

@@ -23,6 +23,8 @@ class Optimizers:
         """Those that were made, or have turned up, since `take_new`."""
         self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._expected: set[int] | None = None
+        self._stepped_now: set[int] = set()  # by their own ids, as are these
+        self._stepped_before: set[int] = set()
 
     def live(self) -> list[Any]:
         return list(self._known.values())
@@ -30,6 +32,7 @@ class Optimizers:
     def add(self, optimizer: Any) -> None:
         self._known[id(optimizer)] = optimizer
         self._expected, self.any_seen = None, True
+        self._stepped_before.discard(id(optimizer))  # that was another, which has gone
         self.new = [*self.new[-_MAX_NEW:], weakref.ref(optimizer)]
 
     def take_new(self) -> list[Any]:
@@ -55,10 +58,24 @@ class Optimizers:
     def note(self, optimizer: Any) -> None:
         key = key_of(optimizer)
         if self._expected is not None and key not in self._expected:
-            self._known[id(optimizer)] = optimizer  # it may have been unpickled
             self._expected.add(key)
-            self.new.append(weakref.ref(optimizer))
+            if id(optimizer) not in self._known:  # it may have been unpickled
+                self._known[id(optimizer)] = optimizer
+                self.new.append(weakref.ref(optimizer))
         self.stepped.add(key)
+        self._stepped_now.add(id(optimizer))
+
+    def next_step(self) -> None:
+        self.stepped.clear()
+        self._stepped_before = self._stepped_now
+        self._stepped_now = set()
+
+    def join_last_step(self, optimizer: Any) -> bool:
+        """False if it has had its turn in that step."""
+        if id(optimizer) in self._stepped_before:
+            return False
+        self._stepped_before.add(id(optimizer))
+        return True
 
     def all_stepped(self) -> bool:
         if self._expected is None:
@@ -79,4 +96,4 @@ def key_of(optimizer: Any) -> int:
     for group in param_groups(optimizer):
         for parameter in group["params"]:
             return id(parameter)
-    return 0
+    return id(optimizer)

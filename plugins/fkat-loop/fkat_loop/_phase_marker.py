@@ -4,10 +4,14 @@ import weakref
 from threading import get_ident
 from typing import Any
 
-from fkat_core import Phase, Run
+from fkat_core import Phase, Run, Stage
 from fkat_loop import _discovery
 from fkat_loop._backwards import Backwards
+from fkat_loop._evaluation import Evaluation
 from fkat_loop._listener import UNKNOWN_LOSS, Args, Kwargs, Listener, has_closure, loss_of
+from fkat_loop._losses.training import TrainingLosses
+from fkat_loop._losses.validation import Data
+from fkat_loop._probes import probes
 from fkat_torch.patching import has_raised
 
 
@@ -18,8 +22,14 @@ class PhaseMarker(Listener):
         self._bridge = bridge = run.bridge
         self._thread = get_ident()
         self._backwards = Backwards()
+        self._losses = TrainingLosses(lambda: bridge.optimizers)
+        self._evaluation = Evaluation()
+        self._id_of_loss = id(None)
+        self._data = Data()
+        self._last_batch_with_a_loss = 0
         self._step = run.step
         self._in_backward = self._in_closure = False
+        bridge.step_losses = self._step_losses
         model, optimizers = _discovery.model_and_optimizers()
         # Weakly, so that `del model` still frees the memory.
         if not bridge.optimizers:
@@ -31,6 +41,21 @@ class PhaseMarker(Listener):
 
     def serves(self, run: Run) -> bool:
         return run.bridge is self._bridge
+
+    def stage_started(self, stage: Stage) -> None:
+        if stage == "validation":
+            self._data = Data(batches=0)
+            self._evaluation.expect_losses(self._data)
+            probes.cover_loss_functions()
+
+    def stage_ended(self, stage: Stage) -> None:
+        if stage == "validation":
+            self._evaluation.report_losses(self._run, self._losses.operation)
+
+    def _step_losses(self, step: int, is_complete: bool) -> list[tuple[int, str, Any]] | None:
+        losses = self._losses.of_step(step, is_complete)
+        is_set_by_hand = self._bridge.loss is not None and id(self._bridge.loss) != self._id_of_loss
+        return None if is_set_by_hand else losses
 
     def _is_listening(self) -> bool:
         return self._driver.bridge is self._bridge and not self._in_backward and get_ident() == self._thread
@@ -49,8 +74,11 @@ class PhaseMarker(Listener):
             self._backwards.next_step()
         # The bridge's loss is cleared with each batch, and a new batch announces its own forward pass.
         self._backwards.just_ended &= self._bridge.loss is not None
+        if self._driver.stage == "train":
+            self._losses.add(loss, args, kwargs, self._backwards.just_ended, self._in_closure)
         self._backwards.begin()
         self._bridge.loss, self._in_backward = None if loss is UNKNOWN_LOSS else loss, True
+        self._id_of_loss = id(self._bridge.loss)
         self._mark("backward")
         return self
 
@@ -67,7 +95,19 @@ class PhaseMarker(Listener):
     def update_ended(self, optimizer: Any, outcome: Any) -> None:
         if self._is_listening():
             self._in_closure = False
+            self._losses.apply(optimizer)
             self._mark("other")
+
+    def loss_function_ended(self, call: Any, outcome: Any) -> None:
+        if self._is_listening() and self._driver.stage == "validation" and not has_raised(outcome):
+            batch = self._run.activity().step
+            self._data.batches += batch != self._last_batch_with_a_loss
+            self._last_batch_with_a_loss = batch
+            self._evaluation.add_loss(call, outcome)
+
+    def logged(self, values: dict[str, Any]) -> None:
+        if self._is_listening():
+            self._evaluation.report_logged(self._run, values)
 
     def save_began(self, args: Args, kwargs: Kwargs) -> Any:
         if not self._is_listening() or (before := self._driver.phase) == "checkpoint":

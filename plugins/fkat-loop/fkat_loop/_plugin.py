@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from fkat_core import Bridge, Run, hookimpl
+from fkat_core import Bridge, Run, Stage, hookimpl
 
 
 class Loop:
@@ -15,13 +15,16 @@ class Loop:
         self._open_stages = 0
 
     @hookimpl(tryfirst=True)  # other plugins look for the model in this hook
-    def on_stage_start(self, run: Run) -> None:
+    def on_stage_start(self, run: Run, stage: Stage) -> None:
         if run.bridge.trainer is not None:
             self._pause_probes()
         if run.bridge.name != Bridge.name or "torch" not in sys.modules:
             return
-        if self._phase_marker and self._phase_marker.serves(run):
-            return
+        if not (self._phase_marker and self._phase_marker.serves(run)):
+            self._mark_phases(run)
+        self._phase_marker.stage_started(stage)
+
+    def _mark_phases(self, run: Run) -> None:
         from fkat_loop._phase_marker import PhaseMarker
         from fkat_loop._probes import probes
 
@@ -34,7 +37,9 @@ class Loop:
                 probes.install()
 
     @hookimpl
-    def on_stage_end(self) -> None:
+    def on_stage_end(self, run: Run, stage: Stage) -> None:
+        if self._phase_marker and self._phase_marker.serves(run):
+            self._phase_marker.stage_ended(stage)
         self._open_stages -= 1
         if self._open_stages <= 0:
             self._resume_probes()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import types
 from typing import Any
 
 import torch
@@ -13,20 +14,13 @@ from torch.utils.data import dataloader
 
 from fkat_core.toolkit import is_capturing, never_compiled
 from fkat_loop._graphs import GRAPH_EVENTS, TRAINING_EVENTS, Graphs
+from fkat_loop._libraries import PLACES
 from fkat_loop._listener import Listener
+from fkat_loop._losses.validation import LOSS_FUNCTIONS
 from fkat_loop._tripwire import Tripwire
-from fkat_torch.patching import wrap
+from fkat_torch.patching import wrap, wrap_operator
 
 _set_eval_frame = eval_frame.set_eval_frame
-
-_CHECKPOINT_WRITERS = (
-    ("torch", "save"),
-    ("torch.distributed.checkpoint", "save"),
-    ("torch.distributed.checkpoint", "async_save"),
-    ("safetensors.torch", "save_file"),
-    ("accelerate.accelerator", "Accelerator.save_state"),
-    ("accelerate.accelerator", "Accelerator.save_model"),
-)
 
 # What they call is the job's, and may well be compiled.
 _never_compiled = functools.partial(never_compiled, callees=False)
@@ -39,16 +33,19 @@ class Probes:
         """They stay for the life of the process."""
         self.compiled_update = False
         """Set by compiled code, which can store a constant but cannot call us."""
+        self.wants_losses = False
+        """The listener is to hear of loss functions."""
         self.tripwire = Tripwire()
         self.graphs = Graphs(self._cover_graphs)
         self._undo = contextlib.ExitStack()
         self._covered: set[tuple[object, str]] = set()
         self._on_step_path: contextlib.ExitStack | None = None
+        self._covers_loss_functions = False
 
     def install(self, lasting: bool = False) -> None:
         self.lasting = lasting
         self.cover_steps()
-        self.cover_checkpoints()
+        self.cover_libraries()
         self.graphs.cover_known()
         if lasting:
             self._surround(dataloader.DataLoader, "__iter__", "pass_began", "pass_ready")
@@ -61,7 +58,8 @@ class Probes:
         self._on_step_path = undo = contextlib.ExitStack()
         # Not `backward` itself, which Dynamo and tensor subclasses know by its identity.
         self._surround(torch.autograd, "_engine_run_backward", "backward_began", "backward_ended", undo)
-        self._surround(torch.amp.GradScaler, "scale", "scaling_began", "scaling_ended", undo, is_traced=True)
+        self._cover_scalers(torch.amp.GradScaler, undo)
+        undo.enter_context(wrap(torch.amp.GradScaler, "__init__", self._scaler_is_made))
         undo.callback(register_optimizer_step_pre_hook(_before_update).remove)
         undo.callback(register_optimizer_step_post_hook(_after_update).remove)
         if self.lasting:
@@ -74,12 +72,24 @@ class Probes:
         if undo:
             undo.close()
 
-    def cover_checkpoints(self) -> None:
-        for module, path in _CHECKPOINT_WRITERS:
+    def cover_loss_functions(self) -> None:
+        """Only once a job evaluates, so that one which never does pays nothing."""
+        undo = self._on_step_path
+        if undo is None or self._covers_loss_functions:
+            return
+        self._covers_loss_functions = True
+        undo.callback(setattr, self, "_covers_loss_functions", False)
+        for function in LOSS_FUNCTIONS:
+            began = functools.partial(_loss_function_began, function)
+            ended = functools.partial(_tell, "loss_function_ended")
+            undo.enter_context(wrap_operator(function.owner, function.operator, began, ended))
+
+    def cover_libraries(self) -> None:
+        for module, path, before, after in PLACES:
             *classes, name = path.split(".")
             owner = functools.reduce(lambda found, part: getattr(found, part, None), classes, sys.modules.get(module))
-            if hasattr(owner, name):
-                self._surround(owner, name, "save_began", "save_ended")
+            if owner is not None and hasattr(owner, name):
+                self._surround(owner, name, before, after)
 
     def cover_handovers(self) -> None:
         """A loader is being read on another thread, so the wait for input is the wait for that thread."""
@@ -96,6 +106,17 @@ class Probes:
         self.uncover_steps()
         self._undo.close()
         self.listener = Listener()
+
+    def _scaler_is_made(self, args: Any, kwargs: Any) -> None:
+        if self._on_step_path:
+            self._cover_scalers(torch.amp.GradScaler, self._on_step_path)
+
+    def _cover_scalers(self, scaler_class: type[object], undo: contextlib.ExitStack) -> None:
+        """A subclass may scale by itself, as `ShardedGradScaler` does."""
+        if type(vars(scaler_class).get("scale")) is types.FunctionType:
+            self._surround(scaler_class, "scale", "scaling_began", "scaling_ended", undo, is_traced=True)
+        for subclass in scaler_class.__subclasses__():
+            self._cover_scalers(subclass, undo)
 
     def _cover_graphs(self, graph_class: type) -> None:
         self._surround(graph_class, "capture_end", "capture_ending", "capture_ended")
@@ -133,6 +154,11 @@ def _after_update(optimizer: Any, args: Any, kwargs: Any) -> None:
         _tell("update_ended", optimizer, None)
     elif is_dynamo_compiling():
         probes.compiled_update, probes.tripwire.wire = True, None
+
+
+@_never_compiled
+def _loss_function_began(function: object, args: Any, kwargs: Any) -> Any:
+    return (function, args) if probes.wants_losses else None
 
 
 @_never_compiled

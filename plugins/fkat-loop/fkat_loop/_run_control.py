@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from fkat_loop._losses.training import TrainingLosses
 from fkat_loop._optimizers import Optimizers
 from fkat_loop._probes import probes
 from fkat_loop._states import CONTROL_AFTER, Control, ControlEvent
@@ -23,10 +24,11 @@ class RunControl:
     run: Run
     driver: Driver
 
-    def __init__(self, thread: TrainingThread, optimizers: Optimizers) -> None:
+    def __init__(self, thread: TrainingThread, optimizers: Optimizers, losses: TrainingLosses) -> None:
         self.state = Control.WAITING
         self._thread = thread
         self._optimizers = optimizers
+        self._losses = losses
         self._yielded_driver: Driver | None = None  # spares each event a search for the run while another drives
 
     def claim(self, is_certain: bool) -> bool:
@@ -45,6 +47,7 @@ class RunControl:
             self.give_up()
             return False
         self.bridge = LoopBridge(self._optimizers.live, probes.announce_end)
+        self.bridge.step_losses = self._losses.of_step
         self.attach()
         return True
 

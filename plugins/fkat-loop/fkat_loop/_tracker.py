@@ -8,6 +8,7 @@ Start with `_states`, which has the states and every move. Each part uses only t
     LoopMachine     holds the stage and the step, and tells the driver when they change
     TrialFinder     decides from new optimizers whether another model's training begins
     RunControl      starts the run, and gives it up to another bridge
+    TrainingLosses  works out each step's losses, and Evaluation each validation's
     TrainingThread, Loaders, Optimizers, Backwards and ModelFinder each keep what is known of their subject
 """
 
@@ -17,11 +18,14 @@ import multiprocessing
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from fkat_loop._backwards import Backwards
 from fkat_loop._discovery import ModelFinder
 from fkat_loop._inputs import Inputs
 from fkat_loop._listener import Args, Kwargs, Listener, has_closure, loss_of
 from fkat_loop._loaders import Loaders, Pass
+from fkat_loop._losses.training import TrainingLosses
 from fkat_loop._machine import LoopMachine
 from fkat_loop._optimizers import Optimizers
 from fkat_loop._probes import probes
@@ -44,8 +48,9 @@ class Tracker(Listener):
         self._thread = thread = TrainingThread()
         self._loaders, self._optimizers, self._backwards = Loaders(), Optimizers(), Backwards()
         self._finder = ModelFinder(self._optimizers)
-        self._run = run = RunControl(thread, self._optimizers)
-        self._machine = LoopMachine(run, thread, self._loaders, self._optimizers, self._backwards, self._finder)
+        losses = TrainingLosses(self._optimizers.live)
+        self._run = run = RunControl(thread, self._optimizers, losses)
+        self._machine = LoopMachine(run, thread, self._loaders, self._optimizers, self._backwards, self._finder, losses)
         self._inputs = Inputs(self._machine, run, self._loaders, self._backwards)
         self._updates = Updates(self._machine, run, self._optimizers, self._backwards)
 
@@ -130,7 +135,9 @@ class Tracker(Listener):
     def handover_began(self, args: Args, kwargs: Kwargs) -> Any:
         if self._is_listening() and not self._updates.depth and kwargs.get("block", True):
             source = self._loaders.prefetched
-            source.trains, source.unused = False, 0  # the queue may serve training and validation in turn
+            # The queue may serve training and validation in turn.
+            source.trains = source.follows_eval = source.is_evaluated = False
+            source.unused = source.uncounted = 0
             if self._inputs.begin_fetch(source):
                 self._thread.muted = True
                 return source
@@ -161,6 +168,8 @@ class Tracker(Listener):
 
     def backward_began(self, args: Args, kwargs: Kwargs) -> Any:
         thread, machine = self._thread, self._machine
+        if probes.wants_losses and not thread.muted:
+            machine.evaluation.gradients_are_taken()
         if thread.muted or (loss := loss_of(args, kwargs)) is None:
             return None
         if not machine.has_trained:
@@ -172,7 +181,11 @@ class Tracker(Listener):
         is_next_batch = self._backwards.just_ended and not (machine.step_has_fetched or self._updates.depth)
         if is_next_batch and machine.step is Step.HAS_LOSS:
             machine.close_batch()
+        elif is_next_batch and self._backwards.has_updated:  # in gradient hooks, of which some were never called
+            self._optimizers.expect_no_others()
+            machine.end_step()
         machine.confirm_training(loss)
+        machine.losses.add(loss, args, kwargs, self._backwards.just_ended, in_closure=self._updates.depth > 0)
         model = self._run.bridge.model
         self._inputs.trains_in_train_mode = model is not None and is_training(model)
         thread.muted = True
@@ -226,7 +239,7 @@ class Tracker(Listener):
         is_ours = thread.muted or get_ident() == thread.ident  # autograd may run gradient hooks on its own threads
         if run.state is not Control.DRIVING:
             self.phase_marker.update_ended(optimizer, outcome)
-        elif is_ours and self._machine.stage in TRAINING_IS_OPEN and run.driver.in_batch:
+        elif is_ours and self._machine.stage in TRAINING_IS_OPEN:
             self._updates.end(optimizer, is_nested=thread.muted)
 
     def compiled_update_ended(self, seconds_ago: float) -> None:
@@ -247,6 +260,36 @@ class Tracker(Listener):
         if updates == self._updates.count and not has_raised(outcome):
             self.update_began((optimizer,), {})
             self.update_ended(optimizer, None)
+
+    # Losses outside training, and what the job logs
+
+    def loss_function_ended(self, call: Any, outcome: Any) -> None:
+        if self._run.state is not Control.DRIVING:
+            self.phase_marker.loss_function_ended(call, outcome)
+        elif not has_raised(outcome) and self._is_listening():
+            self._machine.evaluation.add_loss(call, outcome)
+            if self._run.driver.stage == "predict" and not torch.is_grad_enabled():
+                self._machine.enter_validation()
+
+    def logged(self, values: dict[str, Any]) -> None:
+        if self._run.state is not Control.DRIVING:
+            self.phase_marker.logged(values)
+        elif self._is_listening():
+            self._machine.evaluation.report_logged(self._run.run, values)
+
+    # Searches for a learning rate
+
+    def search_began(self, args: Args, kwargs: Kwargs) -> Any:
+        if self._thread.muted or get_ident() != self._thread.ident:
+            return None
+        if self._is_listening():
+            self._machine.leave_validation()
+            self._machine.close_batch()
+        self._thread.muted = True
+        return args
+
+    def search_ended(self, token: Any, outcome: Any) -> None:
+        self._thread.muted = False
 
     # Checkpoints
 

@@ -55,6 +55,10 @@ class TrialFinder:
         self._current.optimizers.update({id(one): one for one in new})
         return is_trial
 
+    def include(self, optimizer: Any) -> None:
+        """It has stepped on the current trial's gradients."""
+        self._current.optimizers[id(optimizer)] = optimizer
+
     def may_restart_stage(self) -> bool:
         """Plugins then look at the new model, which is too dear for a loop that copies its model every few steps."""
         now = time.monotonic()

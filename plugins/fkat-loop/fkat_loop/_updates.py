@@ -1,14 +1,19 @@
 """Decides which optimizer update ends a step."""
 
+from __future__ import annotations
+
 import math
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fkat_loop._backwards import Backwards
 from fkat_loop._machine import LoopMachine
 from fkat_loop._optimizers import Optimizers
 from fkat_loop._run_control import RunControl
-from fkat_loop._states import Step
+from fkat_loop._states import Stage, Step
+
+if TYPE_CHECKING:
+    from fkat_core import Phase
 
 
 class Updates:
@@ -18,6 +23,7 @@ class Updates:
         """Calls of `step` under way: more than one where an optimizer wraps another."""
         self.are_compiled = False
         """Nothing announces the start of a compiled update, so it is taken to follow the backward pass."""
+        self._phase_after_latecomer: Phase | None = None
         self._machine = machine
         self._run = run
         self._optimizers = optimizers
@@ -28,6 +34,11 @@ class Updates:
         self.depth = max(_updates_on_stack(), 1) if self.depth else 1
         if self.depth > 1:
             return
+        self._phase_after_latecomer = None
+        if self._backwards.are_used_up and not has_closure and self._is_latecomer(optimizer):
+            self._phase_after_latecomer = self._run.driver.phase
+            self._run.driver.mark("optimizer")
+            return
         if self._machine.step is Step.UPDATED and self._optimizers.has_stepped(optimizer):
             self._optimizers.expect_no_others()
             self._machine.end_step()
@@ -37,11 +48,19 @@ class Updates:
 
     def end(self, optimizer: Any, is_nested: bool) -> None:
         """A nested update, as in a gradient hook, leaves the step for the call around it to end."""
+        self.count += 1
+        if self._phase_after_latecomer and not is_nested:
+            self._end_latecomer(optimizer, self._phase_after_latecomer)
+            return
+        if not self._run.driver.in_batch:
+            return
         self._optimizers.note(optimizer)
         self._machine.add_update()
-        self.count += 1
         if is_nested:
+            self._backwards.has_updated = True
             return
+        if self.depth <= 1:
+            self._machine.losses.apply(optimizer)
         self.depth = max(self.depth - 1, 0)
         if self.depth:
             return
@@ -50,6 +69,19 @@ class Updates:
             self._machine.end_step(expect_next=True)
         else:
             self._run.driver.mark("forward")
+
+    def _is_latecomer(self, optimizer: Any) -> bool:
+        """With no new batch and no new gradients, a further optimizer is part of the step that seemed to be over."""
+        is_between_steps = self._machine.step is Step.EMPTY and self._machine.stage is Stage.TRAINING
+        return is_between_steps and self._optimizers.join_last_step(optimizer)
+
+    def _end_latecomer(self, optimizer: Any, phase: Phase) -> None:
+        self._optimizers.join_last_step(optimizer)  # it may be inside a wrapper
+        self._machine.trials.include(optimizer)
+        self.depth = max(self.depth - 1, 0)
+        if not self.depth:
+            self._phase_after_latecomer = None
+            self._run.driver.mark(phase)
 
     def catch_up(self) -> None:
         """Nothing announces that an update has raised, or that no compiled one has followed a backward pass."""
@@ -62,6 +94,7 @@ class Updates:
         self._leave_phase(seconds_ago)
         self._machine.confirm_training()
         self._machine.add_update()
+        self._machine.losses.apply(None)
         self.are_compiled, self.depth, self._backwards.just_ended = True, 0, False
         self.count += 1
         # We cannot tell which optimizer it was. Of several, the next fetch ends the step.

@@ -30,6 +30,10 @@ class RecordingDriver:
     def end_stage(self):
         self.calls.append(f"end {self.stages.pop()}")
 
+    def replace_stage(self, stage):
+        self.calls.append(f"{self.stages.pop()} is {stage}")
+        self.stages.append(stage)
+
     def begin_batch(self, certain=True):
         self.in_batch = True
 
@@ -206,16 +210,17 @@ def test_moves_of_a_step(script, history, before, event, after, calls):
             ["validation step", "end validation", "start train"],
         ),
         (STEPPED, Stage.TRAINING, "no_grad loader", Stage.VALIDATING, ["start validation"]),
-        (STEPPED, Stage.TRAINING, "eval", Stage.VALIDATING, ["start validation"]),
+        (STEPPED, Stage.TRAINING, "eval", Stage.VALIDATING, ["start predict"]),
         (f"{STEPPED} fetch", Stage.TRAINING, "eval", Stage.TRAINING, []),
         (f"{STEPPED} loader fetch", Stage.TRAINING, "fetch", Stage.VALIDATING, ["start validation", "validation step"]),
-        (f"{STEPPED} eval", Stage.VALIDATING, "train", Stage.TRAINING, ["validation step", "end validation"]),
-        (f"{STEPPED} eval", Stage.VALIDATING, "fetch", Stage.TRAINING, ["validation step", "end validation"]),
+        (f"{STEPPED} eval", Stage.VALIDATING, "train", Stage.TRAINING, ["predict step", "end predict"]),
+        (f"{STEPPED} eval", Stage.VALIDATING, "fetch", Stage.TRAINING, ["predict step", "end predict"]),
+        (f"{STEPPED} eval", Stage.VALIDATING, "loader", Stage.VALIDATING, ["predict is validation"]),
         (f"{STEPPED} no_grad loader fetch", Stage.VALIDATING, "save", Stage.VALIDATING, []),
         (f"{STEPPED} no_grad loader fetch", Stage.VALIDATING, "run_out", Stage.VALIDATING, ["validation step"]),
         (f"{STEPPED} no_grad loader fetch run_out", Stage.VALIDATING, "save", Stage.TRAINING, ["end validation"]),
         (f"{STEPPED} loader fetch fetch", Stage.VALIDATING, "backward", Stage.TRAINING, ["end validation"]),
-        (f"{STEPPED} eval", Stage.VALIDATING, "finish", Stage.IDLE, ["validation step", "end validation"]),
+        (f"{STEPPED} eval", Stage.VALIDATING, "finish", Stage.IDLE, ["predict step", "end predict"]),
         (STEPPED, Stage.TRAINING, "take_over fetch", Stage.IDLE, []),
     ],
 )

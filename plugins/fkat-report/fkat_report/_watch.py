@@ -71,5 +71,6 @@ def _ranks(run: RunFolder, recent: dict[int, list[Step]]) -> Table:
         steps = recent[rank]
         means = [sum(step.phases[phase] for step in steps) / len(steps) for phase in phases]
         ago = f"{max(time.time() - steps[-1].time, 0):,.0f} s ago" if run.ranks[rank].alive else "-"
-        table.add_row(str(rank), f"{steps[-1].number:,}", ago, *map(format_seconds, means), format_bytes(steps[-1].rss))
+        measured = [format_seconds(mean) if mean else "-" for mean in means]
+        table.add_row(str(rank), f"{steps[-1].number:,}", ago, *measured, format_bytes(steps[-1].rss))
     return table

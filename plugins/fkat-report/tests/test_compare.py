@@ -474,3 +474,8 @@ def test_real_processes_that_hold_more_memory_or_are_killed_fail(jobs):
     text = jobs.fkat("compare", "a", "b", "--threshold=50", expect=FAIL).stdout
     assert text.startswith("FAIL: B crashed at step 10.")
     assert re.search(r"FAIL: Peak host memory rose by (9\d|10\d)", text)
+
+
+def test_a_phase_that_one_run_did_not_measure_is_not_shown_as_zero(compare):
+    job("a", input=0), job("b")
+    assert "input not measured in A" in compare("a", "b", threshold=None, expect=0)["text"]

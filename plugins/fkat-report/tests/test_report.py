@@ -322,3 +322,10 @@ def test_a_bundle_leaves_out_what_is_large_missing_or_outside_the_run(monkeypatc
         assert re.findall(r'<a href="(\./[^"]*)', bundle.read("run/report.html").decode()) == ["./artifacts/small.txt"]
     assert main(["report", str(run.folder), "--bundle", "run.zip/below.zip"]) == 2
     assert "Choose another place with --bundle" in capsys.readouterr().err
+
+
+def test_the_page_names_the_phases_that_were_not_measured(tmp_path, page):
+    with FakeRun(tmp_path) as run:
+        run.simulate(3, input=1, forward=1, backward=1)
+    read(page, report(run.folder))
+    expect(page.locator("#unmeasured")).to_have_text("Not measured, and so counted in other parts: optimizer.")

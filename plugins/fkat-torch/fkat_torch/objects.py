@@ -43,7 +43,10 @@ def attributes(value: object) -> Mapping[str, Any]:
     storage = _storage_of(kind)
     found = _NOTHING
     if storage.table is not None:
-        found = vars(kind.__mro__[storage.table])["__dict__"].__get__(value)
+        try:
+            found = vars(kind.__mro__[storage.table])["__dict__"].__get__(value)
+        except AttributeError:  # a class that mypyc has compiled makes the table only at first need
+            found = _NOTHING
     if type(found) is not dict and is_a(found, dict):  # as after `self.__dict__ = self`
         found = dict(dict.items(found))  # type: ignore[arg-type]
     if not storage.slots:

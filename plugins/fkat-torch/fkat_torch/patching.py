@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.compiler import is_compiling
 
 from fkat_core.toolkit import WRAPPER_FUNCTIONS, never_compiled
@@ -46,6 +47,20 @@ def wrap(
     _keep_dynamo_off_the_wrapper()
     disguise = twin_of if is_traced else None
     return wrap_any(owner, name, begin, end if after else None, in_subclasses=in_subclasses, disguise=disguise)
+
+
+def wrap_operator(
+    owner: object, name: str, before: Callable[[Args, Kwargs], Any], after: Callable[[Any, Any], object]
+) -> contextlib.ExitStack:
+    """As `wrap`, for one of the operators that torch has in C++, which TorchScript knows by their identity."""
+    known = torch.jit._builtins._get_builtin_table()
+    symbol = known[id(getattr(owner, name))]
+    undo = wrap(owner, name, before, after)
+    wrapper = id(getattr(owner, name))
+    if wrapper not in known:
+        known[wrapper] = symbol
+        undo.callback(known.pop, wrapper)
+    return undo
 
 
 def has_raised(outcome: object) -> bool:

@@ -1,7 +1,8 @@
 """Reading tensors as single numbers, such as the loss, without waiting for a device."""
 
+import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,38 @@ from fkat_torch.tensors import local, spread, unobserved
 MOST_ELEMENTS = 65_536
 """A larger tensor's mean is that of so many of its elements."""
 _MOST_UNCOLLECTED = 32
+
+
+def number_in(value: Any) -> Any:
+    """A float for a tensor on the host, a tensor of one number without a graph for one on a device, or None.
+
+    A tensor of several stands for their mean. What is returned for a device may share the value's memory.
+    """
+    with torch._C.DisableTorchFunction():
+        if type(value) is torch.Tensor and value.is_cpu and value.numel() == 1:
+            return float(value.item())
+    with unobserved():
+        tensor = local(value)
+        if tensor is None or (not tensor.is_cpu and is_capturing()):
+            return None
+        if tensor.numel() > 1:
+            tensor = spread(tensor, MOST_ELEMENTS) if tensor.numel() > MOST_ELEMENTS else tensor
+            tensor = tensor.mean(dtype=torch.float64)
+        return float(tensor.item()) if tensor.is_cpu else tensor.detach()
+
+
+def add_up(numbers: Sequence[Any], divisor: Any = 1.0) -> Any:
+    """The sum of what `number_in` has returned, divided. If any is on a device, so is the result, in new memory."""
+    total: Any = sum([number for number in numbers if type(number) is float], 0.0)
+    on_a_device = [number for number in numbers if type(number) is not float]
+    if not on_a_device and type(divisor) is float:
+        return total / divisor if divisor else math.nan
+    with unobserved():
+        device = (on_a_device[0] if on_a_device else divisor).device
+        parts = [number.reshape(()).to(device, non_blocking=True) for number in on_a_device]
+        if parts:
+            total = torch.stack(parts).sum(dtype=torch.float32) + total
+        return total / (divisor if type(divisor) is float else divisor.to(device, non_blocking=True))
 
 
 class Scalars:
@@ -32,19 +65,11 @@ class Scalars:
 
     def read(self, value: Any, step: int, name: str) -> float | None:
         """None for what cannot be read, or goes to the receiver later. A tensor of several stands for their mean."""
-        with torch._C.DisableTorchFunction():
-            if type(value) is torch.Tensor and value.is_cpu and value.numel() == 1:
-                return float(value.item())
+        number = number_in(value)
+        if number is None or type(number) is float:
+            return number
         with unobserved():
-            tensor = local(value)
-            if tensor is None or (not tensor.is_cpu and is_capturing()):
-                return None
-            if tensor.numel() > 1:
-                tensor = spread(tensor, MOST_ELEMENTS) if tensor.numel() > MOST_ELEMENTS else tensor
-                tensor = tensor.mean(dtype=torch.float64)
-            if tensor.is_cpu:
-                return float(tensor.item())
-            self._transfers.append((step, name, Transfer(tensor)))
+            self._transfers.append((step, name, Transfer(number)))
         if len(self._transfers) % _MOST_UNCOLLECTED == 0:
             self.collect()
         return None

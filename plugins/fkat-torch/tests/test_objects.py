@@ -134,3 +134,10 @@ def test_a_loaders_length_is_torchs_own(samples, batch_size, shuffle, drop_last,
 def test_a_length_that_the_jobs_code_decides_is_not_asked_for():
     dataset = type("Own", (data.Dataset,), {"__len__": refuse})()
     assert number_of_batches(data.DataLoader(dataset, batch_size=2)) is None
+
+
+def test_an_object_whose_table_is_not_made_yet_has_no_members():
+    """So it is with plum's functions, which mypyc has compiled and fastai has many of."""
+    slotted = type("Slotted", (), {"__slots__": ("table",)})
+    compiled = type("Compiled", (slotted,), {"__slots__": (), "__dict__": slotted.table})
+    assert members(compiled(), 10) == []

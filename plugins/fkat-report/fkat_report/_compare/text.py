@@ -13,6 +13,7 @@ from fkat_report._compare.times import DEVICE_PARTS, DEVICE_WORK, WALL
 
 _WIDTH, _NAME = 80, 26
 _MOST_DIFFERENCES = 8
+_OF_EVERY_STEP = [phase for phase in STEP_PHASES if phase != "other"]
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow", "note": ""}
 _UNITS: dict[str, Callable[[float], str]] = {"seconds": format_seconds, "bytes": format_bytes, "": "{:.4g}".format}
 
@@ -68,7 +69,10 @@ def _table(result: dict[str, Any]) -> Iterator[Line]:
     if changes:
         yield f"  {'':<{_NAME}}{'A':>10}{'B':>11}{'change':>10}", "bold"
     for name, row in changes.items():
-        if row["a"] or row["b"]:
+        if name in _OF_EVERY_STEP and bool(row["a"]) != bool(row["b"]):
+            label = _label(name, row, DEVICE_WORK in changes)
+            yield f"  {label:<{_NAME}}not measured in {'B' if row['a'] else 'A'}", "dim"
+        elif row["a"] or row["b"]:
             unit, change = _UNITS[row["unit"]], row["change"]
             amount = "new" if change is None else f"{change:+.1%}" if change < 10 else f"{change + 1:.3g}x"
             figures = f"{unit(row['a']):>10}{unit(row['b']):>11}{amount:>10}"

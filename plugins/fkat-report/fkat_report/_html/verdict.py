@@ -8,7 +8,13 @@ from typing import Any
 from fkat_core.toolkit import name_ranks
 from fkat_report._html import stack
 
-LABELS = {"startup": "start-up", "wait": "other ranks", "checkpoint": "checkpoints", "other": "the rest"}
+LABELS = {
+    "startup": "start-up",
+    "wait": "other ranks",
+    "checkpoint": "checkpoints",
+    "predict": "inference",
+    "other": "the rest",
+}
 _MAX_STACKS = 8
 _VERBS = {
     "exception": "raised an exception",

@@ -1,0 +1,29 @@
+"""The loss of a step whose batches accumulate."""
+
+from typing import Any
+
+from fkat_torch.scalars import add_up, number_in
+
+
+class StepLoss:
+    """Lightning divides each batch's by `accumulate_grad_batches`, even in a last step that has fewer."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._numbers: list[Any] = []
+
+    def add(self, loss: Any) -> None:
+        """A batch that was skipped has none."""
+        number = None if loss is None else number_in(loss)
+        if number is not None:
+            self._numbers.append(number)
+
+    def take(self, step: int, is_complete: bool) -> list[tuple[int, str, Any]] | None:
+        """As `Bridge.step_losses`."""
+        if not self._numbers:
+            return None
+        if not is_complete:
+            return []
+        numbers = self._numbers
+        self._numbers = []
+        return [(step, "loss", add_up(numbers, len(numbers) / self._trainer.accumulate_grad_batches))]

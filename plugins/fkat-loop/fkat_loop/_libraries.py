@@ -1,0 +1,51 @@
+"""Where libraries that run on torch say what they are doing. Each is listened to once the job has imported it.
+
+A module that is added here belongs under `fkat.on_import` in pyproject.toml too.
+"""
+
+from typing import NamedTuple
+
+
+class Place(NamedTuple):
+    """A function or method, with the `Listener`'s events that come before and after each call."""
+
+    module: str
+    path: str
+    before: str
+    after: str = "call_ended"
+
+
+_SAVE = ("save_began", "save_ended")
+_MAKING = ("optimizer_began", "optimizer_made")
+_UPDATE = ("library_update_began", "library_update_ended")
+_SCALING = ("scaling_began", "scaling_ended")
+_SEARCH = ("search_began", "search_ended")
+_KERAS = "keras.src.backend.torch.optimizers"
+
+PLACES = (
+    Place("torch", "save", *_SAVE),
+    Place("torch.distributed.checkpoint", "save", *_SAVE),
+    Place("torch.distributed.checkpoint", "async_save", *_SAVE),
+    Place("safetensors.torch", "save_file", *_SAVE),
+    Place("accelerate.accelerator", "Accelerator.save_state", *_SAVE),
+    Place("accelerate.accelerator", "Accelerator.save_model", *_SAVE),
+    # What the job logs
+    Place("accelerate.accelerator", "Accelerator.log", "logging_began"),
+    Place("lightning.fabric.fabric", "Fabric.log_dict", "logging_began"),
+    Place("lightning_fabric.fabric", "Fabric.log_dict", "logging_began"),
+    # Optimizers that are not torch's
+    Place("fastai.optimizer", "Optimizer.__init__", *_MAKING),
+    Place("fastai.optimizer", "Optimizer.step", *_UPDATE),
+    Place(f"{_KERAS}.torch_optimizer", "TorchOptimizer.__init__", *_MAKING),
+    Place(f"{_KERAS}.torch_optimizer", "TorchOptimizer._backend_update_step", *_UPDATE),
+    Place(f"{_KERAS}.torch_parallel_optimizer", "TorchParallelOptimizer._backend_update_step", *_UPDATE),
+    # What scales a loss
+    Place("fastai.learner", "Learner._backward", "learner_backward_began", "learner_backward_ended"),
+    Place(f"{_KERAS}.torch_optimizer", "TorchOptimizer.scale_loss", *_SCALING),
+    Place("keras.src.optimizers.loss_scale_optimizer", "LossScaleOptimizer.scale_loss", *_SCALING),
+    # Searches for a learning rate, whose steps are thrown away
+    Place("fastai.callback.schedule", "Learner.lr_find", *_SEARCH),
+    Place("torch_lr_finder.lr_finder", "LRFinder.range_test", *_SEARCH),
+    Place("ignite.handlers.lr_finder", "FastaiLRFinder._run", "search_began"),
+    Place("ignite.handlers.lr_finder", "FastaiLRFinder._detach", "call_began", "search_ended"),
+)

@@ -1,0 +1,144 @@
+"""Makes one number of a step's backward passes: the mean over accumulated batches, and the sum of a loss's terms."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import attrs
+
+from fkat_loop._losses.scalings import Scaling
+from fkat_torch.scalars import add_up, number_in
+
+_LEAST_LOSS_SCALE = 128.0
+
+
+@attrs.define
+class Backward:
+    """What is kept of one backward pass until its step ends."""
+
+    value: Any
+    """As `number_in` gives it."""
+    scalings: tuple[Scaling, ...] = ()
+    scales_a_sum: bool = False
+    is_opaque: bool = False
+    inner_divisors: tuple[float | None, ...] = ()
+    is_a_loss: bool = True
+    """It began at one number."""
+    site: int | None = None
+    """Where it was called from. That is not looked up while steps have only one."""
+    shares_its_batch: bool = False
+    """Nothing was fetched since the one before."""
+    follows_a_reset: bool = False
+    """The gradients of those before it had been thrown away."""
+
+
+class Total(NamedTuple):
+    value: Any
+    is_the_loss: bool = True
+    """If not, it is only the sum of what was given to `backward`."""
+
+
+class Adder:
+    """It learns what a whole step's batches are divided by, so that it can put right a step that has fewer."""
+
+    def __init__(self) -> None:
+        self._batches_in_a_whole_step: float | None = None
+
+    def total(self, backwards: Sequence[Backward]) -> Total:
+        """Of those that one update has applied."""
+        if not all(backward.is_a_loss for backward in backwards):
+            return _unknown(backwards)
+        if len(backwards) == 1 or _are_shares_of_one(backwards):
+            return self._mean(backwards)
+        totals = [self._mean(batches) for batches in terms_of(backwards)]
+        if not all(total.is_the_loss for total in totals):
+            return _unknown(backwards)
+        return totals[0] if len(totals) == 1 else Total(add_up([total.value for total in totals]))
+
+    def _mean(self, batches: Sequence[Backward]) -> Total:
+        """Of one term of a loss, over a step's batches."""
+        count = len(batches)
+        values = [batch.value for batch in batches]
+        last = [batch.scalings[0] for batch in batches if batch.scalings]
+        if not last:
+            return Total(values[0]) if count == 1 else _mean_of_unscaled(batches)
+        if len(last) < count:
+            return _unknown(batches)
+        if all(scaling.is_a_count and not scaling.divides for scaling in last):  # as by each batch's tokens
+            return Total(add_up(values, add_up([number_in(scaling.tensor) for scaling in last])))
+        if count > 1 and _are_shares_of_one(batches):
+            self._batches_in_a_whole_step = count
+            return Total(add_up(values))
+        whole = self._batches_in_a_whole_step
+        if whole and all(math.isclose((scaling.factor or 0) * whole, 1) for scaling in last):
+            return Total(add_up(values, count / whole))
+        if count == 1:
+            return Total(values[0], is_the_loss=not _may_be_a_loss_scale(last[0]))
+        if all(scaling.divides for scaling in last):
+            return _mean_of_quotients(batches)
+        return _unknown(batches)
+
+
+def terms_of(backwards: Sequence[Backward]) -> list[Sequence[Backward]]:
+    """Those that count, by the term of the loss that each is for. A GAN's critic has two: real and fake."""
+    resets = [index for index, backward in enumerate(backwards) if backward.follows_a_reset]
+    backwards = backwards[max(resets, default=0) :]
+    if not any(backward.shares_its_batch for backward in backwards[1:]):
+        return [backwards]
+    by_site: dict[int | None, list[Backward]] = {}
+    for backward in backwards:
+        by_site.setdefault(backward.site, []).append(backward)
+    # Each term comes once in each batch. Otherwise the sites are two ways to one call, as with and without `no_sync`.
+    are_terms = None not in by_site and len(set(map(len, by_site.values()))) == 1
+    return list(by_site.values()) if are_terms else [backwards]
+
+
+def may_be_part_of_a_step(backward: Backward) -> bool:
+    """It is a mean that was divided by a whole number, as each batch of an accumulation is."""
+    factor = backward.scalings[0].factor if backward.scalings and not backward.scales_a_sum else None
+    return factor is not None and 0 < factor < 1 and math.isclose(1 / factor, round(1 / factor))
+
+
+def _are_shares_of_one(batches: Sequence[Backward]) -> bool:
+    """Their last scalings add up to 1, or the products of their last few do, as with `loss * tokens / all_tokens`."""
+    shares = [1.0] * len(batches)
+    for scalings in zip(*(batch.scalings for batch in batches), strict=False):
+        shares = [share * (scaling.factor or math.nan) for share, scaling in zip(shares, scalings, strict=True)]
+        if math.isclose(sum(shares), 1, rel_tol=1e-4):
+            return True
+    return False
+
+
+def _mean_of_unscaled(batches: Sequence[Backward]) -> Total:
+    values = [batch.value for batch in batches]
+    divisors = [divisor for batch in batches for divisor in batch.inner_divisors]
+    if len(batches) in divisors:  # they were divided after all
+        return Total(add_up(values), is_the_loss=len(set(divisors)) == 1)
+    if any(batch.is_opaque or batch.scales_a_sum for batch in batches):  # nothing says what a sum is to be divided by
+        return _unknown(batches)
+    return Total(add_up(values, float(len(batches))))
+
+
+def _mean_of_quotients(batches: Sequence[Backward]) -> Total:
+    """Each was divided by something, either to make it a mean by itself or to make it a share of the step's."""
+    values = [batch.value for batch in batches]
+    divisors = [batch.scalings[0] for batch in batches]
+    tensors = {id(divisor.tensor) for divisor in divisors}
+    numbers = {divisor.number for divisor in divisors}
+    if len(tensors) == 1 and divisors[0].tensor is not None:  # as the tokens of the whole step
+        return Total(add_up(values))
+    if not all(batch.scales_a_sum and len(batch.scalings) == 1 for batch in batches):
+        is_unread = numbers == {None} and divisors[0].tensor is None  # then it is taken to be the number of batches
+        return Total(add_up(values), is_the_loss=is_unread)
+    if len(tensors) > 1 or len(numbers) > 1:  # as each batch's own tokens
+        return Total(add_up(values, float(len(batches))))
+    return _unknown(batches)
+
+
+def _may_be_a_loss_scale(scaling: Scaling) -> bool:
+    factor = scaling.factor or 0.0
+    return factor >= _LEAST_LOSS_SCALE and math.log2(factor).is_integer()
+
+
+def _unknown(backwards: Sequence[Backward]) -> Total:
+    return Total(add_up([backward.value for backward in backwards]), is_the_loss=False)

@@ -1,0 +1,157 @@
+"""Collects a step's backward passes, and says at its end which losses they amount to."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fkat_loop._call_sites import call_site
+from fkat_loop._listener import Args, Kwargs
+from fkat_loop._losses.adding_up import Adder, Backward, may_be_part_of_a_step, terms_of
+from fkat_loop._losses.names import Names
+from fkat_loop._losses.scalings import Makeup, makeup_of
+from fkat_torch import models
+from fkat_torch.scalars import add_up, number_in
+from fkat_torch.tensors import field
+
+_MOST_BACKWARDS = 10_000  # in one step, as some jobs never update
+_NOT_THE_LOSS = "backward_{}"
+
+
+class Update(NamedTuple):
+    backwards: Sequence[Backward]
+    optimizers: list[Any]
+    """Those that applied their gradients, as far as they are known."""
+
+
+class TrainingLosses:
+    def __init__(self, optimizers: Callable[[], Sequence[Any]]) -> None:
+        self.operation = ""
+        """The graph's name for what made the latest loss, before any scaling."""
+        self.names = Names()
+        self._optimizers = optimizers
+        self._adder = Adder()
+        self._waiting: list[Backward] = []
+        self._updates: list[Update] = []
+        self._replayed: Backward | None = None
+        self._is_cut_short = False
+        self._is_first_step = True
+        self._steps_have_several = False
+        self._held_back: tuple[int, str, Backward] | None = None
+
+    def add(self, loss: Any, args: Args, kwargs: Kwargs, shares_its_batch: bool, in_closure: bool) -> None:
+        """A backward pass begins at this loss. The arguments are those of autograd's engine."""
+        if self._replayed:
+            _keep_a_copy(self._replayed)
+            self._replayed = None
+        value = number_in(loss)
+        if value is None:
+            return
+        with torch._C.DisableTorchFunction():
+            makeup = makeup_of(field(loss, "grad_fn"))
+            is_a_loss = len(args[0]) == 1 and torch.Tensor.numel(loss) == 1
+        self.operation = makeup.operation
+        backward = Backward(value, makeup.scalings, is_a_loss=is_a_loss, shares_its_batch=shares_its_batch)
+        if "is_replayed" in kwargs:  # its value is yet to be computed
+            self._replayed = backward
+        if self._waiting or self._updates:
+            self._steps_have_several = True
+        if self._steps_have_several or self._is_first_step:
+            self._look_closely(backward, makeup, in_closure)
+        if len(self._waiting) == _MOST_BACKWARDS:
+            self._waiting.clear()
+            self._is_cut_short = True
+        self._waiting.append(backward)
+
+    def _look_closely(self, backward: Backward, makeup: Makeup, in_closure: bool) -> None:
+        """At what matters only in a step with several backward passes."""
+        if backward is not self._replayed:
+            _keep_a_copy(backward)
+        backward.scales_a_sum = makeup.scales_a_sum
+        backward.is_opaque = makeup.is_opaque
+        backward.inner_divisors = makeup.inner_divisors()
+        backward.site = call_site()
+        self.names.note_variable(backward.site, makeup.nodes)
+        if self._waiting and (in_closure or backward.site != self._waiting[-1].site):
+            backward.follows_a_reset = self._are_gradients_gone()
+
+    def apply(self, optimizer: Any) -> None:
+        """An optimizer has stepped, or None if compiled code has. Of its updates within one step, the last counts."""
+        if not self._waiting:
+            if self._updates:
+                self._updates[-1].optimizers.append(optimizer)
+            return
+        if self._updates and optimizer is not None:
+            self._updates = [update for update in self._updates if update.optimizers[0] is not optimizer]
+        self._updates.append(Update(self._waiting, [optimizer]))
+        self._waiting = []
+
+    def of_step(self, step: int, is_complete: bool) -> list[tuple[int, str, Any]] | None:
+        """As `Bridge.step_losses`. Passes that no update has applied wait for the next step, unless there was none."""
+        if not (self._waiting or self._updates):
+            return None
+        if not is_complete:
+            return []
+        if not self._updates:
+            self.apply(None)
+        updates = self._updates
+        self._updates = []
+        self._replayed = None
+        only = updates[0].backwards[0]
+        if self._steps_have_several or self._is_first_step or self._held_back or only.scalings or not only.is_a_loss:
+            return self._work_out(step, updates)
+        return [(step, self.names.of_the_only_loss(updates[0].optimizers[0], [only.site]), only.value)]
+
+    def _work_out(self, step: int, updates: list[Update]) -> list[tuple[int, str, Any]]:
+        if self._is_cut_short:
+            self._is_cut_short = False
+            return []
+        losses = self._named(updates)
+        if self._is_first_step:
+            self._is_first_step = False
+            name, backwards = losses[0]
+            # Only the next step shows whether its divisor is part of the loss, as with `if index % 4 == 0`.
+            if len(losses) == len(backwards) == 1 and may_be_part_of_a_step(backwards[0]):
+                self._held_back = step, name, backwards[0]
+                return []
+        points = [self._point(step, name, backwards) for name, backwards in losses]
+        if self._held_back:
+            first_step, name, backward = self._held_back
+            self._held_back = None
+            points.insert(0, self._point(first_step, name, [backward]))
+        return points
+
+    def _point(self, step: int, name: str, backwards: Sequence[Backward]) -> tuple[int, str, Any]:
+        total = self._adder.total(backwards)
+        return step, name if total.is_the_loss else _NOT_THE_LOSS.format(name), total.value
+
+    def _named(self, updates: list[Update]) -> list[tuple[str, Sequence[Backward]]]:
+        losses: list[tuple[Any, Sequence[Backward]]] = []
+        for backwards, optimizers in updates:
+            # An actor and a critic may both be passed back before either is updated.
+            terms = terms_of(backwards) if len(optimizers) > 1 and len(backwards) > 1 else []
+            if len(terms) > 1:
+                losses += [(None, term) for term in terms]
+            else:
+                losses.append((optimizers[0], backwards))
+        named: list[tuple[str, Sequence[Backward]]] = []
+        for optimizer, backwards in losses:
+            sites = [backward.site for backward in backwards]
+            if len(losses) == 1:
+                name = self.names.of_the_only_loss(optimizer, sites)
+            else:
+                name = self.names.of_one_among_several(optimizer, sites, [name for name, _ in named])
+            named.append((name, backwards))
+        return named
+
+    def _are_gradients_gone(self) -> bool:
+        groups = [models.first_and_last(models.optimized_by(optimizer)) for optimizer in self._optimizers()]
+        weights = [weight for group in groups for weight in group]
+        with torch._C.DisableTorchFunction():
+            return bool(weights) and all(field(weight, "grad") is None for weight in weights)
+
+
+def _keep_a_copy(backward: Backward) -> None:
+    """The next replay of a CUDA graph writes over its loss."""
+    if type(backward.value) is not float:
+        backward.value = add_up([backward.value])

@@ -1,0 +1,120 @@
+"""Loops with many optimizers, or with one that is not torch's."""
+
+import sys
+import types
+
+import torch
+from parts import batch, loader, loss_on, main, network, sgd, step_done, train_on, update
+
+from fkat_loop._attach import attach
+
+
+def one_for_each_parameter(style):
+    """The weights belong to no module, and the last gets no gradient."""
+    weights = [torch.randn(8, 3, requires_grad=True) for _ in range(4)]
+    optimizers = {} if "late" in style else {weight: torch.optim.SGD([weight]) for weight in weights}
+
+    def step(weight):
+        if weight not in optimizers:
+            optimizers[weight] = torch.optim.SGD([weight])
+        update(optimizers[weight])
+
+    class Wrapper(torch.optim.Optimizer):
+        def step(self):
+            """The hooks have done it."""
+
+    wrapper = Wrapper(weights, {}) if "wrapper" in style else None
+    used = weights if wrapper else weights[:-1]
+    for weight in weights if "hooks" in style else ():
+        weight.register_post_accumulate_grad_hook(step)
+    for data in loader(16) if "loader" in style else [batch() for _ in range(4)]:
+        loss = loss_on(lambda inputs: inputs @ sum(used), data)
+        loss.backward()
+        for weight in () if "hooks" in style else used:
+            step(weight)
+        if wrapper:
+            wrapper.step()
+        step_done(loss=loss)
+
+
+def weights_that_are_replaced():
+    """As Gaussian splatting does when it adds points."""
+    optimizers = [torch.optim.SGD([torch.randn(8, 3, requires_grad=True)]) for _ in range(2)]
+    groups = [optimizer.param_groups[0]["params"] for optimizer in optimizers]
+    retired = []
+    for data in loader(20):
+        loss = loss_on(lambda inputs: inputs @ (groups[0][0] + groups[1][0]), data)
+        loss.backward()
+        for optimizer in optimizers:
+            update(optimizer)
+        step_done(loss=loss)
+        for group in groups:
+            retired.append(group[0])
+            group[0] = group[0].detach().clone().requires_grad_()
+
+
+class Optimizer:
+    """As those of fastai and Keras, it is not one of torch's."""
+
+    def __init__(self, model):
+        self.model = model
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.model.parameters():
+            weight -= 0.05 * weight.grad
+            weight.grad = None
+
+
+class Learner:
+    def __init__(self):
+        self.model = network()
+        self.optimizer = None
+
+    def _backward(self):
+        self.loss_grad.backward()
+
+    def lr_find(self):
+        self.optimizer = Optimizer(self.model)
+        for data in loader(20):
+            loss_on(self.model, data).backward()
+            self.optimizer.step()
+
+
+def with_fastais_names():
+    for module in ("fastai.optimizer", "fastai.learner", "fastai.callback.schedule"):
+        sys.modules[module] = types.SimpleNamespace(Optimizer=Optimizer, Learner=Learner)
+    attach()
+    learner = Learner()
+    for _ in range(2):
+        learner.lr_find()
+        losses = []
+        for data in loader(16):
+            learner.loss_grad = loss_on(learner.model, data).view(())
+            learner.loss = learner.loss_grad.clone()
+            losses.append(learner.loss)
+            learner.loss_grad /= 2.0
+            learner._backward()
+            assert not vars(learner.loss_grad)
+            if len(losses) == 2:
+                learner.optimizer.step()
+                step_done(loss=losses)
+                losses = []
+
+
+def updated_by_hand():
+    model = network()
+    optimizer = Optimizer(model)
+    for _ in range(3):
+        loss = loss_on(model, batch())
+        loss.backward()
+        optimizer.step()
+        step_done(loss=loss)
+
+
+def an_ordinary_loop():
+    model = network()
+    train_on(model, sgd(model), loader(8))
+
+
+main(globals())
