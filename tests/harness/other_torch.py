@@ -37,6 +37,7 @@ _NEEDS = [
             "closes_early_in_a_loop_without_a_loader",
             "gets_one_snapshot_and_is_unchanged",
             "page_has_what_the_profilers_found",
+            r"training_loss\[(divided_with|a_weighted|divided_term|a_short_first|by_tokens|under_accelerate|scaled_by)",
             r"test_gpu_memory.py::.*(it_leads_with|names_the_lines)",
         ],
     ),
@@ -51,7 +52,7 @@ _NEEDS = [
 ]
 
 # The first release that is known to be without it.
-_GONE = [((2, 16), "TorchScript", [r"copying\[jit\.", r"test_a_healthy_job.*script"])]
+_GONE = [((2, 16), "TorchScript", [r"copying\[jit\.", r"test_a_healthy_job.*script", r"evaluations\[scripted"])]
 
 
 def why_skipped(test_id):

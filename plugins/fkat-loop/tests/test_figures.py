@@ -55,6 +55,7 @@ def check(jobs, script, name):
         "after_a_pass_for_adversarial_inputs",
         "with_a_closure",
         "a_gan: no loader",
+        "a_critic_with_a_penalty",
         "a_generator_that_trains_less_often",
         "an_actor_and_a_critic",
         "one_loss_for_several_optimizers",
@@ -106,7 +107,8 @@ def test_a_nan_in_any_of_several_losses_is_told_with_that_losss_last_value(jobs)
         "training_goes_on_in_eval_mode",
         "logged_through_fabric",
         "inside_run_steps",
-        "scripted_and_compiled",
+        "compiled",
+        "scripted",
     ],
 )
 def test_evaluations(jobs, name):

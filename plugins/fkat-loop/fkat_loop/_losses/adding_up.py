@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from fkat_loop._losses.scalings import Scaling
+from fkat_torch import versions
 from fkat_torch.scalars import add_up, number_in
 
 _LEAST_LOSS_SCALE = 128.0
@@ -70,8 +71,11 @@ class Adder:
             self._batches_in_a_whole_step = count
             return Total(add_up(values))
         whole = self._batches_in_a_whole_step
-        if whole and all(math.isclose((scaling.factor or 0) * whole, 1) for scaling in last):
+        if whole and whole > 1 and all(math.isclose((scaling.factor or 0) * whole, 1) for scaling in last):
             return Total(add_up(values, count / whole))
+        if all(map(_is_a_mean_with_an_unread_divisor, batches)):  # which is taken to be the number in a whole step
+            self._batches_in_a_whole_step = max(count, whole or 0)
+            return Total(add_up(values), is_the_loss=count == self._batches_in_a_whole_step)
         if count == 1:
             return Total(values[0], is_the_loss=not _may_be_a_loss_scale(last[0]))
         if all(scaling.divides for scaling in last):
@@ -96,7 +100,15 @@ def terms_of(backwards: Sequence[Backward]) -> list[Sequence[Backward]]:
 def may_be_part_of_a_step(backward: Backward) -> bool:
     """It is a mean that was divided by a whole number, as each batch of an accumulation is."""
     factor = backward.scalings[0].factor if backward.scalings and not backward.scales_a_sum else None
-    return factor is not None and 0 < factor < 1 and math.isclose(1 / factor, round(1 / factor))
+    if factor is None:
+        return _is_a_mean_with_an_unread_divisor(backward)
+    return 0 < factor < 1 and math.isclose(1 / factor, round(1 / factor))
+
+
+def _is_a_mean_with_an_unread_divisor(backward: Backward) -> bool:
+    if not backward.scalings or (backward.scales_a_sum and len(backward.scalings) == 1):
+        return False
+    return backward.scalings[0].divides and backward.scalings[0].is_unread
 
 
 def _are_shares_of_one(batches: Sequence[Backward]) -> bool:
@@ -114,6 +126,8 @@ def _mean_of_unscaled(batches: Sequence[Backward]) -> Total:
     divisors = [divisor for batch in batches for divisor in batch.inner_divisors]
     if len(batches) in divisors:  # they were divided after all
         return Total(add_up(values), is_the_loss=len(set(divisors)) == 1)
+    if None in divisors and not versions.shows_saved_tensors():
+        return _unknown(batches)
     if any(batch.is_opaque or batch.scales_a_sum for batch in batches):  # nothing says what a sum is to be divided by
         return _unknown(batches)
     return Total(add_up(values, float(len(batches))))
@@ -128,8 +142,7 @@ def _mean_of_quotients(batches: Sequence[Backward]) -> Total:
     if len(tensors) == 1 and divisors[0].tensor is not None:  # as the tokens of the whole step
         return Total(add_up(values))
     if not all(batch.scales_a_sum and len(batch.scalings) == 1 for batch in batches):
-        is_unread = numbers == {None} and divisors[0].tensor is None  # then it is taken to be the number of batches
-        return Total(add_up(values), is_the_loss=is_unread)
+        return _unknown(batches)
     if len(tensors) > 1 or len(numbers) > 1:  # as each batch's own tokens
         return Total(add_up(values, float(len(batches))))
     return _unknown(batches)

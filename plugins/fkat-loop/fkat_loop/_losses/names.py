@@ -62,6 +62,11 @@ class Names:
             self._by_optimizer.set(optimizer, name)
         return name
 
+    def are_unrelated(self, sites: Sequence[Site]) -> bool:
+        """Each has a variable, and those have no word in common."""
+        variables = [self._variables.get(site, "") for site in sites]
+        return all(variables) and not _common_words(variables)
+
     def _new_name(self, sites: Sequence[Site]) -> str:
         """`d_loss` stays as it is, `errD_real` and `errD_fake` give `loss_errD`, and the nameless are numbered."""
         stem = _common_words([self._variables.get(site, "") for site in sites])

@@ -36,6 +36,10 @@ class Scaling(NamedTuple):
     """That tensor holds an integer."""
 
     @property
+    def is_unread(self) -> bool:
+        return self.number is None and self.tensor is None
+
+    @property
     def factor(self) -> float | None:
         if not self.number:
             return None
@@ -65,11 +69,11 @@ class Makeup(NamedTuple):
         return self.operation in _OPAQUE
 
     def inner_divisors(self) -> tuple[float | None, ...]:
-        """What each of its parts was last divided by, if it is a sum or a mean of parts, as in `a / 4 + b / 4`."""
+        """What each of its parts was last divided by, as in `a / 4 + b / 4`. None stands for what cannot be read."""
         if self.operation not in _COMBINATIONS:
             return ()
         parts = [makeup_of(source) for source, _ in self.nodes[-1].next_functions if source is not None]
-        return tuple(part.scalings[0].number if part.scalings and part.scalings[0].divides else None for part in parts)
+        return tuple(part.scalings[0].number if part.scalings and part.scalings[0].divides else 1.0 for part in parts)
 
 
 def makeup_of(node: Any) -> Makeup:

@@ -34,6 +34,8 @@ class TrainingLosses:
         self._waiting: list[Backward] = []
         self._updates: list[Update] = []
         self._replayed: Backward | None = None
+        self._closure_has_run = False
+        self._closure_repeats = False
         self._is_cut_short = False
         self._is_first_step = True
         self._steps_have_several = False
@@ -44,6 +46,12 @@ class TrainingLosses:
         if self._replayed:
             _keep_a_copy(self._replayed)
             self._replayed = None
+        # As `step` does, this keeps what a closure gave at its first call. A later call begins by clearing gradients.
+        if in_closure and self._closure_has_run:
+            self._closure_repeats = self._closure_repeats or self._are_gradients_gone()
+            if self._closure_repeats:
+                return
+        self._closure_has_run = in_closure
         value = number_in(loss)
         if value is None:
             return
@@ -57,13 +65,13 @@ class TrainingLosses:
         if self._waiting or self._updates:
             self._steps_have_several = True
         if self._steps_have_several or self._is_first_step:
-            self._look_closely(backward, makeup, in_closure)
+            self._look_closely(backward, makeup)
         if len(self._waiting) == _MOST_BACKWARDS:
             self._waiting.clear()
             self._is_cut_short = True
         self._waiting.append(backward)
 
-    def _look_closely(self, backward: Backward, makeup: Makeup, in_closure: bool) -> None:
+    def _look_closely(self, backward: Backward, makeup: Makeup) -> None:
         """At what matters only in a step with several backward passes."""
         if backward is not self._replayed:
             _keep_a_copy(backward)
@@ -72,11 +80,12 @@ class TrainingLosses:
         backward.inner_divisors = makeup.inner_divisors()
         backward.site = call_site()
         self.names.note_variable(backward.site, makeup.nodes)
-        if self._waiting and (in_closure or backward.site != self._waiting[-1].site):
+        if self._waiting and backward.site != self._waiting[-1].site:
             backward.follows_a_reset = self._are_gradients_gone()
 
     def apply(self, optimizer: Any) -> None:
         """An optimizer has stepped, or None if compiled code has. Of its updates within one step, the last counts."""
+        self._closure_has_run = self._closure_repeats = False
         if not self._waiting:
             if self._updates:
                 self._updates[-1].optimizers.append(optimizer)
@@ -128,9 +137,12 @@ class TrainingLosses:
     def _named(self, updates: list[Update]) -> list[tuple[str, Sequence[Backward]]]:
         losses: list[tuple[Any, Sequence[Backward]]] = []
         for backwards, optimizers in updates:
+            terms = terms_of(backwards)
             # An actor and a critic may both be passed back before either is updated.
-            terms = terms_of(backwards) if len(optimizers) > 1 and len(backwards) > 1 else []
-            if len(terms) > 1:
+            are_for_several = len(optimizers) > 1
+            # Where each curve needs a name anyway, a sum is no use unless its terms give it one.
+            are_unrelated = len(updates) > 1 and self.names.are_unrelated([term[0].site for term in terms])
+            if len(terms) > 1 and (are_for_several or are_unrelated):
                 losses += [(None, term) for term in terms]
             else:
                 losses.append((optimizers[0], backwards))

@@ -147,8 +147,8 @@ def with_logits(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     return functional.cross_entropy(logits, labels) + functional.binary_cross_entropy_with_logits(logits, logits * 0)
 
 
-def scripted_and_compiled():
-    """Loss functions are wrapped from the first `eval()` on, which must make no difference to either."""
+def compiled():
+    """Loss functions are wrapped from the first `eval()` on, which must make no difference to Dynamo."""
     graphs = []
 
     def backend(graph, inputs):
@@ -157,9 +157,9 @@ def scripted_and_compiled():
 
     model = network()
     optimizer = sgd(model)
-    compiled = torch.compile(with_logits, backend=backend, fullgraph=True)
+    loss_function = torch.compile(with_logits, backend=backend, fullgraph=True)
     for inputs, labels in loader(8):
-        loss = compiled(model(inputs), labels)
+        loss = loss_function(model(inputs), labels)
         loss.backward()
         update(optimizer)
         step_done(loss=loss)
@@ -168,7 +168,18 @@ def scripted_and_compiled():
         model.train()
         truth["predict"] += 1
     assert len(graphs) == 1
-    assert torch.jit.script(with_logits)(model(inputs), labels) == with_logits(model(inputs), labels)
+
+
+def scripted():
+    """Nor to TorchScript."""
+    model = network()
+    train_on(model, sgd(model), [batch()])
+    model.eval()
+    loss_function = torch.jit.script(with_logits)
+    model.train()
+    truth["predict"] += 1
+    inputs, labels = batch()
+    assert loss_function(inputs, labels) == with_logits(inputs, labels)
 
 
 main(globals())

@@ -210,17 +210,15 @@ def with_a_closure():
     model = network()
     optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
     data = batch()
-    losses = []
 
     def closure():
         optimizer.zero_grad()
-        losses.append(loss_on(model, data))
-        losses[-1].backward()
-        return losses[-1]
+        loss = loss_on(model, data)
+        loss.backward()
+        return loss
 
     for _ in range(2):
-        optimizer.step(closure)
-        step_done(loss=losses[-1])
+        step_done(loss=optimizer.step(closure))
 
 
 def a_gan(has_loader):
@@ -237,6 +235,22 @@ def a_gan(has_loader):
         g_loss.backward()
         update(optimizers[0])
         step_done(loss_err_d=err_d_real + err_d_fake, g_loss=g_loss)
+
+
+def a_critic_with_a_penalty():
+    generator = network()
+    critic = network()
+    optimizers = sgd(generator), sgd(critic)
+    for data in loader(8):
+        penalty = critic[0].weight.square().mean()
+        penalty.backward()
+        loss_d = loss_on(critic, data)
+        loss_d.backward()
+        update(optimizers[1])
+        loss_g = loss_on(generator, data)
+        loss_g.backward()
+        update(optimizers[0])
+        step_done(loss_penalty=penalty, loss_d=loss_d, loss_g=loss_g)
 
 
 def a_generator_that_trains_less_often():
