@@ -13,12 +13,15 @@ class Place(NamedTuple):
     path: str
     before: str
     after: str = "call_ended"
+    is_traced: bool = False
+    """It may be called inside a compiled step."""
 
 
 _SAVE = ("save_began", "save_ended")
 _MAKING = ("optimizer_began", "optimizer_made")
-_UPDATE = ("library_update_began", "library_update_ended")
-_SCALING = ("scaling_began", "scaling_ended")
+_UPDATE = ("library_update_began", "library_update_ended", True)
+_SCALING = ("scaling_began", "scaling_ended", True)
+_LOGGING = ("logging_began", "call_ended", True)
 _SEARCH = ("search_began", "search_ended")
 _KERAS = "keras.src.backend.torch.optimizers"
 
@@ -30,17 +33,18 @@ PLACES = (
     Place("accelerate.accelerator", "Accelerator.save_state", *_SAVE),
     Place("accelerate.accelerator", "Accelerator.save_model", *_SAVE),
     # What the job logs
-    Place("accelerate.accelerator", "Accelerator.log", "logging_began"),
-    Place("lightning.fabric.fabric", "Fabric.log_dict", "logging_began"),
-    Place("lightning_fabric.fabric", "Fabric.log_dict", "logging_began"),
+    Place("accelerate.accelerator", "Accelerator.log", *_LOGGING),
+    Place("lightning.fabric.fabric", "Fabric.log_dict", *_LOGGING),
+    Place("lightning_fabric.fabric", "Fabric.log_dict", *_LOGGING),
     # Optimizers that are not torch's
     Place("fastai.optimizer", "Optimizer.__init__", *_MAKING),
     Place("fastai.optimizer", "Optimizer.step", *_UPDATE),
     Place(f"{_KERAS}.torch_optimizer", "TorchOptimizer.__init__", *_MAKING),
     Place(f"{_KERAS}.torch_optimizer", "TorchOptimizer._backend_update_step", *_UPDATE),
     Place(f"{_KERAS}.torch_parallel_optimizer", "TorchParallelOptimizer._backend_update_step", *_UPDATE),
+    Place("keras.src.callbacks.callback_list", "CallbackList.on_train_batch_end", "library_batch_ended"),
     # What scales a loss
-    Place("fastai.learner", "Learner._backward", "learner_backward_began", "learner_backward_ended"),
+    Place("fastai.learner", "Learner._backward", "learner_backward_began", "learner_backward_ended", is_traced=True),
     Place(f"{_KERAS}.torch_optimizer", "TorchOptimizer.scale_loss", *_SCALING),
     Place("keras.src.optimizers.loss_scale_optimizer", "LossScaleOptimizer.scale_loss", *_SCALING),
     # Searches for a learning rate, whose steps are thrown away

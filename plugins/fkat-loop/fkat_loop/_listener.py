@@ -32,7 +32,7 @@ class Listener:
         pass
 
     call_ended = search_ended = loss_function_ended = _ended
-    search_began = _began
+    search_began = library_batch_ended = _began
     optimizer_began = pass_began = fetch_began = handover_began = backward_began = _began
     update_began = scaled_update_began = save_began = mode_changing = _began
     optimizer_made = pass_ready = fetch_ended = handover_ended = backward_ended = _ended

@@ -85,11 +85,12 @@ class Probes:
             undo.enter_context(wrap_operator(function.owner, function.operator, began, ended))
 
     def cover_libraries(self) -> None:
-        for module, path, before, after in PLACES:
+        for module, path, before, after, is_traced in PLACES:
             *classes, name = path.split(".")
             owner = functools.reduce(lambda found, part: getattr(found, part, None), classes, sys.modules.get(module))
             if owner is not None and hasattr(owner, name):
-                self._surround(owner, name, before, after)
+                is_a_function = type(getattr(owner, name)) is types.FunctionType
+                self._surround(owner, name, before, after, is_traced=is_traced and is_a_function)
 
     def cover_handovers(self) -> None:
         """A loader is being read on another thread, so the wait for input is the wait for that thread."""

@@ -206,7 +206,7 @@ class Tracker(Listener):
             self._run.driver.mark("optimizer")
         elif self._machine.step is Step.UPDATED and self._optimizers.all_stepped():  # they step in gradient hooks
             self._machine.end_step(expect_next=True)
-        elif self._optimizers.any_seen or self._machine.step_has_fetched:
+        elif self._machine.step_has_fetched or self._optimizers.announce_updates():
             self._run.driver.mark("other")
         elif self._machine.steps_done:  # nothing else will show where a step of this loop ends
             self._machine.end_step(expect_next=True)
@@ -247,6 +247,11 @@ class Tracker(Listener):
             probes.compiled_update = True  # for the training thread to find
         elif self._may_drive(is_certain=True):
             self._updates.end_compiled(seconds_ago)
+
+    def library_batch_ended(self, args: Args, kwargs: Kwargs) -> None:
+        """Of a step that Keras has compiled whole, nothing else is heard."""
+        if self._is_listening() and self._machine.step is Step.FETCHED and not self._optimizers.announce_updates():
+            self._updates.end_compiled(0.0)
 
     def scaled_update_began(self, args: Args, kwargs: Kwargs) -> Any:
         if not self._is_listening():

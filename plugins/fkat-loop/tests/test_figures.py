@@ -133,15 +133,40 @@ def test_many_optimizers_make_one_step_and_no_trial(jobs, name):
 
 @pytest.mark.parametrize(
     ("name", "unmeasured"),
-    [("an_ordinary_loop", []), ("with_fastais_names", []), ("updated_by_hand", ["input", "optimizer"])],
+    [
+        ("an_ordinary_loop", []),
+        ("with_fastais_names", []),
+        ("a_step_of_which_only_keras_tells", ["backward", "optimizer"]),
+        ("a_librarys_update_that_is_compiled", ["optimizer"]),
+        ("updated_by_hand", ["input", "optimizer"]),
+    ],
 )
 def test_a_phase_is_measured_or_says_that_it_is_not(jobs, name, unmeasured):
     summary = check(jobs, "optimizers.py", name)
     said = [line.split()[0] for line in summary_text(summary).splitlines() if "not measured" in line]
-    unlogged = [phase for phase in ("input", "optimizer") if f"time/{phase}_s" not in summary["metrics"]]
+    unlogged = [phase for phase in ("input", "backward", "optimizer") if f"time/{phase}_s" not in summary["metrics"]]
     assert summary["unmeasured"] == said == unlogged == unmeasured
 
 
 def test_each_library_is_listened_to_as_soon_as_it_is_imported():
     manifest = tomllib.loads((HERE.parent / "pyproject.toml").read_text())
     assert {place.module for place in PLACES} == set(manifest["project"]["entry-points"]["fkat.on_import"])
+
+
+def test_sampling_on_one_rank_leaves_its_position_among_the_ranks_as_it_is(jobs):
+    script = """
+        import time, torch, fkat_core
+        from fkat_loop._attach import attach; attach()
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        model(torch.ones(1)).backward()
+        optimizer.step()
+        agreement = fkat_core.current_run().driver._requests.agreement
+        before = agreement.position
+        model.eval()
+        time.sleep(0.001)
+        model.train()
+        assert agreement.position == before
+    """
+    jobs.run(script, FKAT_PLUGINS="loop")
+    assert jobs.summary()["batches"]["predict"] == 1

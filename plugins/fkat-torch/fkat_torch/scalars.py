@@ -36,16 +36,21 @@ def number_in(value: Any) -> Any:
 
 def add_up(numbers: Sequence[Any], divisor: Any = 1.0) -> Any:
     """The sum of what `number_in` has returned, divided. If any is on a device, so is the result, in new memory."""
-    total: Any = sum([number for number in numbers if type(number) is float], 0.0)
-    on_a_device = [number for number in numbers if type(number) is not float]
-    if not on_a_device and type(divisor) is float:
-        return total / divisor if divisor else math.nan
-    with unobserved():
-        device = (on_a_device[0] if on_a_device else divisor).device
-        parts = [number.reshape(()).to(device, non_blocking=True) for number in on_a_device]
-        if parts:
-            total = torch.stack(parts).sum(dtype=torch.float32) + total
-        return total / (divisor if type(divisor) is float else divisor.to(device, non_blocking=True))
+    on_the_host = sum([number for number in numbers if type(number) is float], 0.0)
+    tensors = [number for number in numbers if type(number) is not float]
+    if not tensors and type(divisor) is float:
+        return on_the_host / divisor if divisor else math.nan
+    with unobserved():  # each operation is a launch, so none is made that changes nothing
+        if not tensors:
+            return on_the_host / divisor
+        device = tensors[0].device
+        parts = [tensor.reshape(()).to(device, non_blocking=True) for tensor in tensors]
+        total = (parts[0] if len(parts) == 1 else torch.stack(parts)).sum(dtype=torch.float32)
+        if on_the_host:
+            total += on_the_host
+        if type(divisor) is not float:
+            return total / divisor.to(device, non_blocking=True)
+        return total if divisor == 1 else total / divisor
 
 
 class Scalars:

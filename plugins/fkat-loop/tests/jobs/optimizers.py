@@ -4,7 +4,7 @@ import sys
 import types
 
 import torch
-from parts import batch, loader, loss_on, main, network, sgd, step_done, train_on, update
+from parts import batch, loader, loss_on, main, network, sgd, step_done, train_on, truth, update
 
 from fkat_loop._attach import attach
 
@@ -81,10 +81,40 @@ class Learner:
             self.optimizer.step()
 
 
-def with_fastais_names():
+def pass_for_fastai():
     for module in ("fastai.optimizer", "fastai.learner", "fastai.callback.schedule"):
         sys.modules[module] = types.SimpleNamespace(Optimizer=Optimizer, Learner=Learner)
     attach()
+
+
+def a_librarys_update_that_is_compiled():
+    pass_for_fastai()
+    model = network()
+    optimizer = Optimizer(model)
+    compiled = torch.compile(lambda: optimizer.step(), backend="eager", fullgraph=True)
+    for data in loader(12):
+        loss = loss_on(model, data)
+        loss.backward()
+        compiled()
+        step_done(loss=loss)
+
+
+def a_step_of_which_only_keras_tells():
+    class CallbackList:
+        def on_train_batch_end(self):
+            truth["steps"] += 1
+
+    sys.modules["keras.src.callbacks.callback_list"] = types.SimpleNamespace(CallbackList=CallbackList)
+    pass_for_fastai()
+    optimizer = Optimizer(network())
+    compiled = torch.compile(optimizer.model, backend="eager")
+    for data in loader(16):
+        torch.autograd.grad(loss_on(compiled, data), list(optimizer.model.parameters()))
+        CallbackList().on_train_batch_end()
+
+
+def with_fastais_names():
+    pass_for_fastai()
     learner = Learner()
     for _ in range(2):
         learner.lr_find()
