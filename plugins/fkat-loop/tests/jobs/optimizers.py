@@ -62,8 +62,8 @@ class Optimizer:
     @torch.no_grad()
     def step(self):
         for weight in self.model.parameters():
-            weight -= 0.05 * weight.grad
-            weight.grad = None
+            weight.sub_(0.05 * weight.grad)
+            weight.grad.zero_()
 
 
 class Learner:
