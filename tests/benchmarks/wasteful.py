@@ -67,7 +67,7 @@ while step < setting("steps"):
             model.eval()
             with torch.no_grad():
                 for held_out in DataLoader([batch] * 20, batch_size=None):
-                    model(held_out)
+                    nn.functional.cross_entropy(model(held_out).flatten(0, 1), held_out.flatten())
             model.train()
         if step % setting("save", 10**9) == 0:
             torch.save([model.state_dict(), table], "last.pt")

@@ -1,7 +1,8 @@
 """Reading tensors as single numbers, such as the loss, without waiting for a device."""
 
+import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,43 @@ from fkat_torch.tensors import local, spread, unobserved
 MOST_ELEMENTS = 65_536
 """A larger tensor's mean is that of so many of its elements."""
 _MOST_UNCOLLECTED = 32
+
+
+def number_in(value: Any) -> Any:
+    """A float for a tensor on the host, a tensor of one number without a graph for one on a device, or None.
+
+    A tensor of several stands for their mean. What is returned for a device may share the value's memory.
+    """
+    with torch._C.DisableTorchFunction():
+        if type(value) is torch.Tensor and value.is_cpu and value.numel() == 1:
+            return float(value.item())
+    with unobserved():
+        tensor = local(value)
+        if tensor is None or (not tensor.is_cpu and is_capturing()):
+            return None
+        if tensor.numel() > 1:
+            tensor = spread(tensor, MOST_ELEMENTS) if tensor.numel() > MOST_ELEMENTS else tensor
+            tensor = tensor.mean(dtype=torch.float64)
+        return float(tensor.item()) if tensor.is_cpu else tensor.detach()
+
+
+def add_up(numbers: Sequence[Any], divisor: Any = 1.0) -> Any:
+    """The sum of what `number_in` has returned, divided. If any is on a device, so is the result, in new memory."""
+    on_the_host = sum([number for number in numbers if type(number) is float], 0.0)
+    tensors = [number for number in numbers if type(number) is not float]
+    if not tensors and type(divisor) is float:
+        return on_the_host / divisor if divisor else math.nan
+    with unobserved():  # each operation is a launch, so none is made that changes nothing
+        if not tensors:
+            return on_the_host / divisor
+        device = tensors[0].device
+        parts = [tensor.reshape(()).to(device, non_blocking=True) for tensor in tensors]
+        total = (parts[0] if len(parts) == 1 else torch.stack(parts)).sum(dtype=torch.float32)
+        if on_the_host:
+            total += on_the_host
+        if type(divisor) is not float:
+            return total / divisor.to(device, non_blocking=True)
+        return total if divisor == 1 else total / divisor
 
 
 class Scalars:
@@ -32,19 +70,11 @@ class Scalars:
 
     def read(self, value: Any, step: int, name: str) -> float | None:
         """None for what cannot be read, or goes to the receiver later. A tensor of several stands for their mean."""
-        with torch._C.DisableTorchFunction():
-            if type(value) is torch.Tensor and value.is_cpu and value.numel() == 1:
-                return float(value.item())
+        number = number_in(value)
+        if number is None or type(number) is float:
+            return number
         with unobserved():
-            tensor = local(value)
-            if tensor is None or (not tensor.is_cpu and is_capturing()):
-                return None
-            if tensor.numel() > 1:
-                tensor = spread(tensor, MOST_ELEMENTS) if tensor.numel() > MOST_ELEMENTS else tensor
-                tensor = tensor.mean(dtype=torch.float64)
-            if tensor.is_cpu:
-                return float(tensor.item())
-            self._transfers.append((step, name, Transfer(tensor)))
+            self._transfers.append((step, name, Transfer(number)))
         if len(self._transfers) % _MOST_UNCOLLECTED == 0:
             self.collect()
         return None
