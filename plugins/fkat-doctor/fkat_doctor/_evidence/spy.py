@@ -2,14 +2,13 @@
 
 import contextlib
 import ctypes
+import importlib.metadata
 import json
 import os
 import select
 import shutil
-import site
 import socket
 import sys
-import sysconfig
 import time
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
@@ -66,8 +65,7 @@ class Spy:
             self.refusal = str(error)
 
     def _start(self) -> None:
-        folders = [sysconfig.get_path("scripts"), os.path.join(site.getuserbase(), "bin"), *os.get_exec_path()]
-        py_spy = shutil.which("py-spy", path=os.pathsep.join(folders))
+        py_spy = _find_py_spy()
         if py_spy is None or sys.platform != "linux":
             raise OSError("it is not installed" if py_spy is None else "that needs Linux")
         script = Path(__file__).with_name("spy_process.py")
@@ -142,6 +140,13 @@ class Spy:
     def _give_up(self, reason: str) -> None:
         self.refusal = reason
         self.close()
+
+
+def _find_py_spy() -> str | None:
+    """Where its package has put it. That need not be on the PATH, nor beside this Python if packages are shared."""
+    files = [file for found in importlib.metadata.distributions(name="py-spy") for file in found.files or ()]
+    folders = [os.path.dirname(file.locate()) for file in files if file.name == "py-spy"]
+    return shutil.which("py-spy", path=os.pathsep.join([*folders, *os.get_exec_path()]))
 
 
 def allow_reading_by(pid: int) -> bool:
