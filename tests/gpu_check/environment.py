@@ -27,6 +27,8 @@ def unpack_carried(folder):
     for path in carried().glob("*.whl"):
         with zipfile.ZipFile(path) as wheel:
             wheel.extractall(folder)
+    for program in Path(folder).glob("*.data/scripts/*"):  # a zip file keeps no permissions
+        program.chmod(0o755)
     sys.path.append(str(folder))
 
 
