@@ -117,7 +117,8 @@ class Auditor:
             if not self._is_sharded:  # FSDP's parameters are only in place for the optimizer
                 self._census()
             # The step that this batch may complete is not counted yet.
-            is_cut_short = run.step >= window.first_step + LATER_AUDITS and not self._account.has_time
+            steps_done = run.step - window.first_step + 1
+            is_cut_short = steps_done >= LATER_AUDITS and not self._account.has_time
             if run.step >= window.last_step or self.batches >= window.last_batch or is_cut_short:
                 self._close(window)
         self._copies.hand_over()

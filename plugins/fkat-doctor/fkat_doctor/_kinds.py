@@ -26,8 +26,8 @@ EXPLANATIONS = [
         ),
         method=(
             "It takes three validations and 40% of the training time, or 55% if it comes once an epoch or under five "
-            "times. Training time runs from the first step on, without start-up and compiling. Where only eval() was "
-            "seen, with no trainer or loader, the finding says just that and gives no advice."
+            "times. Training time runs from the first step on, without start-up and compiling. In a plain loop, time "
+            "in eval mode is validation only if a DataLoader or a loss function shows that."
         ),
         advice="Validate at the interval that the finding gives, or on fewer samples.",
     ),

@@ -40,9 +40,10 @@ def test_a_healthy_habit_is_no_finding(jobs, habit):
 
 
 def test_time_in_eval_mode_is_not_called_validation_and_gets_no_advice(jobs):
-    (found,) = findings_of(jobs, "eval")
-    assert found["message"].startswith("Running the model in eval mode takes")
-    assert found["advice"] == ""
+    assert findings_of(jobs, "eval") == []
+    time = jobs.summary()["time"]
+    assert time["validation"] == 0
+    assert time["predict"] > 0.3
 
 
 def test_a_loop_inside_a_library_has_the_librarys_line_under_the_users(jobs):

@@ -2,7 +2,7 @@
 
 from fkat_core import Finding, Frame, format_seconds
 from fkat_doctor._analysis.cost import saving
-from fkat_doctor._analysis.waste import Waste, every, recurring_waste
+from fkat_doctor._analysis.waste import every, recurring_waste
 from fkat_doctor._check import Check, Result, Results
 from fkat_doctor._evidence.collector import Evidence
 from fkat_doctor._evidence.lines import hottest, location_fields
@@ -30,8 +30,6 @@ class ValidationBound(Check):
             return Result()
         each = waste.seconds * waste.period / max(evidence.run.step - evidence.first_step, 1)
         takes = f"{waste.share:.0%} of the training time: {format_seconds(each)} {every(waste.period)}"
-        if not (evidence.trainer.style or evidence.validates_on_data):
-            return Result(_for_eval_mode(evidence, waste, takes))
         period = waste.affordable_period(waste.period if is_by_epoch else 1)
         if evidence.trainer.style == "TrainingArguments":
             advice = f'Set eval_strategy="steps" and eval_steps={period}'
@@ -54,22 +52,6 @@ class ValidationBound(Check):
             **location_fields(_line(evidence) or hottest(waste.lines)[0]),
         )
         return Result([finding])
-
-
-def _for_eval_mode(evidence: Evidence, waste: Waste, takes: str) -> list[Finding]:
-    """Nothing has shown what the model is run for, so there is no advice. Beside an environment, it is acting."""
-    if evidence.time_use.by_activity()["rollout"]:
-        return []
-    finding = Finding(
-        "validation_bound",
-        f"Running the model in eval mode takes {takes}.",
-        evidence.run.rank,
-        evidence=waste.details("that time"),
-        cost=waste.seconds,
-        key="validation_bound",
-        **location_fields(_line(evidence) or hottest(waste.lines)[0]),
-    )
-    return [finding]
 
 
 def _line(evidence: Evidence) -> Frame | None:

@@ -13,7 +13,7 @@ from fkat_doctor._evidence.sampler import Sampler
 from fkat_doctor._evidence.samples import Sample
 from fkat_doctor._evidence.spy import Spy
 from fkat_doctor._evidence.statistics import mean, quantile
-from fkat_doctor._evidence.steps import NO_INPUT, WARM_UP, Steps, TypicalSteps, with_input_from_samples
+from fkat_doctor._evidence.steps import WARM_UP, Steps, TypicalSteps, with_input_from_samples
 from fkat_doctor._evidence.time_use import Ledger, TimeUse
 from fkat_doctor._evidence.trainer import TrainerSettings, settings_of
 from fkat_doctor._evidence.user_code import UserCode
@@ -22,7 +22,6 @@ from fkat_doctor._evidence.workers import Workers
 _RAREST_READING, _RAREST_TREND = 1.0, 5.0
 _SHORTEST_TYPICAL_STEP = 0.004  # a shorter one has no room for a wait or a delay that any check would report
 _VALIDATIONS_KEPT = 64
-_VALIDATION = 1  # in a table's column `stage`
 _ADVANCE = 1.0  # seconds of the budget
 _YOUNG = 10.0  # seconds, for which steps are judged without waiting for their samples
 
@@ -71,8 +70,6 @@ class Evidence:
         self.trainer: TrainerSettings = settings_of(None)
         self.validations: deque[Validation] = deque(maxlen=_VALIDATIONS_KEPT)
         """The latest of those that came in the course of training."""
-        self.validates_on_data = False
-        """A validation has fetched batches. Otherwise all that was seen is a model in eval mode."""
         self.epochs = 0
         self.usual_step = 0.0
         self.first_step = run.step
@@ -109,7 +106,6 @@ class Evidence:
         firsts = zip(self.new_steps.column("first_of_epoch"), self.new_steps.column("stage"), strict=True)
         self.epochs += sum(is_first and not stage for is_first, stage in firsts)
         self.time_use.whole_run.steps += self.new_steps.column("stage").count(0)
-        self._note_validation_batches()
         seconds = self.steps.recent["seconds"]
         if seconds:
             self.usual_step = usual = quantile(seconds[-32:])
@@ -121,14 +117,6 @@ class Evidence:
         typical = self.steps.typical(self.samples) if mean(seconds) > _SHORTEST_TYPICAL_STEP else None
         self.typical = typical and with_input_from_samples(typical)
         return True
-
-    def _note_validation_batches(self) -> None:
-        steps = self.new_steps
-        if not self.validates_on_data and _VALIDATION in steps.column("stage"):
-            batches = zip(steps.column("stage"), steps.column("first_of_epoch"), steps.column("input"), strict=True)
-            self.validates_on_data = any(
-                stage == _VALIDATION and (wait > NO_INPUT or not is_first) for stage, is_first, wait in batches
-            )
 
     def _is_trend_due(self, now: float) -> bool:
         is_time = len(self.new_steps) > 0 and now >= self._trend_due
