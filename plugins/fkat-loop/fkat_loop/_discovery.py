@@ -6,7 +6,8 @@ import gc
 import operator
 import sys
 from collections.abc import Iterable
-from itertools import chain, compress, repeat, tee
+from functools import partial
+from itertools import chain, compress, repeat
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -79,9 +80,15 @@ def _in_the_heap() -> list[Any]:
     The list of all objects comes and goes within one call into C. If another thread ran meanwhile, our reference to a
     tuple that it is building would make that fail.
     """
-    objects, same_objects = tee(chain.from_iterable(map(operator.call, [gc.get_objects])))
-    is_wanted = map(issubclass, map(type, same_objects), repeat((Module, Optimizer)))
-    return list(compress(objects, is_wanted))[: Budget.objects]
+    objects: list[Any] = []
+    found: list[Any] = []
+    is_wanted = map(issubclass, map(type, objects), repeat((Module, Optimizer)))
+    fetch = partial(objects.extend, chain.from_iterable(map(operator.call, [gc.get_objects])))
+    choose = partial(found.extend, compress(objects, is_wanted))
+    let_go = objects.clear  # it holds itself, and so would keep everything alive until the next collection
+    steps: list[Any] = [fetch, choose, let_go]
+    list(map(operator.call, steps))
+    return found[: Budget.objects]
 
 
 def _leads(path: Path, value: Any) -> list[Member]:

@@ -494,6 +494,25 @@ def test_a_model_that_was_found_inside_run_steps_is_freed_when_the_script_drops_
     assert jobs.run(script, FKAT_PLUGINS="loop").stdout == "True True\nNone None None []\n"
 
 
+def test_searching_the_heap_for_a_model_keeps_nothing_alive(jobs):
+    script = """
+        import gc, weakref, torch
+        gc.disable()
+        weight = torch.nn.Parameter(torch.ones(1))
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+        for _ in range(3):
+            output = torch.ones(100_000) + weight
+            alive = weakref.ref(output)
+            output.backward(torch.ones(100_000))
+            optimizer.step()
+            del output
+            print(alive() is not None)
+    """
+    job = jobs.fkat("run", jobs.write(script), FKAT_PLUGINS="loop")
+    assert job.stdout.split() == ["False"] * 3
+    assert jobs.summary()["steps"] == 3
+
+
 def test_a_model_that_no_variable_leads_to_is_found_in_a_small_heap(jobs):
     script = """
         import torch, fkat_core
