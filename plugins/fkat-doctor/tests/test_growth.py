@@ -11,7 +11,7 @@ from fkat_core.testing import FakeRun
 from fkat_doctor._memory import facts
 from fkat_doctor._memory.facts import MB, Reading, Room
 from fkat_doctor._memory.judging.growth import LEAST_BYTES, steady_growth
-from fkat_doctor._memory.judging.verdict import judge_memory
+from fkat_doctor._memory.judging.verdict import KINDS, judge_memory
 from fkat_doctor._memory.looking import trial
 from harness.jobs import wait_until
 
@@ -121,7 +121,8 @@ def test_a_leak_on_a_gpu_gets_its_line_from_a_few_steps_of_the_allocators_histor
         monkeypatch.setattr("fkat_doctor._memory.looking.cuda.sys", fake_sys)
         monkeypatch.setattr(trial, "device_of", lambda model: SimpleNamespace(type="cuda"))
         wait_until(lambda: run.simulate(1, forward=0.1) or len(cuda.history) > 1)
-    (finding,) = run.summary()["findings"]
+    # The steps' seconds are made up while stacks are sampled in real time, so findings about time mean nothing here.
+    (finding,) = [finding for finding in run.summary()["findings"] if finding["kind"] in KINDS]
     assert finding["message"].startswith("CUDA memory grows by 4")
     assert finding["location"].endswith("train.py:41")
     assert cuda.history == ["state", None]
