@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 
 import fkat_core
+from fkat_core import Frame
 from fkat_doctor._account import Row
+from fkat_doctor._evidence.stacks import call_site_of
 from fkat_doctor._rules.busy_thread import busy_thread
 from fkat_doctor._rules.slow_line import slow_line
 
@@ -41,9 +43,17 @@ def test_a_healthy_habit_is_no_finding(jobs, habit):
 
 def test_time_in_eval_mode_is_not_called_validation_and_gets_no_advice(jobs):
     assert findings_of(jobs, "eval") == []
-    time = jobs.summary()["time"]
-    assert time["validation"] == 0
-    assert time["predict"] > 0.3
+    summary = jobs.summary()
+    assert summary["batches"]["validation"] == 0
+    assert summary["time"]["predict"] > 0.3
+
+
+def test_a_library_that_our_own_plugins_call_is_not_put_under_the_users_line():
+    users = Frame("/job/train.py", 2, "<module>")
+    guard = Frame("/env/site-packages/fkat_core/_plugins/guard.py", 90, "guard")
+    library = Frame("/env/site-packages/psutil/_pslinux.py", 1880, "memory_info")
+    assert call_site_of((users, library)).library == library
+    assert call_site_of((users, guard, library)).library is None
 
 
 def test_a_loop_inside_a_library_has_the_librarys_line_under_the_users(jobs):

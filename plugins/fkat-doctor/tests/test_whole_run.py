@@ -1,6 +1,7 @@
 """Every second has an activity and a line. Sleeps stand for work, so that a busy machine changes no proportion much."""
 
 import json
+import re
 
 import pytest
 
@@ -139,7 +140,7 @@ def test_a_long_path_does_not_cost_a_hotspot_its_line_number(jobs):
     script = "import time, fkat_core\nwith fkat_core.Run() as run: [time.sleep(0.05) for _ in run.steps(range(20))]"
     (jobs.folder / (folder := "experiments_" * 8)).mkdir()
     jobs.run(jobs.write(script, f"{folder}/train.py"), fresh=True, FKAT_PLUGINS="doctor")
-    assert "  train.py:2  with" in jobs.fkat("summary").stdout
+    assert re.search(r"  train\.py:2  +with", jobs.fkat("summary").stdout)
 
 
 def test_an_older_runs_file_of_hotspots_is_read_and_if_damaged_costs_only_them(jobs):

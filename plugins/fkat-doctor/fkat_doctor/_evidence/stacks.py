@@ -4,6 +4,7 @@ import functools
 import os
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Literal, NamedTuple
 
 from fkat_core import Frame, user_frame
@@ -33,6 +34,7 @@ _SAVES = re.compile(r"_?(save|write)_(checkpoint|ckpt|pretrained)")
 _LOADS = ("__getitem__", "__getitems__", "__next__")
 _COPIES = re.compile(r"_?\w+_to_device|_prepare_inputs?")
 _PLUMBING = re.compile(r"-packages/(torch|lightning\w*|pytorch_lightning|accelerate|wrapt|pluggy|fkat_\w+)/")
+_CALLS_OUR_PLUGINS = "/fkat_core/_plugins/"
 _CALLS_A_COPY = re.compile(r"\.(to|cuda)\(")
 _COLLECTIVES = re.compile(r"/torch/(distributed/|nn/parallel/)")
 _TRAINERS = re.compile(r"/(utils/data/dataloader|trainer/trainer|transformers/trainer)\.py$")
@@ -127,7 +129,9 @@ def _is_copying(stack: Sequence[Frame]) -> bool:
 
 
 def _library_line(below: Sequence[Frame]) -> Frame | None:
-    installed = (frame for frame in reversed(below) if "-packages/" in frame.file)
+    """What one of our plugins calls is not the job's doing."""
+    the_jobs = list(takewhile(lambda frame: _CALLS_OUR_PLUGINS not in frame.file, below))
+    installed = (frame for frame in reversed(the_jobs) if "-packages/" in frame.file)
     return next((frame for frame in installed if not _PLUMBING.search(frame.file)), None)
 
 
