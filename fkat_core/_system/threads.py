@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import signal
 import sys
 import threading
@@ -23,20 +24,25 @@ _resume_hooks = _takes_thread_state(("PyThreadState_LeaveTracing", ctypes.python
 class _OwnThread(threading.Thread):
     """A thread of ours, which its class tells from the job's."""
 
-
-class _UnprofiledThread(_OwnThread):
-    """A thread that is unseen by the job's profilers, which set their hook on every thread.
-
-    Before 2.8, torch's fails in the job if a wait that began under one of its sessions ends under the next.
-    """
+    def __init__(self, name: str, work: Callable[[], object], is_profiled: bool) -> None:
+        super().__init__(name=name, daemon=True)
+        self._work = work
+        self._is_profiled = is_profiled
 
     def run(self) -> None:
+        """The job's profilers set their hook on every thread.
+
+        Before 2.8, torch's fails in the job if a wait that began under one of its sessions ends under the next.
+        """
         state = _thread_state()
-        _suspend_hooks(state)
+        if not self._is_profiled:
+            _suspend_hooks(state)
         try:
-            super().run()
+            self._work()
         finally:
-            _resume_hooks(state)
+            del self._work
+            if not self._is_profiled:
+                _resume_hooks(state)
 
 
 def start_thread(
@@ -47,8 +53,7 @@ def start_thread(
     No profile hook is called on it unless it `is_profiled`. One that starts a profiler must be.
     """
     spare_address_space()
-    kind = _OwnThread if is_profiled else _UnprofiledThread
-    thread = kind(target=function, args=arguments, name=f"fkat-{name}", daemon=True)
+    thread = _OwnThread(f"fkat-{name}", functools.partial(function, *arguments), is_profiled)
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS - {DUMP_SIGNAL})

@@ -4,6 +4,7 @@
 
 import contextlib
 import math
+import queue
 import threading
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from fkat_core._system.threads import start_thread
 from fkat_core._text.messages import describe
 
 _GRID = 0.5  # timers whose intervals are multiples of this are due together, and so share a wake-up
+_LONGEST_PAUSE = 86_400.0
 _SLOW = 0.2  # after a call that takes longer, a timer's next call does not get the shared thread
 
 
@@ -45,7 +47,7 @@ class Timer:
     def trigger(self) -> None:
         """Make the next call now. Returns at once."""
         self._is_triggered = True
-        self._lane.wake.set()
+        self._lane.wake()
 
     def cancel(self) -> None:
         """Make no more calls. Waits up to two seconds for one that is under way."""
@@ -67,7 +69,7 @@ class Timer:
             self._due = round(self._due / _GRID) * _GRID
         self._is_taken = False
         if threading.current_thread() is not self._lane.thread:
-            self._lane.wake.set()
+            self._lane.wake()
 
 
 class _Lane:
@@ -76,46 +78,57 @@ class _Lane:
     def __init__(self, name: str, on_wake: Callable[[], object], is_shared: bool) -> None:
         self.is_shared = is_shared
         self.thread: threading.Thread | None = None
-        self.wake = threading.Event()
         self.busy_since = math.inf
         self._name = name
         self._on_wake = on_wake
         self._timers: list[Timer] = []
         self._lock = threading.Lock()
+        # Each thread has a queue of its own to wait on. Unlike an Event, that adds no frames for py-spy to read.
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def wake(self) -> None:
+        if self._wake_ups.empty():
+            self._wake_ups.put(None)
 
     def add(self, timer: Timer) -> None:
         with self._lock:
             self._timers = [*self._timers, timer]
             if len(self._timers) == 1:
-                self.thread = start_thread(self._name, self._loop)
-        self.wake.set()
+                self._start_thread()
+            self.wake()
 
     def remove(self, timer: Timer, patience: float) -> None:
         with self._lock:
             self._timers = [other for other in self._timers if other is not timer]
             last = None if self._timers else self.thread
-        self.wake.set()
+            self.wake()
         if last and last is not threading.current_thread():
             last.join(patience)
 
     def replace_thread(self) -> None:
         """The old one ends when its call does."""
         with self._lock, contextlib.suppress(RuntimeError):  # no more threads are to be had
-            self.thread = start_thread(self._name, self._loop)
+            self._start_thread()
             self.busy_since = math.inf
 
-    def _loop(self) -> None:
+    def _start_thread(self) -> None:
+        wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.thread = start_thread(self._name, self._loop, wake_ups)
+        self.wake()  # the old one, so that it ends
+        self._wake_ups = wake_ups
+
+    def _loop(self, wake_ups: "queue.SimpleQueue[None]") -> None:
         """Runs until no timer is left, or another thread has replaced this one, which may happen during any call."""
         with self._lock:  # wait until whoever started this thread has stored it in `thread`
             me = threading.current_thread()
         while self.thread is me and self._timers:
             free = [timer for timer in self._timers if not timer._is_taken]
             due_times = [0.0 if timer._is_triggered else timer._due for timer in free]
-            due = min(due_times, default=math.inf)
-            self.wake.wait(min(due - time.monotonic(), threading.TIMEOUT_MAX))
+            pause = min(due_times, default=math.inf) - time.monotonic()
+            with contextlib.suppress(queue.Empty):
+                wake_ups.get(timeout=min(max(pause, 0), _LONGEST_PAUSE))
             if self.thread is not me or not self._timers:
                 return
-            self.wake.clear()
             self._on_wake()
             now = time.monotonic()
             for timer in free:
