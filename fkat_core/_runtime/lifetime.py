@@ -20,6 +20,7 @@ from fkat_core._runtime.shutdown import Shutdown
 from fkat_core._runtime.step_loop import StepLoop
 from fkat_core._store.writer import Writer
 from fkat_core._system import data_workers
+from fkat_core._system.collector import collections_put_off
 from fkat_core._system.data_workers import answer_for_stacks, in_dataloader_workers
 from fkat_core._system.processes import reserve_standard_descriptors
 from fkat_core._system.signals import call_at_exit
@@ -50,6 +51,7 @@ class Lifetime(Generic[RunType]):
     def is_open(self) -> bool:
         return self in _open
 
+    @collections_put_off()
     def start(self, place: Place, proposed_id: str, bridge: Bridge) -> None:
         if self.is_open:
             raise RuntimeError("this run has already started")

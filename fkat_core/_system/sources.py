@@ -34,7 +34,9 @@ def redacted_sources() -> dict[str, str]:
 
 def own_modules() -> dict[str, str]:
     """By name, the files of the loaded modules that are the user's own, and no installed package's."""
-    files = {name: _file_of(module) for name, module in list(sys.modules.items())}
+    modules = sys.modules.copy()
+    installed = {name for name, module in modules.items() if "." not in name and "-packages" in _file_of(module)}
+    files = {name: _file_of(module) for name, module in modules.items() if name.partition(".")[0] not in installed}
     return {name: file for name, file in files.items() if _is_own(file)}
 
 

@@ -1,6 +1,7 @@
 """Hearing of the calls of a function that is not ours. Each has one wrapper, however many listen."""
 
 import contextlib
+import functools
 import inspect
 import sys
 import types
@@ -104,15 +105,19 @@ def _aliases(module: types.ModuleType, function: Any) -> list[tuple[types.Module
     package = module.__name__.partition(".")[0]
     home = getattr(function, "__module__", None)
     name = getattr(function, "__name__", "")
-    prefix = f"{package}."
-    relatives = [other for path, other in sys.modules.copy().items() if path == home or path.startswith(prefix)]
     found = [(module, alias) for alias, value in vars(module).copy().items() if value is function]
-    for other in [*relatives, sys.modules.get(package)]:
-        if other is module or type(other) is not types.ModuleType:
-            continue
-        if vars(other).get(name) is function:
+    relatives = {home, *_modules_of(package, len(sys.modules))}
+    for other in map(sys.modules.get, relatives):  # type: ignore[arg-type]
+        if other is not module and type(other) is types.ModuleType and vars(other).get(name) is function:
             found.append((other, name))
     return found
+
+
+@functools.lru_cache(maxsize=8)
+def _modules_of(package: str, _modules_in_all: int) -> list[str]:
+    """Their names. A job has thousands of modules, so they are gone through again only after an import."""
+    prefix = f"{package}."
+    return [package, *(name for name in list(sys.modules) if name.startswith(prefix))]
 
 
 def _unsubscribe(target: Target, leaving: Subscriber) -> None:
