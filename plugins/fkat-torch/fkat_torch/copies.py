@@ -1,10 +1,12 @@
 """A few elements of each tensor, brought to the host with no wait for a device."""
 
+import functools
 import time
 import zlib
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import Any, TypeAlias
 
 import torch
@@ -40,7 +42,7 @@ class Copies:
     """
 
     def __init__(self) -> None:
-        self.pending: deque[tuple[list[Transfer], Callable[[], object]]] = deque()
+        self.pending: deque[tuple[Transfer | None, Callable[[], object]]] = deque()
         """What has not been handed over yet."""
 
     def read(
@@ -50,41 +52,43 @@ class Copies:
         size: int = 64,
     ) -> None:
         """`then` gets up to `size` elements of each, or None for what is no tensor or cannot be read."""
-        # One transfer serves all the tensors of a device and a type.
-        views = defaultdict(list)
-        layouts = defaultdict(list)  # the index of each view's tensor, and the view's length
+        samples: Samples = [None] * len(tensors)
+        on_devices: dict[object, dict[int, torch.Tensor]] = defaultdict(dict)
         with unobserved():
             for index, tensor in enumerate(tensors):
-                dense = None if tensor is None else local(tensor)
-                if dense is not None and dense.dtype in _DTYPES and _is_dense(tensor):
-                    group = dense.device, dense.dtype
-                    view = spread(_start_if_large(dense), size)
-                    views[group].append(view)
-                    layouts[group].append((index, view.numel()))
-            transfers = [Transfer(torch.cat(of_group)) for of_group in views.values()]
-        samples: Samples = [None] * len(tensors)
+                view = _view_of(tensor, size)
+                if view is None:
+                    continue
+                if view.is_cpu:
+                    samples[index] = array("d", view.tolist())
+                else:
+                    on_devices[view.device, view.dtype][index] = view
+            for views in on_devices.values():  # one transfer serves all the tensors of a device and a type
+                self._send_for(views, samples)
+        self.then(functools.partial(then, samples))
 
-        def hand_over() -> None:
-            for transfer, layout in zip(transfers, layouts.values(), strict=True):
-                with unobserved():
-                    values = array("d", transfer.tensor.tolist())
-                start = 0
-                for index, count in layout:
-                    samples[index] = values[start : start + count]
-                    start += count
-            then(samples)
+    def _send_for(self, views: dict[int, torch.Tensor], samples: Samples) -> None:
+        """Have each view's values put at its index in `samples`, once they have arrived."""
+        transfer = Transfer(torch.cat(list(views.values())))
+        lengths = {index: view.numel() for index, view in views.items()}
 
-        self.pending.append((transfers, hand_over))
+        def divide() -> None:
+            with unobserved():
+                values = iter(transfer.tensor.tolist())
+            for index, length in lengths.items():
+                samples[index] = array("d", islice(values, length))
+
+        self.pending.append((transfer, divide))
 
     def then(self, function: Callable[[], object]) -> None:
         """Call a function once all that was asked for so far has been handed over."""
-        self.pending.append(([], function))
+        self.pending.append((None, function))
 
     def hand_over(self) -> None:
         """Make the calls whose samples have arrived."""
         while self.pending:
-            transfers, function = self.pending[0]
-            if not all(transfer.has_arrived() for transfer in transfers):
+            transfer, function = self.pending[0]
+            if transfer and not transfer.has_arrived():
                 return
             self.pending.popleft()
             function()
@@ -98,11 +102,17 @@ class Copies:
             self.hand_over()
 
 
-def _start_if_large(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor on the host may be mapped from a file, and each element that is read brings many more into memory."""
-    if tensor.is_cpu and footprint(tensor) > Budget.bytes:
-        return bounded(tensor, Budget.bytes // 8)
-    return tensor
+def _view_of(tensor: Any, size: int) -> torch.Tensor | None:
+    """Up to `size` of its elements, or None if it has none that can be read."""
+    dense = None if tensor is None else local(tensor)
+    if dense is None or dense.dtype not in _DTYPES:
+        return None
+    if dense is not tensor and not _is_dense(tensor):
+        return None
+    # A tensor on the host may be mapped from a file, and each element that is read brings many more into memory.
+    if dense.is_cpu and footprint(dense) > Budget.bytes:
+        dense = bounded(dense, Budget.bytes // 8)
+    return spread(dense, size)
 
 
 def _is_dense(tensor: Any) -> bool:

@@ -1,6 +1,7 @@
 """Numbers that are the same for equal batches, weights and random states. Reading them changes none of those."""
 
 import ctypes
+import pickle
 import struct
 import sys
 import zlib
@@ -21,6 +22,8 @@ from fkat_torch.tensors import unobserved
 _ELEMENTS = 512
 _MAX_PARTS = 64
 _ARRAY_BYTES = Budget.bytes // 8
+
+_TWISTER_BYTES = 4 * (624 + 1)  # its words, and the position among them
 
 _WEIGHTS = 4
 _CANDIDATES = 16  # for those, as some may be frozen
@@ -107,12 +110,13 @@ def _cuda_state() -> int | None:
 
 
 def _numpy_state() -> int | None:
-    get_state = getattr(sys.modules.get("numpy.random"), "get_state", None)
-    if get_state is None:
+    numpy_random: Any = sys.modules.get("numpy.random")
+    if not hasattr(numpy_random, "get_bit_generator"):
         return None
-    state = get_state(legacy=False)["state"]
-    parts = [part.tobytes() if is_array(part) else b"%d" % part for part in state.values()]
-    return zlib.crc32(b"".join(parts))
+    generator = numpy_random.get_bit_generator()
+    if type(generator) is numpy_random.MT19937:  # whose `state` is copied in a loop that takes thirty times as long
+        return zlib.crc32(ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES))
+    return zlib.crc32(pickle.dumps(generator.state))
 
 
 def _python_state() -> int | None:

@@ -132,6 +132,8 @@ def spread(tensor: Tensor, count: int) -> Tensor:
         while tensor.dim() > 1 and not tensor.is_contiguous():
             tensor = tensor[0]
     total = tensor.numel()
+    if total <= count and tensor.dim() == 1:
+        return tensor
     step = math.ceil(total / count)
     while math.gcd(step, total) > 1:  # or the elements may all lie in one column
         step += 1
