@@ -34,6 +34,7 @@ class Marks:
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._ring = bytearray(_SIZE * _KEPT)
+        self._times = memoryview(self._ring).cast("d")[:: _SIZE // 8]  # with which the records begin
         self._count = 0
 
     def add(self, now: float, phase: int) -> None:
@@ -54,16 +55,26 @@ class Marks:
         )
         self._count += 1
 
+    def at(self, time: float) -> Mark | None:
+        """The one that held at this time. None if that is too long ago."""
+        numbers = self._numbers_between(time, time)
+        return self._mark(numbers[0]) if numbers else None
+
     def between(self, start: float, end: float) -> list[Mark]:
         """Those that held at some time between the two, oldest first. There are none if `start` is too long ago."""
+        return [self._mark(number) for number in self._numbers_between(start, end)]
+
+    def _numbers_between(self, start: float, end: float) -> range:
         oldest = max(self._count - _KEPT + _BEING_OVERWRITTEN, 0)
         numbers = range(oldest, self._count)
         first = bisect_right(numbers, start, key=self._time) - 1
-        after_last = bisect_right(numbers, end, key=self._time)
-        return [self._mark(number) for number in numbers[first:after_last]] if first >= 0 else []
+        if first < 0:
+            return range(0)
+        after_last = first + 1 if end == start else bisect_right(numbers, end, lo=first, key=self._time)
+        return numbers[first:after_last]
 
     def _time(self, number: int) -> float:
-        return float(_RECORD.unpack_from(self._ring, number % _KEPT * _SIZE)[0])
+        return self._times[number % _KEPT]
 
     def _mark(self, number: int) -> Mark:
         time, step, completed, phase, stage, in_stage, *flags = _RECORD.unpack_from(self._ring, number % _KEPT * _SIZE)

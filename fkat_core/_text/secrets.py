@@ -72,13 +72,13 @@ def redact_value(value: object, name: str = "") -> object:
 
 def redact_data(value: object, name: str = "") -> object:
     """Plain data without secrets, in its text and its keys. It is quick for text that it has met before."""
-    held = held_secrets()
+    held = functools.cache(held_secrets)  # which numbers alone have no need of
 
     def walk(value: object, name: str) -> object:
         if value is None or isinstance(value, int | float):
             return value
         if isinstance(value, str):
-            return _redact_named(value, name, held)
+            return _redact_named(value, name, held())
         if isinstance(value, list | tuple):
             return [walk(item, name) for item in value]
         if isinstance(value, dict):

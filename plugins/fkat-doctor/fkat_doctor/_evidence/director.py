@@ -18,7 +18,7 @@ _SHORTEST_RECORDING = 0.5
 CAPTURE_RATE = 200
 FIRST_RATE = 100
 _LAST_RATE = 5
-_RATE_TIMES_AGE = 1000
+_RATE_TIMES_AGE = 400
 
 _CAPTURE_SECONDS = 1.5
 
@@ -81,7 +81,7 @@ class Director:
             self._close_rates = close_rates
             self._rates = close_rates or self._usual_rates()
             age = now - self._began
-            self._recording_ends = now + min(max(age / 4, _SHORTEST_RECORDING), LONGEST_RECORDING)
+            self._recording_ends = now + min(max(age / 2, _SHORTEST_RECORDING), LONGEST_RECORDING)
             self._spy.record(self._rates)
         return self._paid_for(self._spy.receive())
 

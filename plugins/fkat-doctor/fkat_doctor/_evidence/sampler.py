@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from fkat_core import Account, Activity, Mark, Run, stack_of
+from fkat_core.toolkit import collections_put_off
 from fkat_doctor._evidence.autograd_thread import with_autograds_lines
 from fkat_doctor._evidence.contention import Contention
 from fkat_doctor._evidence.device import Device
@@ -195,6 +196,7 @@ class Sampler:
         if self._spy.refusal:
             self._run.budget.leave_out(_APPROXIMATE.format(self._spy.refusal), "doctor")
 
+    @collections_put_off()
     def _take(self, recordings: list[Recording]) -> None:
         self._workers.take(recording for recording in recordings if recording.pid != os.getpid())
         for recording in recordings:

@@ -80,7 +80,8 @@ class Timeline:
         found = self.glances_until(stretches[0].start)
         stretches = [stretch for stretch in stretches if stretch.start >= self.until]
         for stretch in stretches:
-            for mark in self._marks.between(stretch.start, stretch.start):
+            mark = self._marks.at(stretch.start)
+            if mark:
                 self._count_phase(stretch.stack, mark)
         glances = _GlanceIndex(self._glances)
         for stretch in stretches:
@@ -115,8 +116,11 @@ class Timeline:
 
     def _mark_of(self, stack: Stack, earliest: float, time: float) -> Mark | None:
         """The mark that held at `time`, unless the stack is known to belong to another that had just ended."""
-        marks = self._marks.between(earliest, time)
         counts = self._phases[hash(stack)]
+        latest = self._marks.at(time)
+        if latest and counts[_stage_and_phase(latest)] * _RARE_PHASE > max(counts.values(), default=-1):
+            return latest
+        marks = self._marks.between(earliest, time)
         most = max((counts[_stage_and_phase(mark)] for mark in marks), default=0)
         for mark in reversed(marks):
             if not most or counts[_stage_and_phase(mark)] * _RARE_PHASE > most:

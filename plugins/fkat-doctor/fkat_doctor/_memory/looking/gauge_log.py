@@ -44,6 +44,10 @@ class GaugeLog:
             return False
         return self._latest[gauge].used - self._lowest[gauge] > worth_a_look(gauge)
 
+    def needs_room(self, gauge: str) -> bool:
+        """How much room is left matters only to a gauge that has risen, so for the others it is noted once."""
+        return gauge not in self._rooms or self.has_risen(gauge)
+
     def has_any_risen(self) -> bool:
         return any(map(self.has_risen, self._latest))
 

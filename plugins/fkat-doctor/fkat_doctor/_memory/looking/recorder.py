@@ -183,14 +183,16 @@ class Recorder:
         allocations = self._workers.receive()
         if allocations:
             self._gauge_log.add_allocations(WORKERS, allocations)
-        self._gauge_log.add_rooms(dict.fromkeys([HOST, WORKERS], host_room(self._cgroup)))
+        if self._gauge_log.needs_room(HOST) or self._gauge_log.has_risen(WORKERS):
+            self._gauge_log.add_rooms(dict.fromkeys([HOST, WORKERS], host_room(self._cgroup)))
         new_steps = len(self._feed.table())
         if not new_steps:
             return
         self._steps_of_all_stages += new_steps
         for gauge, reading, room in self._unconfirmed:
             self._gauge_log.add(gauge, reading)
-            self._gauge_log.add_rooms({gauge: room} if room else {})
+            if room and self._gauge_log.needs_room(gauge):
+                self._gauge_log.add_rooms({gauge: room})
         self._unconfirmed = [*self._read_resources(), *self._read_workers()]
 
     def _read_resources(self) -> Iterator[tuple[str, Reading, Room | None]]:
@@ -216,13 +218,16 @@ class Recorder:
             yield WORKERS, Reading(step, step, now, used, self._workers.life), None
 
     def _review(self) -> None:
+        is_growing = False
         for case in facts.open_cases(self._evidence.read()):
             if not self._gauge_log.has_risen(case.gauge):
                 continue
             growth = steady_growth(case.readings)
             if growth and growth.size > worth_a_look(case.gauge):
+                is_growing = True
                 self._look_closer(case, growth)
-        self._wants_verdict = any(finding.kind in KINDS for finding in self._run.judge())
+        if is_growing or self._wants_verdict:
+            self._wants_verdict = any(finding.kind in KINDS for finding in self._run.judge())
 
     def _look_closer(self, case: Case, growth: Growth) -> None:
         trial = self.trial
