@@ -120,6 +120,8 @@ class Flops:
             if not self._awaits_retry:
                 return None
             self._awaits_retry = False
+        if window.allowance and self._is_running_freely(window.stage):
+            return None
         if self._meter and (self._options.trace or self._options.wants_formula):
             return self._count(run, window)
         return None
@@ -149,6 +151,10 @@ class Flops:
     @hookimpl
     def summary_sections(self, folder: RunFolder, summary: Mapping[str, Any]) -> list[Section]:
         return _summary.sections(folder.path, summary)
+
+    def _is_running_freely(self, stage: Stage) -> bool:
+        """The model is called with no batches, as in a rollout. Such a step may have a million operators."""
+        return stage == "predict" and not Work(*self._meters[stage].totals).samples
 
     def _formula(self, run: Run) -> _gpt.Gpt | None:
         try:

@@ -64,6 +64,16 @@ def test_a_window_that_closes_early_in_a_loop_without_a_loader(jobs, grows):
     assert {(row["calls"], row["saved_bytes"]) for row in rows} == {(1, 4 * 16 * 4)}
 
 
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_a_rollout_is_counted_only_on_request(jobs, is_asked):
+    schedule = {"FKAT_FLOPS_SCHEDULE": "every 2 steps and (stage train or stage predict)"} if is_asked else {}
+    jobs.fkat("run", JOBS / "rollouts.py", FKAT_PLUGINS="loop,flops", **schedule)
+    summary = jobs.summary()
+    assert summary["batches"]["predict"] > 2
+    stages = {artifact["stage"] for artifact in summary["artifacts"]}
+    assert stages == ({"train", "predict"} if is_asked else {"train"})
+
+
 RANKS = JOBS / "ranks.py"
 
 
