@@ -71,7 +71,7 @@ class Fingerprint:
         self._reader.then(lambda: self._keep_start(reading))
 
     @hookimpl
-    def on_batch(self, run: Run, batch: Any, loss: Any) -> None:
+    def on_batch(self, run: Run, batch: Any, loss: Any, ends_step: bool) -> None:
         reader = self._reader
         if reader is None or run.stage != "train":
             return
@@ -90,6 +90,7 @@ class Fingerprint:
         if self._reading is not None and self._batches < _MOST_BATCHES_IN_A_STEP:
             self._batches += 1
             reader.add_batch(batch, loss, self._reading)
+        if self._reading is not None and ends_step:
             reader.read_state(run.bridge, self._reading)
         reader.hand_over()
         self._account.spend(time.thread_time() - began)

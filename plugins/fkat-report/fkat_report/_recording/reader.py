@@ -26,7 +26,7 @@ class Reader(Copies):
             self.read([loss], lambda samples: _combine(reading, "loss", _digest_if_read(samples)))
 
     def read_state(self, bridge: Bridge, reading: Reading) -> None:
-        """The weights and the random state as they are now, in place of any from earlier in the step."""
+        """The weights and the random state as they are now."""
         reading.update(random_states())
         weights = some_weights(list(bridge.optimizers), bridge.model)
         self.read(
