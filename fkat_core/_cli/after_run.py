@@ -177,7 +177,7 @@ def _dismiss_workers(run: RunFolder, folders: list[Path]) -> None:
 def _record_exit_status(run: RunFolder, ours: list[Process], status: int) -> None:
     """We know the exit status, which the job's own record may lack."""
     children = [process for process in ours if process.info.get("parent") == os.getpid()]
-    if children and _ended_unexplained(children[-1]):
+    if children and (_ended_unexplained(children[-1]) or _has_caught_its_exit(children[-1], status)):
         command = children[-1]
         where = command.left_at or {"step": (command.last_step or 0) + 1, "time": command.last_seen}
         _correct(command, blame.from_exit_status(status, rank=command.rank, **where))
@@ -211,6 +211,12 @@ def _ended_unexplained(process: Process) -> bool:
         return False
     crash = process.crash
     return not crash or (crash.cause == "signal" and crash.signal in (None, "SIGKILL"))
+
+
+def _has_caught_its_exit(process: Process, status: int) -> bool:
+    """A call of `sys.exit` is overheard, but not the bare `raise SystemExit(0)` that may follow once it is caught."""
+    crash = process.crash
+    return status == 0 and crash is not None and crash.cause == "exit" and bool(crash.exit_code)
 
 
 def _correct(process: Process, known: Crash) -> None:

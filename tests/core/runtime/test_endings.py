@@ -40,6 +40,11 @@ def test_an_exit_that_is_caught_is_no_crash_and_keeps_nothing_alive(jobs, main):
     assert (jobs.summary()["status"], jobs.summary()["crash"]) == ("finished", None)
 
 
+def test_the_launcher_knows_that_an_exit_was_caught_though_the_script_ends_in_the_same_statement(jobs):
+    jobs.fkat("run", jobs.write(LOOP), "exit_1", "catching_exit_then_raising", FKAT_PLUGINS="none")
+    assert (jobs.summary()["status"], jobs.summary()["crash"]) == ("finished", None)
+
+
 @pytest.mark.parametrize("fault", ["exit_1", "system_exit", "break", "os_exit"])
 def test_a_rank_that_leaves_is_blamed_and_not_the_one_that_misses_it(jobs, fault):
     jobs.run_ranks(2, LOOP, fault, "train", FKAT_PLUGINS="crash", expect=None)

@@ -89,6 +89,11 @@ def catching_exit_then_exiting():
     sys.exit()
 
 
+def catching_exit_then_raising():
+    catching_exit()
+    raise SystemExit(0)
+
+
 globals()[sys.argv[2]]()
 if "then_raising" in sys.argv:
     raise SystemExit(0)
