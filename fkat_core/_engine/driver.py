@@ -1,8 +1,8 @@
 """The step path: what a bridge calls as training goes on. Every step pays for what is here."""
 
-import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from fkat_core._bridge import Bridge
@@ -12,7 +12,7 @@ from fkat_core._engine.progress import Interrupted, Progress
 from fkat_core._engine.requests import Requests
 from fkat_core._engine.scheduler import Scheduler
 from fkat_core._engine.slot import Batch
-from fkat_core._engine.stopwatch import Stopwatch
+from fkat_core._engine.stopwatch import Interlude, Stopwatch
 from fkat_core._events import Crash, Phase, Stage
 from fkat_core._plugins.manager import Plugins
 from fkat_core._store import steps
@@ -217,15 +217,9 @@ class Driver:
         if self._plugins.on_phase.all:
             self._plugins.on_phase.call(self._stopwatch.since, phase)
 
-    @contextlib.contextmanager
-    def own_work(self) -> Iterator[None]:
+    def own_work(self) -> AbstractContextManager[None]:
         """Count the block as `fkat`, though it lies inside one of the job's phases. Those who watch are not told."""
-        interrupted = self._progress.phase
-        self._stopwatch.switch_to("fkat")
-        try:
-            yield
-        finally:
-            self._stopwatch.switch_to(interrupted)
+        return Interlude(self._stopwatch, self._progress.phase)
 
     def backdate(self, phase: Phase, seconds: float) -> None:
         """Like `mark`, for a phase that began so many seconds ago, though no earlier than the last mark."""

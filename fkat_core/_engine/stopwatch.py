@@ -106,3 +106,17 @@ class Stopwatch:
     def _begin_next_step(self) -> None:
         self._spent = [0.0] * len(PHASES)
         self._progress.step_began = self.since
+
+
+class Interlude:
+    """Books a block to `fkat`, and what follows to the phase that it has interrupted."""
+
+    def __init__(self, stopwatch: Stopwatch, interrupted: Phase) -> None:
+        self._stopwatch = stopwatch
+        self._interrupted = interrupted
+
+    def __enter__(self) -> None:
+        self._stopwatch.switch_to("fkat")
+
+    def __exit__(self, *_: object) -> None:
+        self._stopwatch.switch_to(self._interrupted)

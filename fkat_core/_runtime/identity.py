@@ -50,6 +50,7 @@ def describe_process(place: Place, loaded: list[Loaded], is_subprocess: bool = F
         "thread": threading.get_ident(),
         "command": _running_cell() or redact_command(sys.argv),
         "launched_as": launch_command.recorded(),
+        "launch_seconds": 0.0 if os.getpid() in _recorded_until else launch_command.delay(),
         "cwd": str(launch_folder()),
         "started": _start_of_this_record(),
         "opened": time.time(),

@@ -4,11 +4,14 @@ import contextlib
 import json
 import os
 import re
+import time
 from pathlib import Path
 
+from fkat_core._system.processes import started_at
 from fkat_core._text.secrets import redact_command
 
 _VARIABLE = "_FKAT_LAUNCH_COMMAND"
+_SECONDS = "_FKAT_LAUNCH_SECONDS"
 _LONGEST = 8000  # the job's arguments and variables share a limit
 _SEVERAL_COMMANDS = re.compile(r"[;&|\n]")  # as for `bash -c`: one of them may be a login, with its bare key
 
@@ -16,7 +19,15 @@ _SEVERAL_COMMANDS = re.compile(r"[;&|\n]")  # as for `bash -c`: one of them may 
 def as_variables(command: list[str]) -> dict[str, str]:
     """What `fkat run` adds to the job's environment."""
     text = json.dumps(_shown(command))
-    return {_VARIABLE: text if len(text) <= _LONGEST else ""}
+    return {
+        _VARIABLE: text if len(text) <= _LONGEST else "",
+        _SECONDS: f"{time.time() - started_at():.2f}",
+    }
+
+
+def delay() -> float:
+    """The seconds that `fkat run` took before it started the job."""
+    return float(os.environ.get(_SECONDS) or 0)
 
 
 def recorded() -> list[str] | None:

@@ -14,6 +14,7 @@ from fkat_core._store import layout
 from fkat_core._store.process import Process
 from fkat_core._system import processes
 from fkat_core._system.helpers import dismiss_keeper
+from fkat_core._system.own_cpu import own_cpu
 from fkat_core._system.signals import sigterm_put_off
 from fkat_core._system.stacks import format_stack, stack_of, user_frame
 
@@ -28,6 +29,7 @@ class Shutdown:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._once = threading.Lock()
+        self._cpu_of_earlier_runs = own_cpu.seconds
 
     def finish(self, aborting: bool = False) -> None:
         if not self._once.acquire(blocking=False):
@@ -112,7 +114,8 @@ class Shutdown:
         session.heartbeat.dumps.remove_if_empty()
 
         session.writer.state()
-        session.writer.event("end", status=outcome.status)
+        cpu_seconds = max(own_cpu.seconds - self._cpu_of_earlier_runs, 0)
+        session.writer.event("end", status=outcome.status, own_cpu_seconds=round(cpu_seconds, 3))
 
         is_readable = session.writer.catch_up(options.exit_deadline)
         session.publisher.close(forgets=not session.reporter.leftovers())  # `fkat sync` will add their reports

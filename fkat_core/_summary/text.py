@@ -371,6 +371,9 @@ def _time(summary: dict[str, Any]) -> Iterator[str]:
             yield f"  {label:<12}{format_seconds(seconds):>9} {share:>6.1%}  {bar}".rstrip()
     for name in summary.get("unmeasured", ()):
         yield f"  {_LABELS.get(name, name):<12} not measured: its time is in the parts above"
+    own_cpu = summary.get("own_cpu_seconds")
+    if own_cpu:
+        yield f"Beside the job, fkat's threads and processes took {format_seconds(own_cpu)} of CPU."
 
 
 def _plugins_section(section: dict[str, Any]) -> Iterator[str]:

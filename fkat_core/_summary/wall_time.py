@@ -1,8 +1,9 @@
 """Where one rank's wall time went, and how long its steps took."""
 
+import math
 import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fkat_core._events import PHASES
@@ -18,6 +19,8 @@ def wall_time_of(processes: Sequence[Process]) -> dict[str, Any]:
     totals = _Totals()
     for process in processes:
         totals.add(process)
+    if processes:
+        totals.add_launch(processes[0])
     parts = totals.parts
     parts["other"] = max(totals.wall_seconds - sum(parts.values()), 0)
     return {
@@ -25,6 +28,7 @@ def wall_time_of(processes: Sequence[Process]) -> dict[str, Any]:
         "wall_seconds": layout.json_number(sum(parts.values())),
         "time": {name: layout.json_number(seconds) for name, seconds in parts.items()},
         "time_moved": [],
+        "own_cpu_seconds": totals.own_cpu_seconds or None,
         "step_seconds": totals.step_seconds.percentiles(),
     }
 
@@ -36,6 +40,12 @@ def unprofiled(table: StepTable, column: str) -> "array[float]":
     for stretch in re.finditer(b"\0+", table.column("profiled").tobytes()):
         kept += values[stretch.start() : stretch.end()]
     return kept
+
+
+def _seconds_in(record: Mapping[str, Any], key: str) -> float:
+    """0 if the record lacks them, or is damaged."""
+    seconds = record.get(key)
+    return seconds if isinstance(seconds, float) and 0 < seconds < math.inf else 0.0
 
 
 class _Sample:
@@ -70,6 +80,7 @@ class _Totals:
         self.parts = dict.fromkeys(["startup", *phases, "validation", "test", "predict"], 0.0)
         self.batches = dict.fromkeys(["train", "validation", "test", "predict"], 0)
         self.wall_seconds = 0.0
+        self.own_cpu_seconds = 0.0
         self.step_seconds = _Sample()
         self._counted_until: dict[tuple[str, int], float] = {}
 
@@ -79,7 +90,9 @@ class _Totals:
         self.wall_seconds += max(process.seconds - counted_before, 0)
         self.parts["startup"] += max(process.startup_seconds - counted_before, 0)
 
-        is_closed = process.last_event("end") is not None
+        end = process.last_event("end")
+        is_closed = end is not None
+        self.own_cpu_seconds += _seconds_in(end or {}, "own_cpu_seconds")
         closing = process.last_event("closing")
         if is_closed and closing:
             self.parts["fkat"] += max(ended - closing["time"], 0)  # waiting for reports
@@ -91,6 +104,11 @@ class _Totals:
                 self._add_steps(table, stage)
         if not is_closed:
             self._add_time_stuck(process, max(ended - recorded_until, 0))
+
+    def add_launch(self, first: Process) -> None:
+        seconds = _seconds_in(first.info, "launch_seconds")
+        self.wall_seconds += seconds
+        self.parts["fkat"] += seconds
 
     def _seconds_counted_before(self, process: Process, ended: float) -> float:
         """After `exec`, one process has two records, and both count from its start."""

@@ -1,6 +1,7 @@
 """The one way in which fkat starts a process. The keeper starts it for us, so it is no child of the job."""
 
 import contextlib
+import functools
 import marshal
 import os
 import select
@@ -14,7 +15,8 @@ from collections.abc import Mapping, Sequence
 from fkat_core._system import keeper
 from fkat_core._system.detach import connected_pair, start_detached
 from fkat_core._system.launch_folder import launch_folder
-from fkat_core._system.processes import await_readable, birth_mark, is_alive
+from fkat_core._system.own_cpu import own_cpu
+from fkat_core._system.processes import await_readable, birth_mark, cpu_seconds, is_alive
 from fkat_core._system.shared_state import memory_file
 
 _END_PATIENCE = 1.0  # a process that is stuck in a frozen mount may not end even when it is killed
@@ -68,6 +70,7 @@ class Helper:
         """Its process id."""
         self.mark = birth_mark(pid)
         """What tells it from a later process with the same id."""
+        own_cpu.add(self, functools.partial(cpu_seconds, pid))
 
     def wait(self, timeout: float | None = None) -> int | None:
         """Its status, or None if it is still running after `timeout` seconds."""
@@ -84,6 +87,7 @@ class Helper:
 
     def end(self) -> None:
         """Kill it and its group if it is still running, and let go of it."""
+        own_cpu.settle(self)
         if is_alive(self.pid, self.mark):
             with contextlib.suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
@@ -92,6 +96,7 @@ class Helper:
 
     def leave(self) -> None:
         """Let go of it, and let it run on."""
+        own_cpu.settle(self)
         with contextlib.suppress(OSError):
             self._ours.close()
 

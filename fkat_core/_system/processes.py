@@ -106,6 +106,8 @@ class _Stat(NamedTuple):
     state: bytes
     parent: int
     start_ticks: int
+    cpu_ticks: int
+    """With those of the children that it has waited for."""
 
 
 def _stat(pid: int) -> _Stat | None:
@@ -114,7 +116,9 @@ def _stat(pid: int) -> _Stat | None:
     except OSError:
         return None
     fields = data.rpartition(b")")[2].split()  # after the program's name, which may hold anything
-    return _Stat(fields[0], int(fields[1]), int(fields[19])) if fields else None
+    if not fields:
+        return None
+    return _Stat(fields[0], int(fields[1]), int(fields[19]), sum(map(int, fields[11:15])))
 
 
 def _state(pid: int) -> bytes | None:
@@ -173,12 +177,28 @@ def is_runnable(pid: int) -> bool:
     return _state(pid) == b"R"
 
 
+def cpu_seconds(pid: int) -> float:
+    """Of a process and the children that it has waited for. 0 if it is not known."""
+    stat = _stat(pid)
+    return stat.cpu_ticks / os.sysconf("SC_CLK_TCK") if stat else 0.0
+
+
+def running_seconds(thread: int) -> float:
+    """For how long the thread with this native id has had a core. 0 if it is not known."""
+    running, _ = _scheduled_seconds(thread)
+    return running
+
+
 def runnable_seconds(pid: int) -> float:
     """For how long its first thread has run or waited for a core. A wait is only added once it is over."""
+    return sum(_scheduled_seconds(pid))
+
+
+def _scheduled_seconds(thread: int) -> tuple[float, float]:
     with contextlib.suppress(OSError, ValueError):
-        running, waiting, *_ = Path(f"/proc/{pid}/schedstat").read_bytes().split()
-        return (int(running) + int(waiting)) / 1e9
-    return 0.0
+        running, waiting, *_ = Path(f"/proc/{thread}/schedstat").read_bytes().split()
+        return int(running) / 1e9, int(waiting) / 1e9
+    return 0.0, 0.0
 
 
 def started_at() -> float:

@@ -8,6 +8,8 @@ import sys
 import threading
 from collections.abc import Callable
 
+from fkat_core._system.own_cpu import own_cpu
+from fkat_core._system.processes import running_seconds
 from fkat_core._system.room import spare_address_space
 from fkat_core._system.unseen_like_importlib_bootstrap import Result
 from fkat_core._system.wrapping import wrap
@@ -37,9 +39,11 @@ class _OwnThread(threading.Thread):
         state = _thread_state()
         if not self._is_profiled:
             _suspend_hooks(state)
+        own_cpu.add(self, functools.partial(running_seconds, threading.get_native_id()))
         try:
             self._work()
         finally:
+            own_cpu.settle(self)
             del self._work
             if not self._is_profiled:
                 _resume_hooks(state)

@@ -39,6 +39,14 @@ def test_the_time_before_sampling_began_goes_to_no_later_line(jobs):
     assert found[jobs.line("# start-up"), "startup"] < since_import + 0.5
 
 
+def test_what_a_plugin_does_inside_a_phase_is_fkats_time_and_no_line_of_the_jobs(jobs):
+    jobs.run(SCRIPTS / "slow_plugin.py")
+    summary = jobs.summary()
+    moved = [move["seconds"] for move in summary["time_moved"] if move["to"] == "fkat"]
+    assert sum(moved) > 1.5
+    assert [spot for spot in summary["hotspots"] if spot["function"] == "on_update"] == []
+
+
 def test_a_run_without_the_doctor_starts_no_sampler(jobs):
     script = "import sys, torch\nprint('fkat_doctor' in sys.modules)"
     assert jobs.fkat("run", jobs.write(script), FKAT_PLUGINS="-doctor").stdout == "False\n"

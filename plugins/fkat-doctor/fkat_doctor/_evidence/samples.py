@@ -78,6 +78,8 @@ class Sample(NamedTuple):
             return part
         if site.doing in _ACTIVITY_BY_STACK:
             return _ACTIVITY_BY_STACK[site.doing]
+        if site.is_ours and self.device in (None, "idle"):
+            return "fkat"
         if site.logging and part != "input":
             return "logging"
         if self.mark.between_epochs and stage == "train" and part in ("input", "other"):

@@ -4,10 +4,11 @@ import functools
 import os
 import re
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from fkat_core import Frame, user_frame
+from fkat_core.toolkit import without_ours
 from fkat_doctor._evidence.rollouts import rollout_lines
 from fkat_doctor._evidence.source_text import Lines, code_at, is_in_generator
 from fkat_doctor._record.places import Doing
@@ -23,7 +24,10 @@ _COPIES = re.compile(r"_?\w+_to_device|_prepare_inputs?")
 _PLUMBING = re.compile(
     r"-packages/(torch|lightning\w*|pytorch_lightning|accelerate|wrapt|pluggy|fkat_\w+)/",
 )
-_CALLS_OUR_PLUGINS = "/fkat_core/_plugins/"
+# Whatever these call is for our purposes.
+_WORKS_FOR_US = re.compile(r"/fkat_core/(_plugins/|_engine/|_runtime/lifetime)|/fkat_torch/patching")
+# These call the job's code, which has no frame of its own if it is written in C.
+_CALLS_THE_JOB = re.compile(r"/fkat_core/(_system/unseen_like|_runtime/step_loop)")
 _CALLS_A_COPY = re.compile(r"\.(to|cuda)\(")
 _ASKS_FOR_INPUT = re.compile(r"(?<![\w.])input\(")
 _COLLECTIVES = re.compile(r"/torch/(distributed/|nn/parallel/)")
@@ -66,6 +70,8 @@ class CallSite(NamedTuple):
     """No frame of torch's or a trainer's is on the stack."""
     library: Frame | None = None
     """The innermost line beneath the user's that is in an installed package other than torch."""
+    is_ours: bool = False
+    """fkat is at work in the midst of the job's own call."""
 
     # These two read a library's source, which Python then keeps. So they are asked only where the answer matters.
 
@@ -99,6 +105,7 @@ def call_site_of(stack: tuple[Frame, ...]) -> CallSite:
         in_module=in_module,
         is_outside_torch=is_outside_torch,
         library=_library_line(below),
+        is_ours=_is_our_work(stack),
     )
 
 
@@ -108,6 +115,18 @@ def _frames_below(own: Frame | None, stack: tuple[Frame, ...]) -> tuple[Frame, .
         if stack[index] == own:
             return stack[index + 1 :]
     return stack
+
+
+def _is_our_work(stack: Sequence[Frame]) -> bool:
+    for caller, frame in pairwise(stack):
+        is_imported = caller.function == "_call_with_frames_removed"
+        if _WORKS_FOR_US.search(frame.file) or (is_imported and _is_ours(frame)):
+            return True
+    return bool(stack) and _is_ours(stack[-1]) and not _CALLS_THE_JOB.search(stack[-1].file)
+
+
+def _is_ours(frame: Frame) -> bool:
+    return not without_ours([frame])
 
 
 def _is_logging(frame: Frame) -> bool:
@@ -151,7 +170,7 @@ def _is_copying(stack: tuple[Frame, ...]) -> bool:
 
 def _library_line(below: Sequence[Frame]) -> Frame | None:
     """What one of our plugins calls is not the job's doing."""
-    the_jobs = list(takewhile(lambda frame: _CALLS_OUR_PLUGINS not in frame.file, below))
+    the_jobs = list(takewhile(lambda frame: not _WORKS_FOR_US.search(frame.file), below))
     installed = (frame for frame in reversed(the_jobs) if "-packages/" in frame.file)
     return next((frame for frame in installed if not _PLUMBING.search(frame.file)), None)
 

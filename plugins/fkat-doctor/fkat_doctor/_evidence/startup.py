@@ -9,7 +9,7 @@ import time
 from collections import Counter
 
 from fkat_core import Frame, current_run, stack_of, user_frame
-from fkat_doctor._evidence.stacks import call_site_of
+from fkat_doctor._evidence.stacks import CallSite, call_site_of
 from fkat_doctor._pace import pause_at
 
 _sampler: "StartupSampler | None" = None
@@ -52,9 +52,14 @@ class StartupSampler:
                     return  # the run does without the doctor
                 site = call_site_of(tuple(stack_of(self._thread)))
                 now = time.monotonic()
-                activity = "compile" if site.doing == "compile" else "startup"
-                self.seconds[activity, site.frame] += now - before  # type: ignore[assignment]
+                self.seconds[_activity_and_line(site)] += now - before  # type: ignore[assignment]
                 before = now
+
+
+def _activity_and_line(site: CallSite) -> tuple[str, Frame | None]:
+    if site.is_ours:
+        return "fkat", None
+    return "compile" if site.doing == "compile" else "startup", site.frame
 
 
 def start() -> None:

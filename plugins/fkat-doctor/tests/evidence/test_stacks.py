@@ -33,3 +33,25 @@ def test_what_lies_below_a_line_says_what_it_was_doing(below, doing, direct):
         doing,
         direct,
     )
+
+
+IMPORTING = Frame("<frozen importlib._bootstrap>", 241, "_call_with_frames_removed")
+WRAPPER = library("fkat_core/_system/unseen_like_importlib_bootstrap.py", "__call__")
+IN_TORCH = library("torch/_tensor.py", "backward")
+
+
+@pytest.mark.parametrize(
+    ("below", "is_ours"),
+    [
+        ([library("fkat_loop/_probes.py", "_tell")], True),
+        ([WRAPPER, library("fkat_torch/patching.py", "begin"), IN_TORCH], True),
+        ([IMPORTING, library("fkat_audit/_auditor.py", "<module>"), library("attr/_make.py", "wrap")], True),
+        ([IMPORTING, library("sklearn/__init__.py", "<module>")], False),
+        ([WRAPPER], False),
+        ([WRAPPER, IN_TORCH], False),
+        ([library("fkat_core/_runtime/step_loop.py", "steps")], False),
+        ([library("fkat_torch/loading.py", "_next_data"), Frame("/job/data.py", 3, "__getitem__")], False),
+    ],
+)
+def test_our_own_work_is_told_from_the_jobs_code_beneath_our_wrappers(below, is_ours):
+    assert call_site_of((OWN, *below)).is_ours == is_ours
