@@ -13,6 +13,13 @@ def test_a_rank_with_no_sink_settles_at_three_threads_of_ours(jobs):
     wait_until(lambda: not jobs.survivors())
 
 
+def test_a_forked_worker_copies_few_pages_for_us(jobs):
+    job = JOBS / "counts_its_workers_pages.py"
+    alone = int(jobs.run(job, fresh=True).stdout)
+    observed = int(jobs.fkat("run", job, FKAT_PLUGINS="all").stdout)
+    assert observed - alone < 1800
+
+
 def test_reports_share_an_interpreter_and_one_that_dies_harms_no_other(jobs):
     plugin = (JOBS / "many_reports.py").read_text()
     script = """

@@ -15,6 +15,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
+from fkat_core._system.patches import patch
 from fkat_core._system.processes import descendants, is_suspended
 from fkat_core._system.stacks import (
     Frame,
@@ -25,7 +26,6 @@ from fkat_core._system.stacks import (
     parse_stack,
 )
 from fkat_core._system.threads import DUMP_SIGNAL
-from fkat_core._system.wrapping import wrap
 
 FILE = ".worker-stacks"
 _ASK_SIGNAL = DUMP_SIGNAL + 1 if DUMP_SIGNAL else None
@@ -112,8 +112,9 @@ def answer_for_stacks(path: str) -> None:
             with contextlib.suppress(OSError):
                 os.write(descriptor, f"Worker {os.getpid()}:\n{stack}\n".encode(errors="replace"))
 
-    def after_torchs_handlers(*_: object) -> None:
+    def set_handlers(set_torchs: Callable[[], None]) -> None:
         """torch's would replace ours if they came later. This way, ours hand on to them."""
+        set_torchs()
         if not faulthandler.is_enabled():
             faulthandler.enable(descriptor, all_threads=False)
 
@@ -127,7 +128,9 @@ def answer_for_stacks(path: str) -> None:
         signal.signal(_ASK_SIGNAL, lambda *_: None)
         _thread.start_new_thread(serve, (_thread.get_ident(),))
         signal_handling = importlib.import_module("torch.utils.data._utils.signal_handling")
-        wrap(signal_handling, "_set_worker_signal_handlers", after=after_torchs_handlers)
+        # Not `wrap`, whose search for other names would make a forked worker copy a page for each module.
+        both = functools.partial(set_handlers, signal_handling._set_worker_signal_handlers)
+        patch(signal_handling, "_set_worker_signal_handlers", both)
 
 
 class WorkerStack(NamedTuple):
