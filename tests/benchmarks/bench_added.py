@@ -21,7 +21,7 @@ from benchmarks.figures import mean_of
 
 PR_SET_CHILD_SUBREAPER = 36
 EVERY_OTHER_PROGRAM = list(bench_corpus.PROGRAMS)[::2]
-ROW = "{:24} {:>8} {:>12} {:>12} {:>8}"
+ROW = "{:24} {:>8} {:>12} {:>12} {:>8} {:>8}"
 
 
 class Cost(NamedTuple):
@@ -60,9 +60,9 @@ def measure(name, options, plain):
 
 
 def admitted_seconds(name, options):
-    """What the summary's row `fkat` says of the last run."""
+    """What the summary says of the last run: its row `fkat`, and the CPU beside the job."""
     summary = bench_corpus.read_summary(options.keep.resolve() / name, options)
-    return summary["time"]["fkat"]
+    return Cost(summary["time"]["fkat"], summary["own_cpu_seconds"])
 
 
 def compare(name, options):
@@ -77,14 +77,14 @@ def compare(name, options):
     seconds = [ours.seconds - bare.seconds for ours, bare in zip(observed, plain, strict=True)]
     cpu = [ours.cpu - bare.cpu for ours, bare in zip(observed, plain, strict=True)]
     length = statistics.mean(cost.seconds for cost in plain)
-    admitted = admitted_seconds(name, options)
-    print(ROW.format(name, f"{length:.1f}", mean_of(seconds, 1), mean_of(cpu, 1), f"{admitted:.1f}"), flush=True)
+    admitted = [f"{figure:.1f}" for figure in admitted_seconds(name, options)]
+    print(ROW.format(name, f"{length:.1f}", mean_of(seconds, 1), mean_of(cpu, 1), *admitted), flush=True)
     return Cost(statistics.mean(seconds), statistics.mean(cpu))
 
 
 def main(options):
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    print(ROW.format("program, in seconds", "alone", "added", "CPU added", "summary"), flush=True)
+    print(ROW.format("program, in seconds", "alone", "added", "CPU added", "its row", "beside"), flush=True)
     added = [compare(name, options) for name in options.names]
     for field, label in (("seconds", "Time"), ("cpu", "CPU")):
         values = [getattr(cost, field) for cost in added]

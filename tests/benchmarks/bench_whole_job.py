@@ -6,12 +6,23 @@ The job runs with and without fkat at once. They share two cores, or each has on
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import torch
 from figures import mean_of
 from referee import Job
 
 ROUNDS, STEPS, STEP_SECONDS = int(os.environ.get("ROUNDS", 4)), 540, 0.1
+
+
+class Measured(NamedTuple):
+    """All but `seconds` are of the job's last third."""
+
+    seconds: float
+    steady_seconds: float
+    cpu_share: float
+    wakeups: float
+    threads: dict[str, float]
 
 
 def products_a_step():
@@ -35,7 +46,7 @@ def run(observer, cores, order):
         (after, later), seconds = so_far(job, observer), time.perf_counter() - steady_at
     threads = {name: (spent - earlier.get(name, 0)) / seconds for name, spent in later.items()}
     rates = ((after[key] - before[key]) / seconds for key in ("seconds", "wakeups"))
-    return time.perf_counter() - began, *rates, threads
+    return Measured(time.perf_counter() - began, seconds, *rates, threads)
 
 
 first, second = sorted(os.sched_getaffinity(0))[:2]
@@ -48,12 +59,16 @@ for label, (order, cores) in JOBS.items():
     with ThreadPoolExecutor() as pool:
         turns = [cores[:: (-1) ** number] for number in range(ROUNDS)]
         bare, ours = zip(*([*pool.map(run, ["nothing", "fkat"], turn, [order] * 2)] for turn in turns), strict=True)
-    longer = [100 * (one[0] / other[0] - 1) for one, other in zip(ours, bare, strict=True)]
+    pairs = list(zip(ours, bare, strict=True))
+    longer = [100 * (observed.seconds / alone.seconds - 1) for observed, alone in pairs]
+    steady = [100 * (observed.steady_seconds / alone.steady_seconds - 1) for observed, alone in pairs]
     print(
-        f"A job of {mean_of([one[0] for one in bare])} s that {label}: {mean_of(longer, 1)} % longer;",
-        f"beside it {mean_of([100 * one[1] for one in ours], 2)} % of a core,",
-        f"and {mean_of([one[2] for one in ours])} wake-ups a second",
+        f"A job of {mean_of([job.seconds for job in bare])} s that {label}: {mean_of(longer, 1)} % longer,",
+        f"and its last third {mean_of(steady, 2)} %;",
+        f"beside it {mean_of([100 * job.cpu_share for job in ours], 2)} % of a core,",
+        f"and {mean_of([job.wakeups for job in ours])} wake-ups a second",
     )
-    for name in sorted(ours[0][3]):
-        print(f"  {name:20}{mean_of([100 * one[3].get(name, 0) for one in ours], 2)} %")
-    print(f"  {'other processes':20}{mean_of([100 * (one[1] - sum(one[3].values())) for one in ours], 2)} %")
+    for name in sorted(ours[0].threads):
+        print(f"  {name:20}{mean_of([100 * job.threads.get(name, 0) for job in ours], 2)} %")
+    of_processes = [100 * (job.cpu_share - sum(job.threads.values())) for job in ours]
+    print(f"  {'other processes':20}{mean_of(of_processes, 2)} %")
