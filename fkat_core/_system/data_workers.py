@@ -129,8 +129,8 @@ def answer_for_stacks(path: str) -> None:
         _thread.start_new_thread(serve, (_thread.get_ident(),))
         signal_handling = importlib.import_module("torch.utils.data._utils.signal_handling")
         # Not `wrap`, whose search for other names would make a forked worker copy a page for each module.
-        both = functools.partial(set_handlers, signal_handling._set_worker_signal_handlers)
-        patch(signal_handling, "_set_worker_signal_handlers", both)
+        name = "_set_worker_signal_handlers"
+        patch(signal_handling, name, functools.partial(set_handlers, getattr(signal_handling, name)))
 
 
 class WorkerStack(NamedTuple):

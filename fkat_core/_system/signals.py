@@ -43,8 +43,9 @@ def call_at_exit(callback: Callable[[], None]) -> None:
 
 def reraise_if_from_handler(error: BaseException) -> None:
     """Call it where an error is caught on the training thread: what the job's signal handlers raise is the job's."""
-    if error.__traceback__ is None or error.__traceback__.tb_next is None:
-        return  # it has come out of no call of Python's, and asking for all the handlers is slow
+    outermost = error.__traceback__
+    if outermost and outermost.tb_next is None and outermost.tb_frame is sys._getframe(1):
+        return  # it was raised where it is caught, and asking for all the handlers is slow
     handlers: list[Any] = [signal.getsignal(number) for number in signal.valid_signals()]
     handlers += [getattr(handler, "func", None) for handler in handlers]  # functools.partial
     handlers += [type(handler).__call__ for handler in handlers]  # objects that can be called
