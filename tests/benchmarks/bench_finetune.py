@@ -1,7 +1,7 @@
 """What fkat with every plugin costs a distilgpt2 fine-tune, outside profile windows.
 
 Half a percent is below the noise between two runs. So beside the ratio of step times from fits in turns, this
-counts fkat's work itself: its time on the training thread, and the CPU time of its threads and its watcher.
+counts fkat's work itself: its time on the training thread, and the CPU time of its threads and processes.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from figures import mean_of
 from torch.utils.data import DataLoader
 
 import fkat_core
-from fkat_core.toolkit import own_threads
+from fkat_core._system.own_cpu import own_cpu
 from fkat_numerics._watch.watch import Watch
 
 SKIPPED, STEPS, ROUNDS = 14, 20, 3
@@ -27,22 +27,14 @@ example = runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/finetune
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
 
-def background_seconds():
-    """From the scheduler's own count, in nanoseconds."""
-    threads = [f"self/task/{thread.native_id}" for thread in own_threads()]
-    run = fkat_core.current_run()
-    watchers = [event["pid"] for event in fkat_core.Process(run.process_folder).events("watcher")] if run else []
-    return sum(int(Path(f"/proc/{task}/schedstat").read_text().split()[0]) for task in [*threads, *watchers]) / 1e9
-
-
 class Timed(example["LanguageModel"]):
     def on_train_batch_start(self, batch, batch_idx):
         if batch_idx >= SKIPPED:
-            self.marks.append((time.perf_counter(), background_seconds()))
+            self.marks.append((time.perf_counter(), own_cpu.seconds))
 
 
 def timed_scan(watch, scan=Watch._scan):
-    """Numerics reads inside the backward pass, which the phase `fkat` does not cover."""
+    """Numerics' part of the phase `fkat`."""
     began = time.perf_counter()
     scan(watch)
     scans.append(time.perf_counter() - began)
@@ -69,6 +61,6 @@ for _ in range(ROUNDS):
     seconds = statistics.mean(own[SKIPPED:]), statistics.median(own[SKIPPED:]), statistics.mean(scans[-STEPS:])
     shares.append([100 * one / plain for one in (*seconds, background)])
 print(f"a step takes {plain:.2f} s; observed / plain: {mean_of(ratios, 2)}")
-labels = "the phase fkat", "the same in the median step", "numerics, in the backward pass", "beside the step, of a core"
+labels = "the phase fkat", "the same in the median step", "of that, numerics", "beside the step, of a core"
 for label, column in zip(labels, zip(*shares, strict=True), strict=True):
     print(f"  {label:32}{mean_of(column, 3)} %")

@@ -41,7 +41,7 @@ def one_round(framework, observers):
     with contextlib.ExitStack() as stack:
         # The doctor would take the waits between turns for pauses, and look into them.
         # Numerics would take them for part of a step, and spend its share of them.
-        budgets = {"FKAT_DOCTOR_BUDGET": "0", "FKAT_NUMERICS_BUDGET": str(0.01 / (1 + len(observers)))}
+        budgets = {"FKAT_DOCTOR_BUDGET": "0", "FKAT_NUMERICS_BUDGET": str(0.003 / (1 + len(observers)))}
         jobs = {name: Job(framework, name, **budgets) for name in ["nothing", *observers]}
         jobs = {name: stack.enter_context(job) for name, job in jobs.items()}
         found = {}

@@ -47,7 +47,7 @@ class Numerics:
     class Options:
         """What a user can set, as with FKAT_NUMERICS_BUDGET."""
 
-        budget: float = option(0.01, "The share of a batch's time that reading the model may take", minimum=0)
+        budget: float = option(0.003, "The share of a batch's time that reading the model may take", minimum=0)
         trace_recurring: bool = option(True, "Ask for a window when a fault that the weights survive comes back")
         keep_batch: bool = option(False, "Save the tensors of a batch that is not finite or makes the loss jump")
 
