@@ -120,7 +120,7 @@ class Flops:
             if not self._awaits_retry:
                 return None
             self._awaits_retry = False
-        if window.allowance and self._is_running_freely(window.stage):
+        if window.allowance and self._is_running_freely(run, window.stage):
             return None
         if self._meter and (self._options.trace or self._options.wants_formula):
             return self._count(run, window)
@@ -152,9 +152,10 @@ class Flops:
     def summary_sections(self, folder: RunFolder, summary: Mapping[str, Any]) -> list[Section]:
         return _summary.sections(folder.path, summary)
 
-    def _is_running_freely(self, stage: Stage) -> bool:
-        """The model is called with no batches, as in a rollout. Such a step may have a million operators."""
-        return stage == "predict" and not Work(*self._meters[stage].totals).samples
+    def _is_running_freely(self, run: Run, stage: Stage) -> bool:
+        """An unmarked loop calls its model with no batches, as in a rollout. Such a step may have a million calls."""
+        has_batches = Work(*self._meters[stage].totals).samples > 0
+        return stage == "predict" and run.bridge.name == "loop" and not has_batches
 
     def _formula(self, run: Run) -> _gpt.Gpt | None:
         try:
