@@ -6,11 +6,11 @@ Each program runs in its short form, without fkat and under `fkat run`, in alter
 import argparse
 import contextlib
 import ctypes
+import operator
 import os
 import resource
 import statistics
 import sys
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ ROW = "{:24} {:>8} {:>12} {:>12} {:>8} {:>8}"
 class Cost(NamedTuple):
     seconds: float
     cpu: float
+    megabytes: float
 
 
 def parse():
@@ -38,6 +39,10 @@ def parse():
     return parser.parse_args()
 
 
+def adopt_orphans():
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
 def cpu_of_all_descendants():
     """Waits for them, as a process that has left its parent is ours to reap."""
     with contextlib.suppress(ChildProcessError):
@@ -47,43 +52,52 @@ def cpu_of_all_descendants():
     return usage.ru_utime + usage.ru_stime
 
 
-def measure(name, options, plain):
+def measure(program, options, plain):
     options.plain = plain
+    name = program.stem
     folder = options.keep.resolve() / (f"{name}-plain" if plain else name)
     cpu_before = cpu_of_all_descendants()
-    began = time.monotonic()
-    bench_corpus.run(bench_corpus.PROGRAMS[name], folder, options)
-    seconds = time.monotonic() - began
-    if not (folder / "truth.json").exists():
+    ending = bench_corpus.run(program, folder, options)
+    if ending["exit_code"] != 0:
         sys.exit(f"{name} has failed: see {folder / 'output.txt'}")
-    return Cost(seconds, cpu_of_all_descendants() - cpu_before)
+    return Cost(ending["seconds"], cpu_of_all_descendants() - cpu_before, ending["peak_megabytes"])
+
+
+def measure_pairs(program, options):
+    """The program's mean cost without fkat, and what fkat added to it in each pair of runs."""
+    alone = []
+    added = []
+    for pair in range(options.pairs):
+        order = (False, True) if pair % 2 == 0 else (True, False)
+        costs = {plain: measure(program, options, plain) for plain in order}
+        alone.append(costs[True])
+        added.append(Cost(*map(operator.sub, costs[False], costs[True])))
+    return mean_cost(alone), added
+
+
+def mean_cost(costs):
+    return Cost(*map(statistics.mean, zip(*costs, strict=True)))
 
 
 def admitted_seconds(name, options):
     """What the summary says of the last run: its row `fkat`, and the CPU beside the job."""
     summary = bench_corpus.read_summary(options.keep.resolve() / name, options)
-    return Cost(summary["time"]["fkat"], summary["own_cpu_seconds"])
+    return summary["time"]["fkat"], summary["own_cpu_seconds"]
 
 
 def compare(name, options):
     """Prints the program's row, and returns what was added to it."""
-    measure(name, options, plain=True)  # for the page cache, and the libraries' bytecode
-    plain = []
-    observed = []
-    for pair in range(options.pairs):
-        for is_plain in (False, True) if pair % 2 == 0 else (True, False):
-            (plain if is_plain else observed).append(measure(name, options, is_plain))
-
-    seconds = [ours.seconds - bare.seconds for ours, bare in zip(observed, plain, strict=True)]
-    cpu = [ours.cpu - bare.cpu for ours, bare in zip(observed, plain, strict=True)]
-    length = statistics.mean(cost.seconds for cost in plain)
+    program = bench_corpus.PROGRAMS[name]
+    measure(program, options, plain=True)  # for the page cache, and the libraries' bytecode
+    alone, added = measure_pairs(program, options)
+    seconds, cpu, _ = zip(*added, strict=True)
     admitted = [f"{figure:.1f}" for figure in admitted_seconds(name, options)]
-    print(ROW.format(name, f"{length:.1f}", mean_of(seconds, 1), mean_of(cpu, 1), *admitted), flush=True)
-    return Cost(statistics.mean(seconds), statistics.mean(cpu))
+    print(ROW.format(name, f"{alone.seconds:.1f}", mean_of(seconds, 1), mean_of(cpu, 1), *admitted), flush=True)
+    return mean_cost(added)
 
 
 def main(options):
-    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    adopt_orphans()
     print(ROW.format("program, in seconds", "alone", "added", "CPU added", "its row", "beside"), flush=True)
     added = [compare(name, options) for name in options.names]
     for field, label in (("seconds", "Time"), ("cpu", "CPU")):

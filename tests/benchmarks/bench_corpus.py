@@ -79,14 +79,14 @@ def environment_for(folder, options):
 
 
 def run(program, folder, options):
-    """Leaves the program's output, its truth, its run folder and how it ended in `folder`."""
+    """Leaves the program's output, its truth, its run folder and how it ended in `folder`. Returns the last."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     (folder.parent / "home").mkdir(exist_ok=True)
     launcher = [options.python] if options.plain else [*fkat_command(options), "run"]
     began = time.monotonic()
     with open(folder / "output.txt", "w") as output:
-        process = subprocess.run(
+        process = subprocess.Popen(
             [*launcher, program],
             cwd=folder,
             env=environment_for(folder, options),
@@ -94,8 +94,15 @@ def run(program, folder, options):
             stdout=output,
             stderr=subprocess.STDOUT,
         )
-    ending = {"exit_code": process.returncode, "seconds": time.monotonic() - began}
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    ending = {
+        "exit_code": process.returncode,
+        "seconds": time.monotonic() - began,
+        "peak_megabytes": usage.ru_maxrss * 1024 / 1e6,  # of the largest process
+    }
     (folder / "ending.json").write_text(json.dumps(ending))
+    return ending
 
 
 def read_summary(folder, options):
