@@ -40,7 +40,7 @@ class Inventory:
                 self._add(type(module).__name__, module)
         for wrapper, _ in origins.wrappers.items():
             self._add(type(wrapper).__name__, wrapper)
-        self.optimizers = _optimizers(bridge)
+        self.optimizers = _optimizers(bridge, self.weights)
         for optimizer in self.optimizers:
             self._add_weights_of(optimizer)
 
@@ -142,11 +142,19 @@ def _is_fsdp(cls: type) -> bool:
     return hasattr(cls, "summon_full_params") or hasattr(cls, "set_requires_gradient_sync")
 
 
-def _optimizers(bridge: Bridge) -> list[Any]:
-    """The bridge's, and then the others in the order of their making."""
+def _optimizers(bridge: Bridge, weights: list[Weight]) -> list[Any]:
+    """The bridge's, and then the others in the order of their making.
+
+    One that the bridge has dropped, and that has none of these weights, is left over from an earlier model.
+    A sweep has many, as a trainer is freed only by a full garbage collection.
+    """
     found = {id(optimizer): optimizer for optimizer in bridge.optimizers}
-    for optimizer, _ in sorted(origins.optimizers.items(), key=lambda item: item[1].serial):
-        found[id(optimizer)] = optimizer
+    in_use = {id(weight.tensor) for weight in weights}
+    for optimizer, origin in sorted(origins.optimizers.items(), key=lambda item: item[1].serial):
+        if id(optimizer) in found:
+            origin.was_known_to_bridge = True
+        elif not origin.was_known_to_bridge or not in_use.isdisjoint(map(id, models.optimized_by(optimizer))):
+            found[id(optimizer)] = optimizer
     return [optimizer for optimizer in found.values() if models.param_groups(optimizer)]
 
 

@@ -45,6 +45,8 @@ class Origin:
     """For `eval()`: its result is dropped, which it is not in `model = Net().eval()`."""
     follows_preparation: bool = False
     """For `eval()`: an optimizer had been made by then, or the module loaded from a checkpoint."""
+    was_known_to_bridge: bool = False
+    """For an optimizer: the bridge has named it, in this training or an earlier one."""
 
 
 @attrs.define(eq=False)

@@ -17,6 +17,7 @@ import attrs
 import pytest
 
 from fkat_audit._judge import judge_evidence
+from fkat_audit._storage import stored_trainings
 from fkat_core import RunFolder, diagnose
 
 JOBS = Path(__file__).parents[1] / "jobs"
@@ -171,6 +172,15 @@ def test_each_trial_gets_its_own_finding_though_only_the_last_keep_their_evidenc
     for findings in (jobs.summary()["findings"], diagnose(jobs.run_folder)):
         found = [(finding["kind"], finding["trial"]) for finding in findings]
         assert found == [("gradients_not_cleared", trial) for trial in range(1, 7)]
+
+
+def test_a_trial_looks_at_its_own_weights_and_not_at_those_of_all_before_it(jobs):
+    shutil.copytree(JOBS, jobs.folder, dirs_exist_ok=True)
+    jobs.run(jobs.folder / "keeps_its_optimizers.py", FKAT_PLUGINS=PLUGINS)
+    process = RunFolder(jobs.run_folder).ranks[0]
+    last = stored_trainings(process.evidence("audit"))[-1]
+    assert (last.trial, len(last.parameters.optimizers), len(last.parameters.parameters)) == (6, 1, 2)
+    assert jobs.summary()["findings"] == []
 
 
 def test_a_finding_is_withdrawn_once_the_weights_learn_and_a_killed_run_keeps_its_evidence(jobs):
