@@ -1,6 +1,7 @@
 """When to sample, and what."""
 
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,11 +17,13 @@ from fkat_hardware._peaks import Peak, host_usage
 if TYPE_CHECKING:
     from fkat_hardware._nvtx import PhaseRanges
 
+_SECONDS_IN_ADVANCE = 0.05
+
 
 class Hardware:
     """Samples each node's CPU and memory, each rank's processes and each rank's GPU, and reports a GPU's faults.
 
-    It samples on a clock, after each validation, at the end and on a crash. A schedule adds samples.
+    It samples on a clock, after validations as the budget allows, at the end and on a crash. A schedule adds samples.
     """
 
     default_schedule = "never"
@@ -60,7 +63,8 @@ class Hardware:
 
                 self._ranges = _nvtx.PhaseRanges(run)
             self._feed = run.step_feed()
-        self._timer = run.every(self._options.interval, lambda: self._sample(run), own_thread=False)
+        self._account = run.budget.account("hardware", advance=_SECONDS_IN_ADVANCE)
+        self._timer = run.every(self._options.interval, lambda: self._on_timer(run), own_thread=False)
         self._timer.trigger()  # CPU use is a difference, which needs a first reading
 
     @hookimpl
@@ -80,7 +84,7 @@ class Hardware:
 
     @hookimpl
     def on_stage_end(self, stage: Stage) -> None:
-        if stage == "validation":
+        if stage == "validation" and self._account.has_time:
             self._timer.trigger()
 
     @hookimpl
@@ -146,6 +150,11 @@ class Hardware:
         with self._peaks_lock:
             peaks = {name: peak.read() for name, peak in self._peaks.items()}
         return {name: value for name, value in peaks.items() if value is not None}
+
+    def _on_timer(self, run: Run) -> None:
+        began = time.thread_time()
+        self._sample(run)
+        self._account.spend(time.thread_time() - began)
 
     def _sample(self, run: Run) -> None:
         with self._lock:

@@ -3,12 +3,14 @@ import sys
 import time
 import types
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
 from fkat_core import Cgroup, RunFolder
 from fkat_core.testing import FakeRun
+from fkat_hardware._plugin import Hardware
 from harness.jobs import wait_until
 
 MB = 1_000_000
@@ -145,3 +147,19 @@ def test_each_rank_counts_its_own_workers_and_one_speaks_for_the_node(jobs):
     assert first["hardware/workers"] == second["hardware/workers"] == 2
     assert 0 < first["hardware/workers_pss_bytes"] < 2 * first["hardware/process_rss_bytes"]
     assert ("hardware/ram_percent" in first, "hardware/ram_percent" in second) == (True, False)
+
+
+def test_validations_are_followed_by_a_sample_only_while_there_is_time(tmp_path):
+    plugin = Hardware(Hardware.Options())
+    with FakeRun(tmp_path, {"hardware": plugin}) as run:
+        run.simulate(1)
+        account = run.budget.account("hardware")
+        with mock.patch.object(plugin._timer, "trigger") as trigger:
+            account.spend(-3600)
+            run.simulate(1, "validation")
+            assert trigger.call_count == 1
+
+            account.spend(3600)
+            for _ in range(100):
+                run.simulate(1, "validation")
+            assert trigger.call_count == 1
