@@ -1,5 +1,6 @@
 """Finds lines of the user's code that no stack shows, such as where a setting is made."""
 
+import functools
 import linecache
 import re
 import sys
@@ -53,14 +54,21 @@ def own_frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 def own_modules() -> list[dict[str, Any]]:
     """The globals of each of the user's modules."""
+    loaded = sys.modules.copy()
+    names = _own_module_names(tuple(map(id, loaded.values())))
+    return [vars(loaded[name]) for name in names if name in loaded]
+
+
+@functools.lru_cache(maxsize=1)
+def _own_module_names(_ids_of_all: tuple[int, ...]) -> list[str]:
+    """A job has thousands of modules, so they are gone through again only after an import."""
     found = []
-    for module in list(sys.modules.values()):
+    for name, module in sys.modules.copy().items():
         if type(module) is not ModuleType:
             continue
-        namespace = vars(module)
-        file = namespace.get("__file__")
+        file = vars(module).get("__file__")
         if isinstance(file, str) and is_own(file):
-            found.append(namespace)
+            found.append(name)
     return found[:_MOST_FILES]
 
 
@@ -81,27 +89,28 @@ class UserCode:
         """
         key = (*patterns, rather_not)
         if key not in self._found:
-            self._found[key] = self._search(patterns, rather_not)
+            self._found[key] = _search(self._files(), tuple(patterns), rather_not)
         return self._found[key]
 
-    def _search(self, patterns: Sequence[str], rather_not: str) -> Frame | None:
-        files = self._files()
-        for pattern in patterns:
-            lines: list[Frame] = []
-            for file in files:
-                lines += _matching(file, pattern)
-            if lines:
-                preferred = (line for line in lines if not re.search(rather_not, line.source))
-                return next(preferred, lines[0])
-        return None
-
-    def _files(self) -> list[str]:
+    def _files(self) -> tuple[str, ...]:
         files = [code.co_filename for code in self._running]
         for namespace in own_modules():
             file = namespace.get("__file__")  # the script loses this at its end
             if file:
                 files.append(file)
-        return list(dict.fromkeys(files))
+        return tuple(dict.fromkeys(files))
+
+
+@functools.lru_cache(maxsize=64)  # the trials of a sweep ask the same of the same files
+def _search(files: tuple[str, ...], patterns: tuple[str, ...], rather_not: str) -> Frame | None:
+    for pattern in patterns:
+        lines: list[Frame] = []
+        for file in files:
+            lines += _matching(file, pattern)
+        if lines:
+            preferred = (line for line in lines if not re.search(rather_not, line.source))
+            return next(preferred, lines[0])
+    return None
 
 
 def _matching(file: str, pattern: str) -> Iterator[Frame]:

@@ -1,0 +1,37 @@
+"""Finding the line of a setting among the user's files."""
+
+import sys
+import types
+from unittest import mock
+
+from fkat_doctor._evidence import user_code
+from fkat_doctor._evidence.user_code import UserCode
+
+PATTERNS = (r"^rare_setting = ",)
+
+
+def load_module(path, text, monkeypatch):
+    path.write_text(text)
+    module = types.ModuleType(path.stem)
+    module.__file__ = str(path)
+    monkeypatch.setitem(sys.modules, path.stem, module)
+
+
+def test_later_trials_go_through_neither_the_modules_nor_the_files_again(tmp_path, monkeypatch):
+    load_module(tmp_path / "sweep_settings.py", "rare_setting = 1\n", monkeypatch)
+    line = UserCode().setting(PATTERNS)
+    assert line.file == str(tmp_path / "sweep_settings.py")
+
+    later_trial = UserCode()
+    with (
+        mock.patch.object(user_code, "is_own") as is_own,
+        mock.patch.object(user_code.linecache, "getlines") as getlines,
+    ):
+        assert later_trial.setting(PATTERNS) == line
+    assert (is_own.call_count, getlines.call_count) == (0, 0)
+
+
+def test_a_module_that_a_later_trial_imports_is_searched(tmp_path, monkeypatch):
+    assert UserCode().setting(PATTERNS) is None
+    load_module(tmp_path / "late_settings.py", "\nrare_setting = 1\n", monkeypatch)
+    assert UserCode().setting(PATTERNS).line == 2
