@@ -25,6 +25,8 @@ class UnusedGraphs:
         self._stage: Stage | None = None
         self._counts: list[int] = []
         self._nodes_in_training = 0
+        self._stages_without_graphs: set[Stage] = set()
+        self._listens_for_backward = False
         self._has_seen_backward = False
         self._watching = contextlib.ExitStack()
 
@@ -37,15 +39,21 @@ class UnusedGraphs:
         self._counts = [autograd._get_sequence_nr()]
         self._has_seen_backward = False
         self._watching.callback(self._run.watch_batches(self._batch_ended))
-        if stage != "train":
-            from fkat_torch import patching
-
-            # `torch.autograd.grad` comes here too, as for saliency maps, attacks and the derivatives of a PINN.
-            patch = patching.wrap(autograd, "_engine_run_backward", self._backward_began)
-            self._watching.enter_context(patch)
+        if stage != "train" and stage not in self._stages_without_graphs:
+            self._listen_for_backward()
 
     def close(self) -> None:
         self._watching.close()
+        self._listens_for_backward = False
+
+    def _listen_for_backward(self) -> None:
+        """Patching torch costs as much as a small validation, so a stage that builds no graphs is spared it."""
+        from fkat_torch import patching
+
+        # `torch.autograd.grad` comes here too, as for saliency maps, attacks and the derivatives of a PINN.
+        patch = patching.wrap(sys.modules["torch.autograd"], "_engine_run_backward", self._backward_began)
+        self._watching.enter_context(patch)
+        self._listens_for_backward = True
 
     def _backward_began(self, args: object, kwargs: object) -> None:
         self._has_seen_backward = True
@@ -59,9 +67,21 @@ class UnusedGraphs:
         nodes = [later - earlier for earlier, later in pairwise(self._counts)]
         if stage == "train":
             self._nodes_in_training = nodes[-1]
-        elif max(nodes) > SHARE * self._nodes_in_training > 0 and not self._has_seen_backward:
-            self.stages.add(stage)
         else:
-            self.stages.discard(stage)
-        if len(nodes) == _BATCHES:
+            self._judge(stage, max(nodes))
+        if len(self._counts) > _BATCHES:
             self.close()
+
+    def _judge(self, stage: Stage, nodes: int) -> None:
+        self.stages.discard(stage)
+        if not self._nodes_in_training:
+            return
+        if nodes <= SHARE * self._nodes_in_training:
+            self._stages_without_graphs.add(stage)
+            return
+        self._stages_without_graphs.discard(stage)
+        if not self._listens_for_backward:  # its graphs may have been used unheard, so begin anew
+            self._counts = self._counts[-1:]
+            self._listen_for_backward()
+        elif not self._has_seen_backward:
+            self.stages.add(stage)
