@@ -123,10 +123,13 @@ def accelerator_of(model: Any) -> torch.device | None:
     """The device of its first parameter that is not on the host."""
     if not is_a(model, nn.Module):
         return None
-    first = islice(_walk(model, _DEVICE_SEARCH), _DEVICE_SEARCH)
     with torch._C.DisableTorchFunction():
-        devices = (field(weight.tensor, "device") for weight in weights_of(first))
-        return next((device for device in devices if device.type not in ("cpu", "meta")), None)
+        for submodule in islice(_walk(model, _DEVICE_SEARCH), _DEVICE_SEARCH):
+            for tensor in own_weights(submodule.module).values():
+                device: torch.device = field(tensor, "device")
+                if device.type not in ("cpu", "meta"):
+                    return device
+    return None
 
 
 def param_groups(optimizer: Any, depth: int = 3) -> list[dict[str, Any]]:

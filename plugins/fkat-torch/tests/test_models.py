@@ -1,5 +1,7 @@
 """Walking a model gives what torch's own methods would, without calling them."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -62,3 +64,13 @@ def test_an_optimizer_that_wraps_another_has_its_groups():
 
     inner = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=0.1)
     assert models.param_groups(Wrapper(inner)) is inner.param_groups
+
+
+def test_the_search_for_an_accelerator_ends_at_the_first_weight_that_is_on_one():
+    model = nn.Sequential(*(nn.Linear(1, 1) for _ in range(100)))
+    with (
+        mock.patch.object(models, "field", return_value=torch.device("cuda", 1)),
+        mock.patch.object(models, "own_weights", wraps=models.own_weights) as own_weights,
+    ):
+        assert models.accelerator_of(model) == torch.device("cuda", 1)
+    assert own_weights.call_count == 2  # the container, and its first layer
