@@ -129,7 +129,7 @@ _VARIABLE_LENGTH_BACKWARD = (
 )
 # Each formula takes the operator's result, and then its arguments.
 _FORMULAS: dict[str, Callable[..., int]] = {
-    **dict.fromkeys(("mv", "dot", "vdot", "_int_mm"), _product),
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot", "_int_mm"), _product),
     **dict.fromkeys(("addmm", "addmv", "addbmm", "baddbmm", "_addmm_activation"), _added_product),
     **dict.fromkeys(("_grouped_mm", "_scaled_grouped_mm"), _grouped_product),
     **{f"_scaled_dot_product_{kernel}": _attention for kernel in _SDPA},

@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import flex_attention
+from torch.utils import flop_counter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -239,3 +241,13 @@ def test_on_cuda(tmp_path, name):
     run, _ = observe(tmp_path, lambda: first(model(x)).sum().backward())
     assert counted(run) == 3 * forward
     assert operators(run)["hardware"][0]["device"] == torch.cuda.get_device_name()
+
+
+def test_plain_products_are_counted_without_torchs_formulas_which_walk_all_arguments(tmp_path):
+    def step():
+        torch.mm(torch.ones(2, 3), torch.ones(3, 5))
+        torch.bmm(torch.ones(7, 2, 3), torch.ones(7, 3, 5))
+
+    with mock.patch.object(flop_counter, "tree_map", wraps=flop_counter.tree_map) as tree_map:
+        run, _ = observe(tmp_path, step)
+    assert (counted(run), tree_map.call_count) == (8 * 2 * 2 * 3 * 5, 0)
