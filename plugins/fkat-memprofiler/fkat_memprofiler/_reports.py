@@ -27,7 +27,8 @@ def convert(folder: Path, formats: list[str], units: str, fsdp_table: bool) -> N
     if "yaml" in formats:
         import yaml
 
-        content = yaml.safe_dump(report, sort_keys=False, encoding="utf-8")
+        dumper = yaml.CSafeDumper if yaml.__with_libyaml__ else yaml.SafeDumper  # five times as fast
+        content = yaml.dump(report, Dumper=dumper, sort_keys=False, encoding="utf-8")
         (folder / "memory.yaml").write_bytes(content)
     if "pickle" in formats:
         (folder / "memory.pickle").write_bytes(pickle.dumps(report))

@@ -5,6 +5,7 @@ import gc
 import json
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from fkat_core import SettingsError
 from fkat_core.testing import FakeRun
 from fkat_memprofiler import profiled
+from fkat_memprofiler._reports import REPORT, convert
 
 ROW = 4 * 4  # the bytes of one feature in a batch of four
 DATA = torch.randn(40, 16)
@@ -277,6 +279,15 @@ def test_rss_shows_the_module_that_allocates(tmp_path):
     run = observe(tmp_path, nn.Sequential(nn.Linear(16, 2), Hungry()), batches=2)
     assert column(run, "rss_diff")["1"] > 2**25 > column(run, "rss_diff")["0"]
     assert report(run)["snapshots"]["0.training_step.2.end"]["rss_diff"] > 2**25
+
+
+@pytest.mark.skipif(not yaml.__with_libyaml__, reason="PyYAML was built without libyaml")
+def test_yaml_is_not_written_by_the_slow_emitter_in_python(tmp_path):
+    content = {"modules": {}, "fsdp": {}, "snapshots": {"naïve": 1}}
+    (tmp_path / REPORT).write_text(json.dumps(content))
+    with mock.patch.object(yaml.emitter.Emitter, "emit") as emit:
+        convert(tmp_path, ["yaml"], "auto", fsdp_table=False)
+    assert (emit.call_count, yaml.safe_load((tmp_path / "memory.yaml").read_bytes())) == (0, content)
 
 
 def test_warm_up_last_iteration_accumulation_and_formats(tmp_path):
