@@ -139,8 +139,12 @@ class Recorder:
         return SLOWEST
 
     def conclude(self) -> None:
-        """This model's training is over."""
-        self._sampler.catch_up()
+        """This model's training is over. Waiting for its last samples would take longer than a very short trial."""
+        account = self._run.budget.account("doctor between trials")
+        if account.has_time:
+            began = time.monotonic()
+            self._sampler.catch_up()
+            account.spend(time.monotonic() - began)
         self._update(is_last=True)
 
     def finish(self) -> None:
