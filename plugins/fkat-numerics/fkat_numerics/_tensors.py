@@ -48,7 +48,10 @@ def _is_updated_whole(weight: Any) -> bool:
 
 
 def value_range(tensor: Tensor) -> tuple[float, float]:
-    """Waits for the device. Both are NaN if any element is. Unlike `isfinite` and `aminmax`, it copies nothing."""
+    """Waits for the device. Both are NaN if any element is. Unlike `isfinite`, it copies nothing."""
+    if tensor.is_contiguous():  # or `aminmax`, which reads it only once, would make a copy
+        low, high = tensor.aminmax()
+        return low.item(), high.item()
     return tensor.amin().item(), tensor.amax().item()
 
 
