@@ -106,16 +106,24 @@ def _aliases(module: types.ModuleType, function: Any) -> list[tuple[types.Module
     home = getattr(function, "__module__", None)
     name = getattr(function, "__name__", "")
     found = [(module, alias) for alias, value in vars(module).copy().items() if value is function]
-    relatives = {home, *_modules_of(package, len(sys.modules))}
+    relatives = {home, *_modules_with(name, package, len(sys.modules))}
     for other in map(sys.modules.get, relatives):  # type: ignore[arg-type]
         if other is not module and type(other) is types.ModuleType and vars(other).get(name) is function:
             found.append((other, name))
     return found
 
 
+# A job has thousands of modules, so these two go through them again only after an import.
+
+
+@functools.lru_cache(maxsize=64)
+def _modules_with(attribute: str, package: str, modules_in_all: int) -> list[str]:
+    modules = {name: sys.modules.get(name) for name in _modules_of(package, modules_in_all)}
+    return [name for name, module in modules.items() if type(module) is types.ModuleType and attribute in vars(module)]
+
+
 @functools.lru_cache(maxsize=8)
 def _modules_of(package: str, _modules_in_all: int) -> list[str]:
-    """Their names. A job has thousands of modules, so they are gone through again only after an import."""
     prefix = f"{package}."
     return [package, *(name for name in list(sys.modules) if name.startswith(prefix))]
 

@@ -54,7 +54,8 @@ class Exchange:
         """An audit is over, and its facts are in the notebook."""
         self._replica = replica
         self._has_news = True
-        self._timer.trigger()
+        if self._is_shared or self._run.trials.number <= 1:  # a short trial would be saved and judged twice
+            self._timer.trigger()
 
     def conclude(self, waits: bool) -> None:
         """At the end of training, while the ranks can still reach each other."""
