@@ -4,10 +4,18 @@ import sys
 import types
 from unittest import mock
 
+import pytest
+
 from fkat_doctor._evidence import user_code
 from fkat_doctor._evidence.user_code import UserCode
 
 PATTERNS = (r"^rare_setting = ",)
+
+
+@pytest.fixture(autouse=True)
+def room_beside_the_suite(monkeypatch):
+    """The suite's own hundreds of modules count as the user's here."""
+    monkeypatch.setattr(user_code, "_MOST_FILES", 10_000)
 
 
 def load_module(path, text, monkeypatch):
