@@ -21,7 +21,7 @@ from fkat_core._system.py_spy import find_py_spy
 from fkat_core._system.remote import connect, upload
 from fkat_core._system.signals import reraise_if_from_handler
 from fkat_core._system.sources import own_modules, redacted_sources
-from fkat_core._system.stacks import without_ours
+from fkat_core._system.stacks import is_ours
 from fkat_core._system.threads import own_threads, start_thread, switch_interval
 from fkat_core._system.unseen_like_importlib_bootstrap import WRAPPER_FUNCTIONS, Result
 from fkat_core._system.worker import serve
@@ -55,6 +55,7 @@ __all__ = [
     "initialized_cuda",
     "is_alive",
     "is_capturing",
+    "is_ours",
     "kind_of_file",
     "launch_folder",
     "move_redacted",
@@ -77,7 +78,6 @@ __all__ = [
     "upload",
     "what_to_do",
     "withdrawal_tags",
-    "without_ours",
     "wrap",
     "write_atomically",
 ]

@@ -114,7 +114,7 @@ def stack_of(thread: int) -> list[Frame]:
 
 def _with_backward_pass(stack: list[Frame], others: Iterable[list[Frame]]) -> list[Frame]:
     """Autograd starts a thread for each GPU. It has a stack only while it is in Python: in a hook, or compiling."""
-    innermost = next((frame for frame in reversed(stack) if not _is_ours(frame)), None)
+    innermost = next((frame for frame in reversed(stack) if not is_ours(frame)), None)
     if innermost is None or innermost.function != "_engine_run_backward":
         return stack
     for other in others:
@@ -189,10 +189,11 @@ def user_frame(frames: Sequence[Frame]) -> Frame | None:
 
 def without_ours(frames: Iterable[Frame]) -> list[Frame]:
     """The stack as it would be without our wrappers."""
-    return [frame for frame in frames if not _is_ours(frame)]
+    return [frame for frame in frames if not is_ours(frame)]
 
 
-def _is_ours(frame: Frame) -> bool:
+def is_ours(frame: Frame) -> bool:
+    """Whether it lies in fkat's core or in one of its plugins."""
     return bool(_OURS.search(frame.file) or _INSTALLED_PLUGIN.search(frame.file))
 
 

@@ -196,18 +196,21 @@ class Sampler:
         if self._spy.refusal:
             self._run.budget.leave_out(_APPROXIMATE.format(self._spy.refusal), "doctor")
 
-    @collections_put_off()
     def _take(self, recordings: list[Recording]) -> None:
         self._workers.take(recording for recording in recordings if recording.pid != os.getpid())
         for recording in recordings:
             if recording.pid == os.getpid():
-                thread = self._run.activity().thread
-                stretches = self._stretches_of_training(recording.threads, thread)
-                sightings = []
-                if stretches:
-                    sightings = self._timeline.sightings_in(stretches, recording.rate)
-                self._book(sightings, recording.threads)
-                self.on_recording()
+                self._take_own(recording)
+
+    @collections_put_off()
+    def _take_own(self, recording: Recording) -> None:
+        thread = self._run.activity().thread
+        stretches = self._stretches_of_training(recording.threads, thread)
+        sightings = []
+        if stretches:
+            sightings = self._timeline.sightings_in(stretches, recording.rate)
+        self._book(sightings, recording.threads)
+        self.on_recording()
 
     def _book(self, sightings: list[Sighting], threads: dict[int, list[Stretch]]) -> None:
         for sighting in sightings:

@@ -8,7 +8,7 @@ from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from fkat_core import Frame, user_frame
-from fkat_core.toolkit import without_ours
+from fkat_core.toolkit import is_ours
 from fkat_doctor._evidence.rollouts import rollout_lines
 from fkat_doctor._evidence.source_text import Lines, code_at, is_in_generator
 from fkat_doctor._record.places import Doing
@@ -120,13 +120,9 @@ def _frames_below(own: Frame | None, stack: tuple[Frame, ...]) -> tuple[Frame, .
 def _is_our_work(stack: Sequence[Frame]) -> bool:
     for caller, frame in pairwise(stack):
         is_imported = caller.function == "_call_with_frames_removed"
-        if _WORKS_FOR_US.search(frame.file) or (is_imported and _is_ours(frame)):
+        if _WORKS_FOR_US.search(frame.file) or (is_imported and is_ours(frame)):
             return True
-    return bool(stack) and _is_ours(stack[-1]) and not _CALLS_THE_JOB.search(stack[-1].file)
-
-
-def _is_ours(frame: Frame) -> bool:
-    return not without_ours([frame])
+    return bool(stack) and is_ours(stack[-1]) and not _CALLS_THE_JOB.search(stack[-1].file)
 
 
 def _is_logging(frame: Frame) -> bool:

@@ -59,7 +59,8 @@ class StartupSampler:
 def _activity_and_line(site: CallSite) -> tuple[str, Frame | None]:
     if site.is_ours:
         return "fkat", None
-    return "compile" if site.doing == "compile" else "startup", site.frame
+    activity = "compile" if site.doing == "compile" else "startup"
+    return activity, site.frame
 
 
 def start() -> None:

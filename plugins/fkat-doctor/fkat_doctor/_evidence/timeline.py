@@ -118,8 +118,8 @@ class Timeline:
         """The mark that held at `time`, unless the stack is known to belong to another that had just ended."""
         counts = self._phases[hash(stack)]
         latest = self._marks.at(time)
-        if latest and counts[_stage_and_phase(latest)] * _RARE_PHASE > max(counts.values(), default=-1):
-            return latest
+        if latest and (not counts or counts[_stage_and_phase(latest)] * _RARE_PHASE > max(counts.values())):
+            return latest  # as nearly always, so the hundreds of marks before it need not be read
         marks = self._marks.between(earliest, time)
         most = max((counts[_stage_and_phase(mark)] for mark in marks), default=0)
         for mark in reversed(marks):
