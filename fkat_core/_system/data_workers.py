@@ -17,14 +17,7 @@ from typing import Any, NamedTuple
 
 from fkat_core._system.patches import patch
 from fkat_core._system.processes import descendants, is_suspended
-from fkat_core._system.stacks import (
-    Frame,
-    current_frames,
-    format_stack,
-    frames_of,
-    parse_dump,
-    parse_stack,
-)
+from fkat_core._system.stacks import Frame, format_stack, parse_dump, parse_stack, stack_of
 from fkat_core._system.threads import DUMP_SIGNAL
 
 FILE = ".worker-stacks"
@@ -107,7 +100,7 @@ def answer_for_stacks(path: str) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, all_others)
         while True:
             signal.pause()
-            frames = frames_of(current_frames().get(main))
+            frames = stack_of(main)
             stack = "".join(f'File "{file}", line {line}, in {name}\n' for file, line, name in frames)
             with contextlib.suppress(OSError):
                 os.write(descriptor, f"Worker {os.getpid()}:\n{stack}\n".encode(errors="replace"))

@@ -11,10 +11,11 @@ import sysconfig
 import threading
 import time
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, takewhile
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fkat_core._system import cells
 from fkat_core._system.threads import own_threads
@@ -32,6 +33,7 @@ _FRAMEWORKS = re.compile(
     r"|numpy|pandas|PIL|scipy|tqdm|pluggy|_pytest|hydra|click|fsspec|typing_extensions"
     r"|IPython|ipykernel|traitlets|tornado)"
 )
+_place_of = operator.attrgetter("f_code.co_filename", "f_lineno", "f_code.co_name")
 
 
 class Frame(NamedTuple):
@@ -61,24 +63,56 @@ class Frame(NamedTuple):
 
 def current_frames() -> dict[int, FrameType]:
     """The other threads' innermost frames, from which it is safe to walk outwards."""
-    if sys.version_info >= (3, 12) or not gc.isenabled():
-        frames = sys._current_frames()
-    else:
-        # Making a frame object may collect garbage, which lets the frame's thread run on: Python 3.11 then hangs or
-        # segfaults. So all are made now, with no collection, in one call into C, during which no thread runs.
-        # Each of the four steps is a lazy iterator, and `list` is that one call.
-        frames = {}
-        callers: list[FrameType] = []
-        to_visit = chain(frames.values(), callers)
-        disable_gc = map(operator.call, [gc.disable])
-        fetch_innermost = map(frames.update, map(operator.call, [sys._current_frames]))
-        walk_out = map(callers.append, filter(None, map(operator.attrgetter("f_back"), to_visit)))
-        enable_gc = map(operator.call, [gc.enable])
-        list(chain(disable_gc, fetch_innermost, walk_out, enable_gc))
-        callers.clear()
+    frames: dict[int, FrameType] = {}
+    outer: list[FrameType] = []
+    _all_at_once(
+        map(frames.update, _calling(sys._current_frames)),
+        map(outer.append, _callers_of(chain(frames.values(), outer))),
+        _calling(outer.clear),
+    )
     # Our own frame would make a cycle, which keeps the job's tensors alive.
     del frames[threading.get_ident()]
     return frames
+
+
+def _copy_of_stack(thread: int) -> list[Frame]:
+    """Its frames are let go before the thread runs again. One that we held would keep its tensors past its return."""
+    frames: list[FrameType] = []
+    places: list[tuple[str, int | None, str]] = []
+    innermost = map(operator.methodcaller("get", thread), _calling(sys._current_frames))
+    _all_at_once(
+        map(frames.append, filter(None, innermost)),
+        map(frames.append, _callers_of(frames)),
+        map(places.append, map(_place_of, frames)),
+        _calling(frames.clear),
+    )
+    return [Frame(file, line or 0, function) for file, line, function in reversed(places)]
+
+
+def _stacks_of_others(thread: int) -> Iterator[list[Frame]]:
+    """Of all threads but this one and the caller's. That includes those which `threading` does not know."""
+    threads: list[int] = []
+    _all_at_once(map(threads.extend, _calling(sys._current_frames)))
+    for other in threads:
+        if other not in (thread, threading.get_ident()):
+            yield _copy_of_stack(other)
+
+
+def _all_at_once(*steps: Iterable[object]) -> None:
+    """Run lazy iterators to their ends in one call into C, during which no other thread runs."""
+    if sys.version_info < (3, 12) and gc.isenabled():
+        # Making a frame object may collect garbage, which lets the frame's thread run on. Python then hangs or crashes.
+        steps = (_calling(gc.disable), *steps, _calling(gc.enable))
+    deque(chain(*steps), maxlen=0)
+
+
+def _calling(function: Callable[[], Any]) -> Iterator[Any]:
+    """A step that calls the function once, when its turn comes."""
+    return map(operator.call, [function])
+
+
+def _callers_of(frames: Iterable[FrameType]) -> Iterator[FrameType]:
+    return filter(None, map(operator.attrgetter("f_back"), frames))
 
 
 def let_own_imports_end(patience: float = 20.0) -> None:
@@ -89,8 +123,8 @@ def let_own_imports_end(patience: float = 20.0) -> None:
 
 
 def _is_own_thread_importing() -> bool:
-    frames = current_frames()
-    stacks = (frames_of(frames.get(thread.ident or 0)) for thread in own_threads())
+    others = (thread for thread in own_threads() if thread is not threading.current_thread())
+    stacks = (_copy_of_stack(thread.ident or 0) for thread in others)
     return any(frame.function == "_find_and_load" for stack in stacks for frame in stack)
 
 
@@ -107,9 +141,7 @@ def stack_of(thread: int) -> list[Frame]:
     """A thread's stack, outermost first. If it waits for a backward pass on a GPU, that of the pass comes last."""
     if thread == threading.get_ident():
         return frames_of(sys._getframe(1))
-    frames = current_frames()
-    stack = frames_of(frames.pop(thread, None))
-    return _with_backward_pass(stack, map(frames_of, frames.values()))
+    return _with_backward_pass(_copy_of_stack(thread), _stacks_of_others(thread))
 
 
 def _with_backward_pass(stack: list[Frame], others: Iterable[list[Frame]]) -> list[Frame]:

@@ -25,9 +25,6 @@ class _Loop(NamedTuple):
     depth: int
     """How many calls lay between its frame and `Extent.note`."""
 
-    def holds(self, frame: FrameType) -> bool:
-        return frame.f_code is self.code and frame.f_lasti in self.offsets
-
 
 class Extent:
     """The loops that have trained, or have read a loader. It keeps no frame, and so none of the job's variables.
@@ -80,13 +77,10 @@ class Extent:
 
     def is_left_by(self, thread: int) -> bool:
         """Whether that thread is outside all the loops. False where no stack can tell. Another thread calls this."""
-        from fkat_core import current_frames
+        from fkat_core import stack_of
 
-        loops = self._telling_loops()
-        if not loops:
-            return False
-        frames = outwards(current_frames().get(thread))
-        return not any(loop.holds(frame) for frame in frames for loop in loops)
+        lines = self.lines()
+        return bool(lines) and lines.isdisjoint(stack_of(thread))
 
     def _telling_loops(self) -> list[_Loop]:
         """The loops that a stack can show. A coroutine that waits is on no stack, so a loop in one leaves none."""

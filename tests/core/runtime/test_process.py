@@ -55,7 +55,11 @@ def test_what_a_forked_child_logs_is_refused_aloud_and_damages_nothing(jobs):
 
 
 def test_reading_another_threads_stack_is_safe_beside_garbage_collection(jobs):
-    assert jobs.run(JOBS / "reads_stacks_beside_gc.py", fresh=True).stdout == "_bootstrap True\n"
+    assert jobs.run(JOBS / "reads_stacks_beside_gc.py", fresh=True).stdout == "_bootstrap _bootstrap True\n"
+
+
+def test_a_sampled_function_frees_its_variables_as_it_returns(jobs):
+    assert jobs.run(JOBS / "returns_while_sampled.py").stdout == "0 300\n"
 
 
 def test_no_rank_prints_a_trace_when_the_first_takes_the_store_away_and_a_new_group_still_agrees(jobs):

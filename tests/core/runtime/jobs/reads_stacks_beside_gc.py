@@ -35,4 +35,6 @@ for threshold in itertools.islice(itertools.cycle(range(5, 40)), 1000):
     gc.set_threshold(threshold)
     Litter()
     stack = fkat_core.frames_of(fkat_core.current_frames()[thread.ident])
-print(stack[0].function, gc.isenabled())
+    Litter()
+    copied = fkat_core.stack_of(thread.ident)
+print(stack[0].function, copied[0].function, gc.isenabled())
