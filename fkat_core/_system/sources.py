@@ -34,6 +34,13 @@ def redacted_sources() -> dict[str, str]:
 
 def own_modules() -> dict[str, str]:
     """By name, the files of the loaded modules that are the user's own, and no installed package's."""
+    ids_of_all = tuple(map(id, sys.modules.copy().values()))
+    return dict(_find_own_modules(ids_of_all))
+
+
+@functools.lru_cache(maxsize=1)
+def _find_own_modules(_ids_of_all: tuple[int, ...]) -> dict[str, str]:
+    """A job has thousands of modules, so they are gone through again only after an import."""
     modules = sys.modules.copy()
     installed = {name for name, module in modules.items() if "." not in name and "-packages" in _file_of(module)}
     files = {name: _file_of(module) for name, module in modules.items() if name.partition(".")[0] not in installed}

@@ -52,7 +52,7 @@ class Recorder:
         self._device = device
         self._ledger = ledger
         self._min_pause = min_pause
-        self._code = UserCode()
+        self._code = UserCode(run.bridge.model)
         self._machine = Machine(run)
         self._datasets = Datasets()
         self._pipeline = Pipeline()
@@ -90,7 +90,7 @@ class Recorder:
     def stage_starts(self, stage: Stage) -> None:
         if stage == "train":
             self._device.look_for(self._run)
-            self._code = UserCode()
+            self._code = UserCode(self._run.bridge.model)
             self._style = settings.style_of(self._run.bridge.trainer)
             # A plain loop's training stage lasts until exit, when the other ranks are out of reach.
             if has_peers(self._run) and self._teardown is None:

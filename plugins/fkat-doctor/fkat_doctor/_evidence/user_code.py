@@ -1,14 +1,17 @@
 """Finds lines of the user's code that no stack shows, such as where a setting is made."""
 
 import functools
+import inspect
 import linecache
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from types import FrameType, ModuleType
-from typing import Any
+from itertools import islice
+from types import FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 from fkat_core import Frame, user_frame
+from fkat_core.toolkit import own_modules
 
 _MOST_FILES = 200
 _DEFINITION = re.compile(r"(\s*)(?:async )?def (\w+)")
@@ -52,24 +55,17 @@ def own_frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def own_modules() -> list[dict[str, Any]]:
-    """The globals of each of the user's modules."""
-    loaded = sys.modules.copy()
-    names = _own_module_names(tuple(map(id, loaded.values())))
-    return [vars(loaded[name]) for name in names if name in loaded]
+def own_namespaces() -> list[dict[str, Any]]:
+    """The globals of each of the user's modules. A lazy module is left asleep."""
+    modules = map(sys.modules.get, islice(own_modules(), _MOST_FILES))
+    return [vars(module) for module in modules if type(module) is ModuleType]
 
 
-@functools.lru_cache(maxsize=1)
-def _own_module_names(_ids_of_all: tuple[int, ...]) -> list[str]:
-    """A job has thousands of modules, so they are gone through again only after an import."""
-    found = []
-    for name, module in sys.modules.copy().items():
-        if type(module) is not ModuleType:
-            continue
-        file = vars(module).get("__file__")
-        if isinstance(file, str) and is_own(file):
-            found.append(name)
-    return found[:_MOST_FILES]
+class _Method(NamedTuple):
+    """Where one of the model's methods stands in the user's code."""
+
+    file: str
+    lines: range
 
 
 class UserCode:
@@ -78,38 +74,57 @@ class UserCode:
     It only says where: no finding rests on what a line looks like.
     """
 
-    def __init__(self) -> None:
-        self._running = [frame.f_code for frame in own_frames(sys._getframe())]
+    def __init__(self, model: object) -> None:
+        self._running = [frame.f_code.co_filename for frame in own_frames(sys._getframe())]
+        self._methods = tuple(_own_methods(type(model)))
         self._found: dict[tuple[object, ...], Frame | None] = {}
 
     def setting(self, patterns: Sequence[str], rather_not: str = r"(?!)") -> Frame | None:
         """The first line that matches the first pattern that any line matches.
 
+        The model's methods come first, as a project may define other models too.
         A line that also matches `rather_not` is chosen only if there is no other.
         """
         key = (*patterns, rather_not)
         if key not in self._found:
-            self._found[key] = _search(self._files(), tuple(patterns), rather_not)
+            self._found[key] = _search(self._files(), self._methods, tuple(patterns), rather_not)
         return self._found[key]
 
     def _files(self) -> tuple[str, ...]:
-        files = [code.co_filename for code in self._running]
-        for namespace in own_modules():
-            file = namespace.get("__file__")  # the script loses this at its end
-            if file:
-                files.append(file)
-        return tuple(dict.fromkeys(files))
+        loaded = islice(own_modules().values(), _MOST_FILES)
+        of_the_model = [method.file for method in self._methods]
+        return tuple(dict.fromkeys([*self._running, *loaded, *of_the_model]))
+
+
+def _own_methods(model_class: type) -> Iterator[_Method]:
+    """A subclass's come before those that it overrides."""
+    for owner in model_class.__mro__:
+        for member in vars(owner).values():
+            function = inspect.unwrap(member) if type(member) is FunctionType else None
+            if type(function) is FunctionType and is_own(function.__code__.co_filename):
+                code = function.__code__
+                last_line = max(line or 0 for _, _, line in code.co_lines())
+                yield _Method(code.co_filename, range(code.co_firstlineno, last_line + 1))
 
 
 @functools.lru_cache(maxsize=64)  # the trials of a sweep ask the same of the same files
-def _search(files: tuple[str, ...], patterns: tuple[str, ...], rather_not: str) -> Frame | None:
+def _search(
+    files: tuple[str, ...],
+    methods: tuple[_Method, ...],
+    patterns: tuple[str, ...],
+    rather_not: str,
+) -> Frame | None:
+    def rank(line: Frame) -> tuple[bool, int]:
+        is_unwanted = re.search(rather_not, line.source) is not None
+        for index, method in enumerate(methods):
+            if line.file == method.file and line.line in method.lines:
+                return is_unwanted, index
+        return is_unwanted, len(methods)
+
     for pattern in patterns:
-        lines: list[Frame] = []
-        for file in files:
-            lines += _matching(file, pattern)
+        lines = [line for file in files for line in _matching(file, pattern)]
         if lines:
-            preferred = (line for line in lines if not re.search(rather_not, line.source))
-            return next(preferred, lines[0])
+            return min(lines, key=rank)
     return None
 
 

@@ -1,5 +1,7 @@
 """What a made-up stack says about its line."""
 
+import importlib.util
+
 import pytest
 
 from fkat_core import Frame
@@ -35,8 +37,13 @@ def test_what_lies_below_a_line_says_what_it_was_doing(below, doing, direct):
     )
 
 
+def ours(module, function):
+    """In the module's real file, so that moving it fails a test."""
+    return Frame(importlib.util.find_spec(module).origin, 1, function)
+
+
 IMPORTING = Frame("<frozen importlib._bootstrap>", 241, "_call_with_frames_removed")
-WRAPPER = library("fkat_core/_system/unseen_like_importlib_bootstrap.py", "__call__")
+WRAPPER = ours("fkat_core._system.unseen_like_importlib_bootstrap", "__call__")
 IN_TORCH = library("torch/_tensor.py", "backward")
 
 
@@ -44,12 +51,15 @@ IN_TORCH = library("torch/_tensor.py", "backward")
     ("below", "is_ours"),
     [
         ([library("fkat_loop/_probes.py", "_tell")], True),
-        ([WRAPPER, library("fkat_torch/patching.py", "begin"), IN_TORCH], True),
+        ([WRAPPER, ours("fkat_torch.patching", "begin"), IN_TORCH], True),
+        ([ours("fkat_core._plugins.listeners", "call"), IN_TORCH], True),
+        ([ours("fkat_core._engine.driver", "end_batch"), IN_TORCH], True),
+        ([ours("fkat_core._runtime.lifetime", "start"), IN_TORCH], True),
         ([IMPORTING, library("fkat_audit/_auditor.py", "<module>"), library("attr/_make.py", "wrap")], True),
         ([IMPORTING, library("sklearn/__init__.py", "<module>")], False),
         ([WRAPPER], False),
         ([WRAPPER, IN_TORCH], False),
-        ([library("fkat_core/_runtime/step_loop.py", "steps")], False),
+        ([ours("fkat_core._runtime.step_loop", "steps")], False),
         ([library("fkat_torch/loading.py", "_next_data"), Frame("/job/data.py", 3, "__getitem__")], False),
     ],
 )

@@ -1,5 +1,7 @@
 """Finding the line of a setting among the user's files."""
 
+import contextlib
+import inspect
 import sys
 import types
 from unittest import mock
@@ -27,10 +29,10 @@ def load_module(path, text, monkeypatch):
 
 def test_later_trials_go_through_neither_the_modules_nor_the_files_again(tmp_path, monkeypatch):
     load_module(tmp_path / "sweep_settings.py", "rare_setting = 1\n", monkeypatch)
-    line = UserCode().setting(PATTERNS)
+    line = UserCode(None).setting(PATTERNS)
     assert line.file == str(tmp_path / "sweep_settings.py")
 
-    later_trial = UserCode()
+    later_trial = UserCode(None)
     with (
         mock.patch.object(user_code, "is_own") as is_own,
         mock.patch.object(user_code.linecache, "getlines") as getlines,
@@ -40,6 +42,34 @@ def test_later_trials_go_through_neither_the_modules_nor_the_files_again(tmp_pat
 
 
 def test_a_module_that_a_later_trial_imports_is_searched(tmp_path, monkeypatch):
-    assert UserCode().setting(PATTERNS) is None
+    assert UserCode(None).setting(PATTERNS) is None
     load_module(tmp_path / "late_settings.py", "\nrare_setting = 1\n", monkeypatch)
-    assert UserCode().setting(PATTERNS).line == 2
+    assert UserCode(None).setting(PATTERNS).line == 2
+
+
+class AnotherModel:
+    def rare_method(self):
+        pass
+
+
+class Base:
+    def rare_method(self):
+        pass
+
+
+class Inherits(Base):
+    pass
+
+
+class Overrides(Base):
+    @contextlib.contextmanager
+    def rare_method(self):
+        yield
+
+
+@pytest.mark.parametrize(("model", "owner"), [(Inherits(), Base), (Overrides(), Overrides), (None, AnotherModel)])
+def test_of_several_models_the_line_is_in_the_one_that_trains(model, owner):
+    line = UserCode(model).setting([r"^ +def rare_method\("])
+    source, first = inspect.getsourcelines(owner)
+    assert line.file == __file__
+    assert first <= line.line < first + len(source)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from fkat_core import Run
 from fkat_core.toolkit import reraise_if_from_handler
-from fkat_doctor._evidence.user_code import is_own, own_frames, own_modules
+from fkat_doctor._evidence.user_code import is_own, own_frames, own_namespaces
 from fkat_doctor._memory.facts import Keeper, Line
 from fkat_doctor._memory.looking.figures import (
     bytes_in_figure,
@@ -119,7 +119,7 @@ def variables_of_the_job() -> Iterator[tuple[str, object]]:
     for frame in frames:
         yield from variables_of(frame).items()
     namespaces = [frame.f_globals for frame in frames]
-    for namespace in namespaces + own_modules():
+    for namespace in namespaces + own_namespaces():
         yield from globals_of(namespace).items()
 
 
@@ -164,7 +164,7 @@ def _roots(run: Run) -> Iterator[tuple[str, object]]:
     for value in (run.bridge.model, run.bridge.trainer):
         yield type(value).__name__, value
     classes = []
-    for namespace in own_modules():
+    for namespace in own_namespaces():
         classes += [value for value in list(namespace.values()) if is_a(value, type)]
     for owner in classes:
         for name, method in list(vars(owner).items()):

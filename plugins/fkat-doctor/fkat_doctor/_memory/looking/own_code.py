@@ -7,7 +7,7 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from fkat_core import Frame
-from fkat_doctor._evidence.user_code import is_own, own_frames, own_modules
+from fkat_doctor._evidence.user_code import is_own, own_frames, own_namespaces
 from fkat_doctor._memory.looking.bounds import is_bounded
 from fkat_torch.objects import Path
 
@@ -80,7 +80,7 @@ class OwnCode:
         return None
 
     def _codes(self) -> Iterator[CodeType]:
-        return _with_nested([*self._running, *_defined_in(own_modules())])
+        return _with_nested([*self._running, *_defined_in(own_namespaces())])
 
 
 def _ways_of_adding(names: list[str]) -> list[str]:
