@@ -1,6 +1,7 @@
 """Replaces and deletes groups at a Pushgateway."""
 
 import base64
+import contextlib
 import http.client
 import urllib.error
 import urllib.request
@@ -44,7 +45,8 @@ def _failure(gateway: str, answer: urllib.error.HTTPError) -> Exception:
     message = f"{gateway} answered {answer.code} {answer.reason}"
     # Only the gateway's own complaint about the samples is quoted, as a proxy's page may repeat the request.
     if answer.code == 400:
-        message += f": {answer.read(200).decode(errors='replace').strip()}"
+        with contextlib.suppress(OSError, http.client.HTTPException):
+            message += f": {answer.read(200).decode(errors='replace').strip()}"
     if answer.code >= 500 or answer.code in _TEMPORARY:
         return OSError(message)
     return Refused(message)

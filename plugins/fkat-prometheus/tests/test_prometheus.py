@@ -73,6 +73,8 @@ def stand_in():
                 httpd.taken.append((self.path, self.headers["Authorization"], body))
             with contextlib.suppress(OSError):
                 self.send_response(status)
+                if status == 400:  # with a complaint that is cut short
+                    self.send_header("Transfer-Encoding", "chunked")
                 self.end_headers()
 
         def log_message(self, *arguments):
@@ -362,11 +364,12 @@ def test_a_gateway_that_is_stuck_and_then_down_blocks_nothing_loses_nothing_and_
     assert "hunter" not in said + "".join(p.read_text(errors="replace") for p in tmp_path.rglob("*") if p.is_file())
 
 
-def test_a_refusal_does_not_hold_up_the_exit_and_sync_delivers_later(tmp_path, jobs, stand_in, capfd):
-    stand_in.status = lambda: 401
+@pytest.mark.parametrize("status", [400, 401])
+def test_a_refusal_does_not_hold_up_the_exit_and_sync_delivers_later(tmp_path, jobs, stand_in, capfd, status):
+    stand_in.status = lambda: status
     with fake_run(tmp_path, url=stand_in.address) as run:
         run.simulate(3)
-    assert "answered 401" in capfd.readouterr().err
+    assert f"answered {status}" in capfd.readouterr().err
     assert run.summary()["plugin_errors"] == []  # which a wait until the deadline would leave
     stand_in.status = lambda: 200
     jobs.fkat("sync", run.folder, FKAT_PLUGINS="prometheus")
