@@ -66,6 +66,7 @@ class CurveWriter:
         return step > self._run.step or self._numbers.are_on_their_way or bool(self.waiting)
 
     def _write_by_step(self, series: Series) -> None:
+        """Regroup the curves' points into one record for each step."""
         named = [(name, point) for name, points in series.items() for point in points]
         named.sort(key=lambda pair: pair[1].time)
 
@@ -73,7 +74,7 @@ class CurveWriter:
         times: dict[int, float] = {}
         for name, point in named:
             values[point.step][name] = float(f"{point.value:.7g}")
-            # The losses that the run holds are let go by their time.
+            # A record has its loss's time, by which the run drops the copy that `hold_loss` keeps for a crash.
             if name == "loss" or point.step not in times:
                 times[point.step] = point.time
 

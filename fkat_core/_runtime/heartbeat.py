@@ -76,7 +76,7 @@ class Heartbeat:
             chore()
         if now >= self._state_due:
             self._state_due = now + _STATE_INTERVAL
-            self._record.writer.state()
+            self._record.writer.write_state()
 
     def _has_stood_still(self) -> bool:
         """Whether no phase has begun since the last beat."""

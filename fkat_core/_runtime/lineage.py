@@ -146,7 +146,10 @@ def _is_installed_launcher() -> bool:
 
 
 def _trains_beside_another(place: Place) -> bool:
-    """As from a shell script that starts several. The lock goes when its holder ends, so a restart gets it."""
+    """Whether another process of this launch holds its lock. If none does, this one takes it.
+
+    A shell script may start several trainings at once. The lock goes when its holder ends, so a restart gets it.
+    """
     is_rank = place.world_size > 1 or _local_rank() is not None or ranks.is_started_as_rank()
     if is_rank or LAUNCH_LOCK not in os.environ:
         return False

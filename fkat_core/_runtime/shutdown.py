@@ -113,7 +113,7 @@ class Shutdown:
         session.reporter.salvage(session.progress.training_step)
         session.heartbeat.dumps.remove_if_empty()
 
-        session.writer.state()
+        session.writer.write_state()
         cpu_seconds = max(own_cpu.seconds - self._cpu_of_earlier_runs, 0)
         session.writer.event("end", status=outcome.status, own_cpu_seconds=round(cpu_seconds, 3))
 

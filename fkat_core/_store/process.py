@@ -214,8 +214,9 @@ class Process:
 
     @property
     def startup_seconds(self) -> float:
-        """From its start until its first stage."""
+        """From its start until its first stage, or all its time if none began."""
         jumped = 0.0
+        # Despite its name, `first_step` is written as the first stage begins.
         for event in self.events("clock_jump", "first_step"):
             if event["event"] == "first_step":
                 return max(float(event["time"]) - self.started - jumped, 0.0)

@@ -215,14 +215,14 @@ class Writer:
             self.latest.update(values)
             self._metrics.append(line)
 
-    def state(self) -> None:
-        """A sign of life, and each metric's last value so that readers need not scan them all."""
+    def write_state(self) -> None:
+        """Write a sign of life, with each metric's last value so that readers need not scan them all."""
         with self._lock:
             latest = {name: layout.json_number(value) for name, value in self.latest.items()}
             state = {
                 "time": time.time(),
                 "metrics": latest,
-                "read_on": [self._metrics.index, self._metrics.size],
+                "read_on": [self._metrics.index, self._metrics.size],  # the segment and offset of any newer metrics
             }
         try:
             files.write_atomically(self.folder / layout.STATE_FILE, layout.encode(state))

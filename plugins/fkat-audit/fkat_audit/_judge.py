@@ -60,22 +60,24 @@ def own_findings(training: Training, rank: int) -> list[Finding]:
         *judge_epochs(training.epochs),
         judge_gradients(training.streaks),
         *judge_modes(training),
-        _judge_tables(training),
+        _judge_untrained_parameters(training),
     ]
     ranked = [attrs.evolve(finding, rank=rank) for finding in findings if finding]
     return [_with_source(finding, training) for finding in ranked]
 
 
-def _judge_tables(training: Training) -> Finding | None:
+def _judge_untrained_parameters(training: Training) -> Finding | None:
     if training.former_parameters:
+        # They were at fault, and have since been replaced. Their finding stands.
         return judge_parameters(training.former_parameters, is_complete=False).finding
-    if training.parameters:
-        study = training.study
-        curve = None
-        if study is not None and not may_be_a_benchmark(study):
-            curve = curve_of(study, training.is_complete)
-        return judge_parameters(training.parameters, training.is_complete, curve).finding
-    return None
+    if not training.parameters:
+        return None
+    # Some suspicions count only if the loss is poor too, and a benchmark's loss says nothing.
+    study = training.study
+    curve = None
+    if study is not None and not may_be_a_benchmark(study):
+        curve = curve_of(study, training.is_complete)
+    return judge_parameters(training.parameters, training.is_complete, curve).finding
 
 
 def _with_source(finding: Finding, training: Training) -> Finding:

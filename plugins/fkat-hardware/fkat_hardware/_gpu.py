@@ -30,12 +30,12 @@ class _SeenByTorch:
 class Gpu:
     """Finds out which card this rank uses, measures it, and has its health judged."""
 
-    def __init__(self, run: Run, use_nvml: bool, patience: float) -> None:
+    def __init__(self, run: Run, use_nvml: bool, throttle_patience: float) -> None:
         self._run = run
         self._use_nvml = use_nvml
-        self._patience = patience
+        self._throttle_patience = throttle_patience
         self._nvml: Any = None
-        self._noted: int | None = None
+        self._model_device: int | None = None  # CUDA's index, as `note_device` last saw it
         # Set once the job is known to use a card. One that is only guessed at is measured, and never judged.
         self._card: _nvml.Card | None = None
         self._uuid: str | None = None
@@ -47,9 +47,9 @@ class Gpu:
 
         Call it on the training thread, which owns the model and has its own current device.
         """
-        before = self._noted
-        self._noted = _index_of(self._run.bridge.model)
-        return self._noted != before
+        before = self._model_device
+        self._model_device = _index_of(self._run.bridge.model)
+        return self._model_device != before
 
     def usage(self) -> Usage | None:
         cuda = initialized_cuda()
@@ -133,7 +133,7 @@ class Gpu:
                 nvml.nvmlShutdown()
 
     def _in_use(self) -> int | None:
-        return _index_of(None) if self._noted is None else self._noted
+        return _index_of(None) if self._model_device is None else self._model_device
 
     def _or_guess(self, cuda: Any, index: int | None) -> int:
         if index is not None:
@@ -152,7 +152,7 @@ class Gpu:
         self._card = card
         self._health = None
         if card.index is not None:  # the faults of a MIG slice's card may be a neighbour's
-            self._health = Health(self._run, card.index, self._patience)
+            self._health = Health(self._run, card.index, self._throttle_patience)
             with contextlib.suppress(OSError):  # a full disk must not end the sampling
                 folder = self._run.process_folder
                 self._listener = XidListener(folder, card.index, self._health.hear_xid)
@@ -166,7 +166,7 @@ class Gpu:
         samples = (row.values for row in process.metrics() if row.values.get(_INDEX) == index)
         first = next(samples, {})
         start = {name.removeprefix("hardware/"): value for name, value in first.items()}
-        self._health = Health(self._run, int(index), self._patience, start)
+        self._health = Health(self._run, int(index), self._throttle_patience, start)
         logged = logged_xids(process.folder, is_dead=not process.is_running)
         self._health.hear_missed_xids(logged, recorded_xids(process))
 

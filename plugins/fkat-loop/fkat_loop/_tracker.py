@@ -259,13 +259,15 @@ class Tracker(Listener):
         return args[0]
 
     def optimizer_made(self, optimizer: Any, outcome: Any) -> None:
-        if outcome is None:
-            self._optimizers.add(optimizer)
-            self._thread.extent.note_new_optimizer()
-            self._finder.is_stale = True
-            # A spawned DataLoader worker runs the script's top level again, before it is known as a worker.
-            if not getattr(multiprocessing.current_process(), "_inheriting", False):
-                self._is_listening()  # which starts the run
+        if has_raised(outcome):
+            return
+        self._optimizers.add(optimizer)
+        self._thread.extent.note_new_optimizer()
+        self._finder.is_stale = True
+        # A spawned DataLoader worker runs the script's top level again, before it is known as a worker.
+        may_be_a_worker = getattr(multiprocessing.current_process(), "_inheriting", False)
+        if not may_be_a_worker:
+            self._is_listening()  # asking this starts the run, if nobody has
 
     def update_began(self, args: Args, kwargs: Kwargs) -> None:
         if self._thread.muted or get_ident() != self._thread.ident:

@@ -106,9 +106,9 @@ class Pass:
         self.is_over = False
         """Its data has run out."""
         self.is_announced = False
-        """While this is set, `on_fetch` is not called."""
+        """`on_fetch` has been called for it, and no other pass has been read since."""
         self.has_fetched = False
-        """It has been read since this was last cleared."""
+        """It has been read since the job's last batch ended."""
         self.usual: UsualShapes | None = None
         """What its batches are compared with, once it is known what they are for."""
         self.is_read_ahead = False
@@ -122,12 +122,13 @@ class Pass:
         self._is_in_order = True
         self._account = account
         self._on_fetch = on_fetch
-        # By the number of the workers' task, or under 0 if there are no workers.
+        # The indices of each requested batch, by the number of the workers' task. Without workers, the key is 0.
         self._asked: dict[int, _Asked] = {}
         self._dropped_at: Frame | None = None
         self._layout: Layout | None = None
         self._signature: object = None
-        if has_workers:  # which are given their first tasks as it is made
+        if has_workers:
+            # Workers get their first indices while the iterator is being built.
             vars(iterator).update(_next_index=self._next_index)
 
     def start_listening(self) -> None:

@@ -95,7 +95,7 @@ class Layers:
 
 
 def scale_of(root: Any) -> Any:
-    """The tensor that a loss was last multiplied by, as by a GradScaler, or else 1. None if it cannot be read."""
+    """The float32 tensor of a final `loss * scale`, as a GradScaler makes, or else 1. None if it cannot be read."""
     with unobserved():
         is_by_a_constant = type(root).__name__ == "MulBackward0" and root.next_functions[1][0] is None
         if is_by_a_constant and not shape_of(root):

@@ -118,7 +118,11 @@ class TrainingLosses:
         self._waiting = []
 
     def of_step(self, step: int, is_complete: bool) -> list[tuple[int, str, Any]] | None:
-        """As `Bridge.step_losses`. Passes that no update has applied wait for the next step, unless there was none."""
+        """The step, curve and value of each loss that is known after this batch, as `Bridge.step_losses` asks.
+
+        None means that no backward pass was seen, so that the batch's own loss is to be used.
+        Passes after the step's last update are kept for the next step. In a step without an update, they count.
+        """
         has_activations = self._has_activations
         if is_complete:
             self._has_activations = False
@@ -132,12 +136,12 @@ class TrainingLosses:
         updates = self._updates
         self._updates = []
         self._replayed = None
-        only = updates[0].backwards[0]
+        first = updates[0].backwards[0]
         may_have_several = self._steps_have_several or self._is_first_step or self._held_back
-        if may_have_several or only.scalings or not only.is_a_loss:
+        if may_have_several or first.scalings or not first.is_a_loss:
             return self._work_out(step, updates)
-        name = self.names.of_the_only_loss(updates[0].optimizers[0], [only.site])
-        return [(step, name, only.value)]
+        name = self.names.of_the_only_loss(updates[0].optimizers[0], [first.site])
+        return [(step, name, first.value)]
 
     def _work_out(self, step: int, updates: list[Update]) -> list[tuple[int, str, Any]]:
         if self._is_cut_short:
