@@ -16,6 +16,7 @@ from differential.catalogue import cases
 from differential.sides import SCRIPT, commands
 from gpu_check import environment, items, ranks, verdicts
 from gpu_check.diagnoses import JOBS
+from gpu_check.results import Results
 from harness.jobs import Jobs, wait_until
 
 # Inductor would take longer than all else here.
@@ -224,3 +225,22 @@ def test_figures_are_judged():
 def test_a_synchronisation_is_excused_only_by_a_window(step, is_wrong):
     measured = {"steps": 30, "synchronizations": [{"step": step, "at": "a.py:1"}]}
     assert any(verdicts.of_the_record({"plugin_errors": [], "steps": 30}, measured, [7])) == is_wrong
+
+
+def test_run_folders_are_kept_though_a_file_goes_while_they_are_packed(tmp_path, monkeypatch):
+    run = tmp_path / "item/fkat-runs/run"
+    run.mkdir(parents=True)
+    for name in "abc":
+        (run / name).touch()
+    write = zipfile.ZipFile.write
+
+    def write_while_tidying(archive, *arguments):
+        (run / "b").unlink(missing_ok=True)
+        write(archive, *arguments)
+
+    monkeypatch.setattr(zipfile.ZipFile, "write", write_while_tidying)
+    results = Results(tmp_path / "result.json")
+    results.set(items={"item": {"outcome": "cut off"}})
+    results.keep_run_folders(tmp_path)
+    with zipfile.ZipFile(results.content["run_folders"]) as archive:
+        assert archive.namelist() == ["item/fkat-runs/run/a", "item/fkat-runs/run/c"]

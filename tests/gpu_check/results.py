@@ -1,6 +1,7 @@
 """The result file, which is whole at every moment, and the table that is printed from it."""
 
 import collections
+import contextlib
 import datetime
 import json
 import threading
@@ -63,7 +64,9 @@ class Results:
             archive = self.path.with_name(f"{self.path.stem}-runs.zip")
             with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as packed:
                 for path in paths:
-                    packed.write(path, path.relative_to(folder))
+                    # The watcher of a job that was cut off is still tidying its folder.
+                    with contextlib.suppress(FileNotFoundError):
+                        packed.write(path, path.relative_to(folder))
             self.set(run_folders=str(archive))
 
     def table(self):
