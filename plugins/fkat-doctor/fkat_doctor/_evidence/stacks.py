@@ -26,8 +26,8 @@ _PLUMBING = re.compile(
 )
 # Whatever these call is for our purposes.
 _WORKS_FOR_US = re.compile(r"/fkat_core/(_plugins/|_engine/|_runtime/lifetime)|/fkat_torch/patching")
-# These call the job's code, which has no frame of its own if it is written in C.
-_CALLS_THE_JOB = re.compile(r"/fkat_core/(_system/unseen_like|_runtime/step_loop)")
+# These call the job's code, which has no frame of its own if it is written in C. A simulated device stands for torch's.
+_CALLS_THE_JOB = re.compile(r"/fkat_core/(_system/unseen_like|_runtime/step_loop)|/fkat_device/_simulation/")
 _CALLS_A_COPY = re.compile(r"\.(to|cuda)\(")
 _ASKS_FOR_INPUT = re.compile(r"(?<![\w.])input\(")
 _COLLECTIVES = re.compile(r"/torch/(distributed/|nn/parallel/)")

@@ -59,6 +59,7 @@ IN_TORCH = library("torch/_tensor.py", "backward")
         ([IMPORTING, library("sklearn/__init__.py", "<module>")], False),
         ([WRAPPER], False),
         ([WRAPPER, IN_TORCH], False),
+        ([IN_TORCH, ours("fkat_device._simulation.autograd", "run_backward")], False),
         ([ours("fkat_core._runtime.step_loop", "steps")], False),
         ([library("fkat_torch/loading.py", "_next_data"), Frame("/job/data.py", 3, "__getitem__")], False),
     ],
