@@ -12,13 +12,13 @@ from fkat_core._builtin.thinning import Point, Thinner
 if TYPE_CHECKING:
     from fkat_core import Run
 
-_BACKLOG = 100_000  # values, should the timer's thread get no turn
+_BACKLOG = 100_000  # the most values that wait, in case the timer's thread gets no turn
 
 Series = dict[str, list[Point]]
 
 
 class CurveWriter:
-    """The training thread only adds to `waiting`. A timer does the rest."""
+    """Thins and records the curves. The training thread only adds to `waiting`, and a timer calls `write`."""
 
     def __init__(self, run: Run, numbers: Numbers) -> None:
         self.waiting: deque[tuple[str, Point]] = deque(maxlen=_BACKLOG)
@@ -49,7 +49,10 @@ class CurveWriter:
         return series
 
     def _losses_of_whole_steps(self, batches: list[Point], is_last: bool) -> list[Point]:
-        """Adds up each step's batches, as frameworks have divided their losses by their number."""
+        """Return one loss for each step: the sum over its batches, as frameworks have already divided by their number.
+
+        The newest step is held back while it may get more batches, unless `is_last` says that the run is ending.
+        """
         steps = self._unfinished_loss
         self._unfinished_loss = []
         for batch in batches:

@@ -26,16 +26,16 @@ _DEVICE_INTERVAL = 0.2  # seconds between exchanges with a device, as each costs
 
 
 class Curves:
-    """Reads the numbers on the training thread. Even if it records nothing, it announces a loss that is not finite.
+    """Reads the curves' values on the training thread, and calls `on_non_finite_loss` even if `records` is false.
 
-    Its hooks come first, so that other plugins have heard of such a loss when they get its batch.
+    Its hooks come first, so that other plugins have heard of a NaN or infinite loss when they get its batch.
     """
 
     def __init__(self, records: bool) -> None:
         self._records = records
         self._numbers = Numbers(self._arrived)
         self._rate = _LearningRate()
-        self._last_finite: dict[str, float | None] = {"loss": None}  # of each training loss
+        self._last_finite: dict[str, float | None] = {"loss": None}  # the last finite value of each training loss
         self._next_collection = 0.0
         self._next_copy = 0.0
 
@@ -135,7 +135,7 @@ def _losses_known_after(run: Run, step: int, loss: Any, ends_step: bool) -> Sequ
 
 
 class _LearningRate:
-    """The first optimizer's rate as an update begins, and so before a scheduler has moved on."""
+    """Notes the first optimizer's learning rate as an update begins, before a scheduler can change it."""
 
     def __init__(self) -> None:
         self._optimizer: weakref.ref[Any] | None = None

@@ -8,7 +8,7 @@ from fkat_core._system.torch_library import torch_library
 
 
 class Numbers:
-    """A tensor on a device is read in the background, and goes to the `receiver` later, with its step and name."""
+    """Turns values into floats. A tensor on a device is copied in the background, and goes to `receiver` later."""
 
     def __init__(self, receiver: Callable[[int, str, float], None]) -> None:
         self._receiver = receiver
@@ -19,7 +19,7 @@ class Numbers:
         return self._scalars is not None and bool(self._scalars.are_on_their_way)
 
     def read(self, value: Any, step: int, name: str) -> float | None:
-        """None for what is no number, or comes later."""
+        """Return the value as a float. None if it is no number, or will go to `receiver` with this step and name."""
         if type(value) is float:
             return value
         try:
@@ -37,6 +37,6 @@ class Numbers:
         return number
 
     def collect(self) -> None:
-        """Pass on those that have arrived."""
+        """Give `receiver` the values whose copies from the device have arrived."""
         if self._scalars is not None:
             self._scalars.collect()

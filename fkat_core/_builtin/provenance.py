@@ -28,7 +28,7 @@ _DISTRIBUTION = re.compile(r"(.+?)-(\d[^-]*)(?:-py[\d.]+)?\.(?:dist|egg)-info")
 
 
 class Provenance:
-    """On rank 0, and in the background, as the checkout and the environment may be on a slow disk."""
+    """Records these facts on rank 0. It works in the background, as the checkout and packages may be on a slow disk."""
 
     @hookimpl
     def on_start(self, run: Run) -> None:
@@ -54,7 +54,7 @@ class Provenance:
                 self._run.add_provenance(**_git_state(checkout))
 
     def _record_devices(self) -> None:
-        """Only once the job has begun to use a GPU, as torch has then read their properties."""
+        """Record the GPUs' names once the job has begun to use one, as torch has then read their properties."""
         cuda = None if self._has_named_devices else initialized_cuda()
         if cuda is None:
             return
@@ -76,7 +76,7 @@ def _checkout_around(places: list[Path]) -> Path | None:
 
 
 def _git_state(checkout: Path) -> dict[str, object]:
-    """Files that git does not track, such as the run folder, leave a checkout clean."""
+    """Return the commit and whether the checkout is dirty. Untracked files, such as the run folder, do not count."""
     git = ["git", "--no-optional-locks", "-C", str(checkout)]
     status = run_command([*git, "status", "--porcelain=v2", "--branch", "-uno"], _GIT_PATIENCE).stdout
     commit = re.search(rb"^# branch.oid ([0-9a-f]+)$", status, re.MULTILINE)
@@ -87,7 +87,10 @@ def _git_state(checkout: Path) -> dict[str, object]:
 
 
 def _packages() -> dict[str, str]:
-    """Versions by the names of their folders. Reading each one's metadata would hold the GIL for a second."""
+    """Return the installed packages' versions, taken from the names of their metadata folders.
+
+    Reading each one's metadata would hold the GIL for a second.
+    """
     versions: dict[str, str] = {}
     for folder in list(sys.path):
         with contextlib.suppress(OSError, TypeError):

@@ -57,7 +57,7 @@ def _spread_of(latest: ByRank) -> dict[str, float]:
 
     spread = {}
     for name, values in values_by_name.items():
-        # Trackers have what rank 0 alone logs. They lack what another does, as a pipeline's loss.
+        # Trackers already have a metric that only rank 0 logs, but not another rank's, such as a pipeline's loss.
         if len(values) == 1 and name in latest.get(0, ()):
             continue
         spread[f"{name}/min"] = min(values)

@@ -35,7 +35,7 @@ class Thinner:
         self._non_finite: Point | None = None
 
     def add(self, points: Iterable[Point]) -> list[Point]:
-        """Returns the points that are to be kept by now."""
+        """Take new points, and return those that are kept of the stretches that have now ended."""
         kept = []
         for point in points:
             self._last = point
@@ -80,7 +80,7 @@ class Thinner:
         self._mean += _WEIGHT * math.copysign(pull, offset)
 
     def _next_length(self) -> int:
-        """Stretches double in length whenever the curve does."""
+        """Return the next stretch's length: 1 at first, and then it doubles whenever the curve does, up to a limit."""
         if self._seen < _KEPT_WHOLE:
             return 1
         doublings = (self._seen // _KEPT_WHOLE).bit_length()

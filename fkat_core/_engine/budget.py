@@ -14,7 +14,7 @@ from fkat_core._system.signals import reraise_if_from_handler
 from fkat_core._text.units import format_bytes
 from fkat_core._window import Window
 
-_LONGEST_SAVING = 3600.0  # seconds of the run, whose share can be spent at once
+_LONGEST_SAVING = 3600.0  # beyond its advance, an account saves at most its share of this many seconds
 
 _LEAST_MEMORY = 20_000_000
 _SHARE_OF_MEMORY = 0.015
@@ -29,7 +29,10 @@ _ADDRESS_HEADROOM = 2_000_000_000  # profilers' libraries and threads reserve fa
 
 
 class Account:
-    """A plugin's time for work that it repeats: some seconds in `advance`, and then a `share` of the run's."""
+    """Limits the time that a plugin spends on repeated work.
+
+    It starts with `advance` seconds, and earns a `share` of each second that passes.
+    """
 
     def __init__(self, share: float = 0.01, advance: float = 0.5) -> None:
         self._share = share
@@ -39,12 +42,12 @@ class Account:
 
     @property
     def has_time(self) -> bool:
-        """Work may begin. It may overdraw the account, and the next then has to wait."""
+        """Whether work may begin. That work may overdraw the account, and the next then has to wait."""
         self.spend(0.0)
         return self._seconds > 0
 
     def spend(self, seconds: float) -> None:
-        """Pay for work that was done."""
+        """Take the seconds that some work took out of the account."""
         now = time.monotonic()
         saved = self._seconds + (now - self._updated) * self._share
         self._seconds = min(saved, self._most) - seconds
@@ -52,9 +55,9 @@ class Account:
 
 
 class Budget:
-    """The bounds that all plugins keep to in what they do unasked. One that meets a bound looks at less, and says so.
+    """Limits the work that plugins do without being asked. A plugin that reaches a limit inspects less, and says so.
 
-    One look covers at most `tensors` parameters, follows references to at most `objects` values,
+    One inspection covers at most `tensors` parameters, follows references to at most `objects` values,
     and reads at most `bytes` of a batch, or of weights that may not be in memory.
     """
 
@@ -75,7 +78,7 @@ class Budget:
         return max(_LEAST_MEMORY, int(_SHARE_OF_MEMORY * processes.resident_bytes()))
 
     def account(self, name: str, share: float = 0.01, advance: float = 0.5) -> Account:
-        """The time for the work of this name, usually a plugin's. It is the same account through all of the run."""
+        """Return the account of this name, usually a plugin's. The first call sets its `share` and `advance`."""
         if name not in self._accounts:
             self._accounts[name] = Account(share, advance)
         return self._accounts[name]
@@ -94,13 +97,13 @@ class Budget:
         return is_too_long or growth > (window.allowance or 0)
 
     def obstacle(self) -> str | None:
-        """Why no window may open now unless a person has asked for it."""
+        """Return the reason to skip a window that no person has asked for, or None if it may open."""
         if tracemalloc.is_tracing():
             return "tracemalloc is on, and would count a profiler's memory as the job's"
         return self.shortage()
 
     def shortage(self) -> str | None:
-        """What the job has too little of to spare any for a window, as in "disk space is short (8 MB free)"."""
+        """Say what is too scarce for a window, as in "disk space is short (8 MB free)". None if nothing is."""
         ranks = min(local_world_size() or self._place.world_size, _MOST_RANKS_COUNTED)
         needs: list[tuple[str, Callable[[], float], int]] = [
             ("host memory", room.host_memory, _HOST_HEADROOM * ranks),

@@ -25,7 +25,10 @@ _NO_STAGE = -1  # as the watcher reads it
 
 
 class Driver:
-    """Bridges call this on the training thread, in the order: stage, epoch, batch, phases."""
+    """Follows training and times its steps.
+
+    Bridges call it on the training thread, in the order: stage, epoch, batch, phases.
+    """
 
     def __init__(
         self,
@@ -45,7 +48,7 @@ class Driver:
         self._requests = requests
         self._outcome = outcome
         self._stopwatch = Stopwatch(progress, writer, shared)
-        self._scheduled_batch: int | None = None  # the last for which the scheduler was asked
+        self._scheduled_batch: int | None = None  # the serial of the last batch that the scheduler was asked about
         self._all_ranks_run_stage = False
 
     @property
@@ -70,14 +73,17 @@ class Driver:
 
     @property
     def batches_begun(self) -> int:
-        """Of training, in this process. One that is still being fetched may turn out not to exist, and is left out."""
+        """How many training batches have begun, counting on from a resumed checkpoint.
+
+        A batch that is still being fetched is left out, as it may turn out not to exist.
+        """
         progress = self._progress
         is_at_work = progress.in_batch and progress.stage == "train" and progress.phase != "input"
         return progress.training.batches + int(is_at_work)
 
     @property
     def batches_at_last_epoch_end(self) -> int:
-        """How many there had been when the training data last ran out."""
+        """How many training batches had been completed when the data last ran out, or when the run resumed."""
         return self._progress.training.batches_before_epoch
 
     @property
@@ -112,13 +118,13 @@ class Driver:
         self._progress.bridge = None
 
     def resume(self, step: int, batches: int | None = None) -> None:
-        """Say that this many training steps were completed before, as a checkpoint has it."""
+        """Count on from a checkpoint that has completed `step` steps and `batches` batches (by default, as many)."""
         self._progress.training.resume_at(step, step if batches is None else batches)
         self._scheduler.rejudge()
         self._writer.event("resume", step=step)
 
     def carry_on(self) -> None:
-        """After a stop, the script has chosen to go on. The run can then be stopped again."""
+        """Forget a stop, as the script has chosen to go on after it. The run can then be stopped again."""
         self._outcome.carry_on()
 
     def start_stage(self, stage: Stage) -> None:
@@ -158,7 +164,10 @@ class Driver:
         self.mark("other")
 
     def replace_stage(self, stage: Stage) -> None:
-        """The innermost stage has turned out to be this one. Its open batch goes on there, with its time so far."""
+        """End the innermost stage and begin `stage`, when a bridge finds that it took one for the other.
+
+        The open batch moves to the new stage, with its time so far.
+        """
         self.mark("fkat")
         spent = self._stopwatch.set_step_aside()
         self.cancel_batch()
@@ -178,13 +187,19 @@ class Driver:
         self._progress.between_epochs = True
 
     def end_evaluation_pass(self) -> None:
-        """Call before the ranks combine their results, as some may have had fewer batches than others."""
+        """Let the ranks act on pending requests, such as a stop, at the end of a pass over evaluation data.
+
+        Call it before the ranks combine their results, as some may have had fewer batches than others.
+        """
         if self._all_ranks_run_stage:
             self._requests.agreement.advance_to_next_pass()
             self._act_on_requests()
 
     def begin_batch(self, certain: bool = True) -> None:
-        """The next batch is about to be fetched. If there may be none, windows wait for `batch_arrived`."""
+        """Say that the next batch is about to be fetched.
+
+        Pass `certain=False` if the data may have run out. Windows then do not open until `batch_arrived`.
+        """
         self._enter_batch()
         self.mark("input")
         if certain:
@@ -199,7 +214,7 @@ class Driver:
         self._open_due_windows(then=phase)
 
     def cancel_batch(self) -> None:
-        """The data has run out."""
+        """Take back `begin_batch` and end the epoch, as the data has run out."""
         progress = self._progress
         progress.in_batch = False
         progress.between_epochs = True
@@ -218,7 +233,7 @@ class Driver:
             self._plugins.on_phase.call(self._stopwatch.since, phase)
 
     def own_work(self) -> AbstractContextManager[None]:
-        """Count the block as `fkat`, though it lies inside one of the job's phases. Those who watch are not told."""
+        """Count the block's time as `fkat`, though it lies inside a phase of the job. `watch_phases` is not told."""
         return Interlude(self._stopwatch, self._progress.phase)
 
     def backdate(self, phase: Phase, seconds: float) -> None:
@@ -227,7 +242,7 @@ class Driver:
         self.mark(phase)
 
     def end_batch(self, updated: bool = True, batch: Any = None, loss: Any = None) -> None:
-        """The batch is done, and with it the step, unless `updated` is false as gradients accumulate."""
+        """End the batch and its step. While gradients accumulate, pass `updated=False` to keep the step open."""
         progress = self._progress
         self.mark("fkat")
         self._plugins.on_batch.call(self._stopwatch.since, batch, loss, updated)
@@ -248,11 +263,17 @@ class Driver:
         self.mark("other")
 
     def framework_logged(self, values: Mapping[str, Any], is_routine: bool = False) -> None:
-        """Keep what the framework has logged. Of what `is_routine`, as on every step, a device gives only some."""
+        """Pass on the values that the framework has logged, so that they are recorded.
+
+        `is_routine` means that they come on every step. Those on a device are then read only now and then.
+        """
         self._plugins.on_framework_log.call(self._stopwatch.since, values, is_routine)
 
     def fail(self, error: BaseException | Crash, signal: str | None = None) -> None:
-        """The job has raised, or crashed so. `signal` names the signal that the exception stands for, if it does."""
+        """Record that the job has failed with this exception or crash, and call `on_crash`.
+
+        An exit that is no failure only closes the stages. If a signal caused the exception, `signal` is its name.
+        """
         outcome = self._outcome
         if outcome.crash or outcome.closing:
             return
@@ -266,7 +287,10 @@ class Driver:
         self._plugins.call("on_crash", crash=outcome.crash)
 
     def abandon(self) -> None:
-        """Close the windows and forget the open stages, with no `on_stage_end`. `fail` does this."""
+        """Close the windows and forget the open stages, with no `on_stage_end`. `fail` calls this.
+
+        It does nothing unless it is called on the training thread.
+        """
         progress = self._progress
         if threading.get_ident() != progress.thread:
             return  # a profiler that is stopped on another thread segfaults
@@ -281,7 +305,7 @@ class Driver:
     # Stages
 
     def _enter_innermost_stage(self) -> None:
-        """After a stage has begun or ended."""
+        """Switch to the counters of the stage that is now innermost, after one has begun or ended."""
         progress = self._progress
         self.mark("fkat")
         self._scheduler.change_stage()
@@ -362,7 +386,7 @@ class Driver:
             self._act_on_requests()
 
     def _act_on_requests(self) -> None:
-        """Where every rank passes, so that all act after the same step."""
+        """Act on pending requests. Call it only where every rank passes, so that all act after the same step."""
         if not self._requests.agreement.attention:
             return
         self.mark("wait")

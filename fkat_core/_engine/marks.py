@@ -20,7 +20,7 @@ class Mark(NamedTuple):
     stage: Stage | None
     phase: Phase
     step: int
-    """Of the stage: the one in progress or, between two steps, the one just completed."""
+    """The stage's step in progress or, between two steps, the one just completed."""
     completed: int
     """The last completed training step."""
     profiled: bool
@@ -29,16 +29,16 @@ class Mark(NamedTuple):
 
 
 class Marks:
-    """A ring of fixed size, to which the driver writes at each change of phase. Any thread may read it."""
+    """Keeps the latest changes of phase in a ring of fixed size. The driver writes it, and any thread may read it."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._ring = bytearray(_SIZE * _KEPT)
-        self._times = memoryview(self._ring).cast("d")[:: _SIZE // 8]  # with which the records begin
+        self._times = memoryview(self._ring).cast("d")[:: _SIZE // 8]  # each record begins with its time
         self._count = 0
 
     def add(self, now: float, phase: int) -> None:
-        """The driver calls this."""
+        """Note that the phase with this index in `PHASES` began at `now`. The driver calls this."""
         progress = self._progress
         count = progress.count
         _RECORD.pack_into(
@@ -56,12 +56,12 @@ class Marks:
         self._count += 1
 
     def at(self, time: float) -> Mark | None:
-        """The one that held at this time. None if that is too long ago."""
+        """Return the mark that was current at this time, or None if the ring does not reach back that far."""
         numbers = self._numbers_between(time, time)
         return self._mark(numbers[0]) if numbers else None
 
     def between(self, start: float, end: float) -> list[Mark]:
-        """Those that held at some time between the two, oldest first. There are none if `start` is too long ago."""
+        """Return the marks that were current from `start` to `end`, oldest first, or none if `start` is too old."""
         return [self._mark(number) for number in self._numbers_between(start, end)]
 
     def _numbers_between(self, start: float, end: float) -> range:

@@ -51,13 +51,16 @@ class Outcome:
             self.status = "failed"
 
     def whereabouts(self) -> dict[str, Any]:
-        """Where training stands, as a `Crash` has it."""
+        """Return the current rank, step, stage and phase, as keyword arguments for a `Crash`."""
         now = self._progress.activity()
         phase = now.phase if now.stage else None
         return {"rank": self._record.rank, "step": now.step, "stage": now.stage, "phase": phase}
 
     def stage_started(self, stage: Stage) -> None:
-        """A script that trains again has got over its crash, or its stop, and may be on to its next trial."""
+        """Note that the script goes on: withdraw an earlier crash, and take over the signals that request a stop.
+
+        A training stage also ends an earlier stop that the script has ignored, and may begin the next trial.
+        """
         if stage == "train":
             self._trials.training_starts()
         if self.crash and not self.closing:
@@ -78,13 +81,13 @@ class Outcome:
 
     def stages_ended(self) -> None:
         if self._signals.caught == "SIGTERM":
-            self._record_stop(Stop("SIGTERM", self._record.rank, "SIGTERM"))  # too late to agree, not to obey
+            self._record_stop(Stop("SIGTERM", self._record.rank, "SIGTERM"))  # too late for a vote, but it still counts
         # Once stopping, we keep the handler: launchers send SIGTERM to the rest when one rank has gone.
         if not (self.stop and self.stop.signal):
             self._signals.disarm()
 
     def obey(self, stop: Stop) -> None:
-        """After the same step on every rank."""
+        """Record the stop, tell the plugins, and have the bridge halt. Every rank calls it after the same step."""
         if self.stop:
             return
         self._record_stop(stop)
@@ -101,7 +104,10 @@ class Outcome:
         self.stop = None
 
     def crash_from(self, error: BaseException, signal: str | None = None) -> Crash | None:
-        """None for an exit that is no failure."""
+        """Describe the exception as a `Crash`. Return None for a `SystemExit` with status 0 or after a stop.
+
+        `signal` names the signal that caused the exception. With one, the result is always a crash.
+        """
         if isinstance(error, SystemExit) and not signal and (error.code in (None, 0) or self.stop):
             return None
         crash = blame.from_exception(error, **self.whereabouts())
@@ -112,7 +118,10 @@ class Outcome:
         return blame.inspected(crash, error, self._plugins)
 
     def _with_dead_worker(self, crash: Crash) -> Crash:
-        """The rank may learn of a worker's death by any error, such as an EOFError for a batch that it was sending."""
+        """Add the stack of a DataLoader worker that has died, if there is one, to the crash.
+
+        The rank may learn of that death by any error, such as an EOFError for a batch that the worker was sending.
+        """
         frames = fatal_stack(self._record.writer.folder)
         if not frames:
             return crash

@@ -33,12 +33,15 @@ class Interrupted(NamedTuple):
     in_batch: bool
     between_epochs: bool
     spent: list[float] | None
-    """By phase, in a step that is unfinished."""
+    """The unfinished step's seconds in each phase, or None if no step was under way."""
     flags: int
 
 
 class Count:
-    """One stage's counters. `nth_step` starts again when a run resumes, and `step` goes on."""
+    """Counts one stage's steps, batches and epochs.
+
+    When a run resumes, `step` goes on from the checkpoint, and `nth_step` starts again from 0.
+    """
 
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
@@ -69,7 +72,7 @@ class Count:
         self.batches_in_step = 0
 
     def end_epoch(self) -> None:
-        """Bridges may say so twice, or of a pass that had no batch."""
+        """Count an epoch if it had any batch. Bridges may report one end twice, or the end of an empty pass."""
         if self.batches > self.batches_before_epoch:
             self.epochs_ended += 1
         self.batches_before_epoch = self.batches
@@ -78,7 +81,7 @@ class Count:
 class Progress:
     """Where training stands, for any thread to read.
 
-    The driver writes it, but for `profiled` (the scheduler) and `rss` (the heartbeat).
+    The driver writes it, except that the scheduler writes `profiled` and the heartbeat writes `rss`.
     """
 
     def __init__(self, clock: Callable[[], float]) -> None:
@@ -98,7 +101,7 @@ class Progress:
         self.rss = 0
         self.batches_done = 0  # of all stages
         self.steps_done = 0  # of all stages
-        self.outside_steps: Counter[str] = Counter()  # seconds by part. It is replaced, and never changed
+        self.outside_steps: Counter[str] = Counter()  # seconds by phase or stage. Replaced, never changed in place
         self._ring = [b""] * RING
 
     @property
@@ -122,7 +125,7 @@ class Progress:
         self.steps_done += 1
 
     def records(self, after: int, limit: int = RING) -> tuple[list[bytes], int]:
-        """At most the newest `limit` records beyond the first `after`, and how many there have been."""
+        """Return the step records after the first `after`, at most the newest `limit`, and the count of all steps."""
         end = self.steps_done
         start = max(after, end - min(limit, RING - _BEING_OVERWRITTEN))
         return [self._ring[index % RING] for index in range(start, end)], end

@@ -70,7 +70,7 @@ class Requests:
         return "SIGTERM" in (self.signals.caught, heard)
 
     def request_stop(self, reason: str, signal: str | None = None) -> None:
-        """Safe in a signal handler."""
+        """Ask all ranks to stop, unless this rank already knows of a stop. It is safe in a signal handler."""
         if self.stop_heard is None:
             now = self._progress.activity()
             self.stop_heard = Stop(reason, self._place.rank, signal, now.step, now.stage)
@@ -78,7 +78,7 @@ class Requests:
             self.agreement.submit({"kind": "stop", "reason": reason, "signal": signal, **heard})
 
     def tracker_has(self, sink: str, tags: Mapping[str, str]) -> None:
-        """Pass on what has changed at a tracker. A tag that has been deleted there is switched off."""
+        """Take a tracker's current tags, and send all ranks the changes. A tag deleted there is switched off."""
         before = self._tracker_tags.get(sink, {})
         now = {name: value for name, value in tags.items() if len(value) < _LONGEST_TRACKER_TAG}
         self._tracker_tags[sink] = now
@@ -109,7 +109,10 @@ class Requests:
                 mailbox.answer(answer, reply)
 
     def _interval(self) -> float:
-        """Quick while ranks may be waiting. Otherwise the store gets at most about 2,000 calls a second."""
+        """Return the seconds until the next poll.
+
+        It is short while ranks may be waiting. Otherwise the store gets at most about 2,000 calls a second.
+        """
         if self.agreement.counting or self._stacks_awaited:
             return max(0.01, self._place.world_size / 5000)
         if self._place.world_size == 1:
@@ -117,7 +120,7 @@ class Requests:
         return max(_POLL_INTERVAL, self._place.world_size / 2000)
 
     def _heard(self, message: Message) -> None:
-        """What a message does at once, even if training is stuck."""
+        """Do the part of a message that needs no step boundary, so that it is done even if training is stuck."""
         match message["kind"]:
             case "stop":
                 self.stop_heard = self.stop_heard or _to_stop(message)
@@ -131,7 +134,10 @@ class Requests:
                 self._stacks_wanted.append(message["key"])
 
     def act(self) -> Stop | None:
-        """What the messages do on the training thread, after the same step on every rank."""
+        """Apply the messages that are due, and return the stop if one is among them.
+
+        The training thread calls it after the same step on every rank. It waits while a vote is being counted.
+        """
         stop = None
         for message in self.agreement.at_boundary():
             match message["kind"]:

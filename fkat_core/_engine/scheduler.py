@@ -31,7 +31,7 @@ Reason = Literal["schedule", "request", "continuous"]
 
 
 class Scheduler:
-    """Opens and closes the plugins' windows, and makes rivals take turns: those that need the same thing."""
+    """Opens and closes the plugins' windows. Plugins that need the same resource are rivals, and take turns."""
 
     def __init__(
         self,
@@ -78,7 +78,10 @@ class Scheduler:
         self._wake_serial = 0
 
     def request(self, name: str, steps: int, hints: Mapping[str, Any], urgent: bool) -> bool:
-        """Safe in any thread. An urgent request closes the windows that are in its way."""
+        """Queue a window of `steps` steps. Return False if the plugin is not active or its queue is full.
+
+        An `urgent` request is a person's, and closes the windows that are in its way. This is safe in any thread.
+        """
         slot = next((slot for slot in self._active_slots() if slot.plugin.name == name), None)
         if slot is None or len(slot.requests) >= _MAX_REQUESTS:
             return False
@@ -130,9 +133,10 @@ class Scheduler:
                 self._open(slot, following, "continuous")
 
     def change_stage(self) -> None:
-        """A window covers one stage. What is left of it is recorded when that stage goes on.
+        """Close the windows, as each covers one stage. The rest of one is recorded when its stage goes on.
 
-        A default window makes do with the batches that it has, as each capture costs a start and a stop.
+        A default window that has any batch is not continued, as each capture costs a start and a stop.
+        Continuous recordings stay open.
         """
         for slot in self._slots:
             window = slot.window
@@ -145,7 +149,7 @@ class Scheduler:
         self.rejudge()
 
     def close_all(self, interrupted: Batch | None = None) -> None:
-        """`interrupted` is the batch that a crash has cut short, which is part of any open window."""
+        """Close every window. `interrupted` is the batch that a crash has cut short, which counts as part of them."""
         for slot in self._slots:
             window = slot.window
             if window:
@@ -200,13 +204,13 @@ class Scheduler:
                 self._close(rival)
 
     def _may_go_on(self, slot: Slot) -> bool:
-        """After a cut, a continuous recording lets another that waits have its turn."""
+        """Whether a continuous recording that was just cut may reopen at once, or must let another have its turn."""
         others = [other for other in self._slots if other is not slot]
         others_wait = any(other.continuous and not other.window for other in others)
         return not others_wait and not self._rivals(slot)
 
     def _rivals(self, slot: Slot) -> list[Slot]:
-        """Those whose open windows use something that this one needs."""
+        """Return the other slots whose open windows use something that this one needs."""
         return [other for other in self._slots if other.window and other is not slot and other.needs & slot.needs]
 
     def _is_over(self, slot: Slot, window: Capture, following: Batch) -> bool:
@@ -292,7 +296,7 @@ class Scheduler:
         return window
 
     def _announce(self, slot: Slot, is_open: bool) -> None:
-        """So that a profiler's memory, or a crash that it caused, is not put down to the job."""
+        """Record that a profiler's window opens or closes, so that the job is not blamed for its memory or a crash."""
         if not slot.plugin.is_profiler:
             return
         self._writer.event("window", plugin=slot.plugin.name, is_open=is_open)
@@ -300,7 +304,10 @@ class Scheduler:
             self._plugins.call("on_profiling", is_on=is_open)
 
     def _admit(self, slot: Slot, window: Capture) -> bool:
-        """Whether a profiler may record. What a person has asked for is done, whatever the risk."""
+        """Whether a profiler may record this window. None may if the record is full or too many reports are waiting.
+
+        A shortage of memory or disk space skips the window, unless a person asked for it. That only gets a warning.
+        """
         name = slot.plugin.name
         if window.is_asked_for:
             shortage = self._budget.shortage()

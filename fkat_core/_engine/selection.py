@@ -15,7 +15,7 @@ class Verdict(enum.Enum):
 
     OFF = enum.auto()
     START = enum.auto()  # a window of known length begins with this batch
-    INSIDE = enum.auto()  # and goes on
+    INSIDE = enum.auto()  # such a window began earlier, and includes this batch
     OPEN = enum.auto()  # a condition holds, for no known length
 
 
@@ -77,7 +77,7 @@ def judge(schedule: Schedule, at: Position) -> Answer:
 
 
 def may_select(schedule: Schedule, place: Place) -> bool:
-    """False if its rank terms rule this rank out."""
+    """Whether the schedule can ever select a batch on this rank. Only its rank terms are considered."""
     match schedule:
         case terms.And(parts=parts):
             return all(may_select(part, place) for part in parts)
@@ -105,7 +105,10 @@ def terms_of(schedule: Schedule) -> Iterator[Schedule]:
 def _periodic(
     count: int | None, starts: bool, first: int, length: float, period: float = math.inf, repeat: int = 0
 ) -> Answer:
-    """Judge windows of `length` that begin at `first`, and again after each `period`."""
+    """Judge step or batch number `count` against windows of `length` that begin at `first` and after each `period`.
+
+    `starts` is false for the later batches of a step. `repeat` limits the number of windows, unless it is 0.
+    """
     if count is None:
         return Answer(Verdict.OFF)
     if count < first:

@@ -30,7 +30,7 @@ class Batch(NamedTuple):
 
 
 class Request(NamedTuple):
-    """A window that a plugin has asked for or, if it is `urgent`, a person."""
+    """A request for a window. It is `urgent` if a person made it, and not if a plugin did."""
 
     steps: int
     hints: Mapping[str, Any]
@@ -51,13 +51,13 @@ class Slot:
         self.follows_schedule = self._is_for_this_rank() and may_select(options.schedule, place)
         self.continuous = options.continuous and self.follows_schedule
         self.needs = set(plugin.exclusive or ())
-        if self.is_default:  # windows that nobody placed by hand keep out of each other's measurements as well
+        if self.is_default:  # default windows never overlap, so that none disturbs another's measurements
             self.needs.add("default windows")
         self._named_stages = {term.stage for term in terms_of(options.schedule) if isinstance(term, InStage)}
 
         # What its schedule has said, and the batch or time at which to ask again.
         self.selected: dict[Stage, bool] = {}
-        self.fires = False
+        self.fires = False  # a window is to begin, or a continuous recording is to be cut
         self.capped = False  # its window was closed early, and stays so until the schedule begins another
         self.wake_serial = 0.0
         self.wake_time = 0.0
@@ -67,7 +67,7 @@ class Slot:
         # What it still has to record, whatever the schedule says.
         self.requests: deque[Request] = deque()
         self.request: Request | None = None  # the one that is being served
-        self.owed = 0  # steps
+        self.owed = 0  # steps that were requested, or missed because of a rival
         self.owed_stage: Stage | None = None
         self.interrupted: set[Stage] = set()  # where its window was cut short, or could not open
         self.missing: tuple[Stage, int] | None = None  # the last batch for which a rival was in the way
@@ -130,7 +130,10 @@ class Slot:
         self.wake_time = batch.now + answer.seconds
 
     def owe_if_missed(self, done: Batch) -> None:
-        """Only once the batch is complete, as one that an evaluation interrupts may yet be recorded."""
+        """If a rival kept this batch from being recorded, owe one more step to make up for it.
+
+        Call it only once the batch is complete, as one that an evaluation interrupts may yet be recorded.
+        """
         if self.missing == (done.stage, done.batch):
             self.owed = min(self.owed + 1, self.options.max_steps)
             self.owed_stage = done.stage

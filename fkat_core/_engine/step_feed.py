@@ -17,17 +17,17 @@ class StepFeed:
         self._outside_steps: Counter[str] = Counter()
 
     def read(self, limit: int = RING) -> list[Step]:
-        """At most the newest `limit`, of all stages, oldest first."""
+        """Return the new steps of all stages, oldest first. If there are more than `limit`, the oldest are dropped."""
         records, self._read = self._progress.records(self._read, limit)
         return [steps.to_step(record) for record in records]
 
     def table(self) -> steps.StepTable:
-        """The same as columns, which costs far less when steps are many."""
+        """Like `read`, but return the steps as columns, which costs far less when there are many."""
         records, self._read = self._progress.records(self._read)
         return steps.StepTable(b"".join(records))
 
     def time_outside_steps(self) -> dict[str, float]:
-        """The seconds between epochs and stages since this was last called, as `StepTable.time_spent` has them."""
+        """Return the seconds spent between epochs and stages since the last call, keyed like `StepTable.time_spent`."""
         before = self._outside_steps
         self._outside_steps = self._progress.outside_steps
         return dict(self._outside_steps - before)

@@ -24,7 +24,7 @@ class Stopwatch:
         self.since = progress.step_began
         """When the current phase began."""
         self.flags = 0
-        """What the next step's record is to say about it."""
+        """The bits for the next step's record, such as `steps.PROFILED`."""
         self.marks: Marks | None = None
         self._progress = progress
         self._writer = writer
@@ -32,7 +32,7 @@ class Stopwatch:
         self._spent = [0.0] * len(PHASES)
 
     def start(self) -> None:
-        """What came before is the job's start-up, and part of no step."""
+        """Start timing. What came before is the job's start-up, and part of no step."""
         self.since = self._progress.clock()
         self._begin_next_step()
 
@@ -50,7 +50,7 @@ class Stopwatch:
             self.marks.add(now, index)
 
     def backdate(self, phase: Phase, seconds: float) -> None:
-        """Book the last seconds to this phase, as far as they lie in the current one."""
+        """Switch to this phase as if it had begun `seconds` ago, but no earlier than the current one began."""
         progress = self._progress
         began = max(progress.clock() - seconds, self.since)
         self._spent[_PHASE_INDEX[progress.phase]] += began - self.since
@@ -58,7 +58,7 @@ class Stopwatch:
         progress.phase = phase
 
     def set_step_aside(self) -> list[float]:
-        """Returns the unfinished step's seconds by phase, for `take_step_up`."""
+        """Start timing a new step. Return the unfinished one's seconds by phase, from which `take_step_up` goes on."""
         spent = self._spent
         self._begin_next_step()
         return spent
@@ -82,7 +82,7 @@ class Stopwatch:
         return record
 
     def record_time_between_steps(self) -> None:
-        """What has happened since the last step is not the next one's doing."""
+        """Record the time since the last step separately, so that it does not count towards the next step."""
         progress = self._progress
         if progress.has_begun and self.since - progress.step_began > _SHORTEST_RECORDED:
             record = self._pack(progress.training.step, progress.count.code, batches=0)

@@ -14,25 +14,26 @@ _MAX_TRIALS = 10_000  # each is an event, and events are never dropped
 
 
 class Trials:
-    """A trial is one model's training. The run's steps count on through all of them.
+    """Numbers the trials of a run. A trial is one model's training, and the run's steps count on through all of them.
 
-    One starts by itself with a training stage whose model trains no part of the last one's, unless it resumes.
+    A new trial starts by itself when training begins on a model that shares no trained module with the last one,
+    unless it resumes from a checkpoint.
     """
 
     def __init__(self, progress: Progress, writer: Writer) -> None:
         self._progress = progress
         self._writer = writer
-        self._offsets = [0]  # the run's step less each trial's own
-        # Not the weights: torch refuses to swap a tensor that has a weak reference.
+        self._offsets = [0]  # for each trial, the run's step number minus the trial's own
+        # We remember modules and not weights, as torch refuses to swap a tensor that has a weak reference.
         self._modules: weakref.WeakValueDictionary[int, Any] | None = None
 
     @property
     def number(self) -> int:
-        """The current one's, from 1."""
+        """The number of the current trial, from 1."""
         return len(self._offsets)
 
     def start(self) -> bool:
-        """Count the steps from here on as a new trial's. False if there is none, as the current one has no step yet."""
+        """Begin a new trial and return True. Return False if the current one has no step yet, or there are 10,000."""
         step = self._progress.training.step
         is_new = step > self._offsets[-1] and self.number < _MAX_TRIALS
         if is_new:
@@ -40,7 +41,7 @@ class Trials:
         return is_new
 
     def take_back(self) -> None:
-        """The current trial has turned out to be part of the one before."""
+        """Undo `start`, as the current trial has turned out to be part of the one before."""
         self._change_to(self._offsets[:-1] or [0])
 
     def _change_to(self, offsets: list[int]) -> None:
@@ -49,7 +50,7 @@ class Trials:
 
 
 class RunTrials(Trials):
-    """The trials as the core sees them."""
+    """Adds what only the core uses: noticing a new model, and telling which trial a finding belongs to."""
 
     def training_starts(self) -> None:
         is_other_model = self._follow_model()
@@ -66,7 +67,7 @@ class RunTrials(Trials):
         self._offsets = trial_offsets(process.events("trial"))
 
     def _follow_model(self) -> bool:
-        """Whether all that the bridge's model trains is new."""
+        """Remember the bridge's model. Return whether it and all its trained modules are new since an earlier call."""
         models = torch_library("models")
         modules = models.modules_of(getattr(self._progress.bridge, "model", None)) if models else []
         if not modules:

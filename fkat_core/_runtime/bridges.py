@@ -19,7 +19,7 @@ from fkat_core._text.messages import describe, say
 
 
 class _ImplicitRun(Run):
-    """Starts at once, and ends at exit."""
+    """A run that a bridge starts. It needs no `with` block: it starts at once, and ends at exit."""
 
     def __init__(self, bridge: Bridge, settings: Mapping[str, Any], place: Place, proposed_id: str) -> None:
         super().__init__(**settings)
@@ -40,7 +40,10 @@ def opted_in() -> bool:
 
 
 def bridge_failed(name: str, error: Exception) -> None:
-    """For a bridge whose own code has raised, and that now stops recording: one warning, and never an exception."""
+    """Warn that a bridge has stopped recording because its own code raised `error`.
+
+    The error is not raised again, unless it came from one of the job's signal handlers.
+    """
     reraise_if_from_handler(error)
     current = innermost()
     if current:
@@ -86,7 +89,7 @@ def _has_outgrown(current: Lifetime[Run], wanted: Settings, place: Place) -> boo
 def _replace(
     current: Lifetime[Run], wanted: Settings, bridge: Bridge, arguments: Mapping[str, Any], place: Place
 ) -> Run:
-    """End the run and start another. In the same folder, that counts its steps on."""
+    """End the run and start another. If both use the same folder, the new one counts on from the old one's step."""
     before = current.session.settings.core
     is_same_folder = (wanted.core.dir, wanted.core.run_id) == (before.dir, before.run_id)
     step = current.run.step

@@ -5,7 +5,7 @@ import time
 from fkat_core._store.writer import Writer
 
 _LEAST_JUMP = 5.0  # seconds. A thread may lose its core between reading the two clocks
-_STEADY_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)  # the first goes on while the machine sleeps
+_STEADY_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)  # BOOTTIME also counts while suspended
 
 
 class ClockJumps:

@@ -23,7 +23,10 @@ from fkat_core._system.wrapping import wrap
 
 
 class _Overheard(NamedTuple):
-    """Not the exception itself: should the script carry on, its frames would keep a model alive."""
+    """An exit or exception that may turn out to have ended the script.
+
+    It does not hold the exception, whose frames would keep a model alive if the script carried on.
+    """
 
     crash: Crash
     steps_done: int
@@ -51,7 +54,7 @@ class ExitCause:
             self._overhear(traceback, "print_exc", self._printing_error)
 
     def record(self) -> None:
-        """At exit."""
+        """At exit, record the exception or exit status that ended the script, if it failed."""
         if _is_interactive():
             return
         error = self._uncaught_error()
@@ -65,9 +68,10 @@ class ExitCause:
             self._driver.fail(SystemExit(exit_code))
 
     def keep_exit_by_sigint(self) -> None:
-        """After our work at exit. Python ends by SIGINT if the last text that it ran raised KeyboardInterrupt.
+        """Make sure that a script ended by Ctrl-C still dies of SIGINT. Call it after our work at exit.
 
-        That was the script, until an import of ours made a named tuple or a dataclass, which runs text too.
+        Python does so only if the last source text that it executed raised KeyboardInterrupt. That was the script,
+        but our imports may since have made a named tuple or a dataclass, which executes source text too.
         """
         if type(self._uncaught_error()) is KeyboardInterrupt and not _is_interactive():
             with contextlib.suppress(KeyboardInterrupt):
@@ -124,7 +128,10 @@ def _as_traceback(innermost: FrameType) -> TracebackType | None:
 
 
 def _never_got_past(caller: FrameType) -> Callable[[], bool]:
-    """Tells later whether an exit went uncaught: the script then ended where it stood, or in a `finally`."""
+    """Return a function that tells later whether the exit that `caller` is making went uncaught.
+
+    If it did, the script ended at the instruction where it is now, or in a `finally`.
+    """
     stack = [frame for frame, _ in traceback.walk_stack(caller)]
     modules = (frame for frame in stack if frame.f_code.co_name == "<module>")
     script = next((frame for frame in modules if frame.f_globals.get("__name__") == "__main__"), stack[-1])

@@ -44,11 +44,14 @@ class Heartbeat:
         self.timer = timers.start("heartbeat", _INTERVAL, self._beat)
 
     def how_to_dump_stacks(self) -> dict[str, int | None]:
-        """For other processes. The signal goes to a thread of ours, so that it interrupts none of the job's calls."""
+        """Return the signal that another process can send to get a stack dump, and the thread to send it to.
+
+        That thread is ours, so the signal interrupts none of the job's calls.
+        """
         return {"dump_signal": self.dumps.signal, "dump_thread": self.timer.native_id}
 
     def keep_last_stack(self) -> None:
-        """SIGKILL and `os._exit` leave no stack, so from now on the watcher gets the last one that we saw."""
+        """Copy the training thread's stack for the watcher, now and on each beat. SIGKILL and `os._exit` leave none."""
         self._keeps_stack = True
         frames = stack_of(self._progress.thread)
         self._shared.keep_stack("".join(f'File "{file}", line {line}, in {name}\n' for file, line, name in frames))
@@ -85,13 +88,13 @@ class Heartbeat:
         return bool(self._phase_began == before)
 
     def _measure_memory(self) -> bool:
-        """Returns whether it has grown since the last beat."""
+        """Update `progress.rss`, and return whether it has grown by 2% or more since the last beat."""
         before = self._progress.rss
         self._progress.rss = processes.resident_bytes()
         return self._progress.rss >= _STEADY_GROWTH * before
 
     def _dump_stacks_if_asked(self) -> None:
-        """The watcher asks by saying for how long nothing has moved."""
+        """Dump the stacks if the watcher has asked, which it does by writing for how long nothing has moved."""
         stuck_for = self._shared.values[WANT_STACKS]
         if stuck_for:
             self.dumps.dump()

@@ -59,20 +59,20 @@ def describe_process(place: Place, loaded: list[Loaded], is_subprocess: bool = F
 
 
 def announce(run_folder: Path, place: Place) -> None:
-    """`fkat run` and a notebook that records its cells say where the run is once it is over."""
+    """Print where the run is recorded, unless `fkat run` or a notebook that records its cells will at the end."""
     if place.rank == 0 and processes.LAUNCH_ID not in os.environ and cells.recorded_since is None:
         here = launch_folder()
         say(f"recording to {run_folder.relative_to(here) if run_folder.is_relative_to(here) else run_folder}")
 
 
 def _running_cell() -> list[str]:
-    """In a notebook it stands for the command, which is the kernel's."""
+    """In a notebook, return the running cell's name in a list. It replaces the command, which is only the kernel's."""
     names = (cells.name_of(frame.file) for frame in frames_of(sys._getframe()))
     return [name for name in names if name][:1] if cells.is_in_kernel() else []
 
 
 def _is_worker() -> bool:
-    """A child of multiprocessing or an actor of Ray's, which its owner may kill once it has the result."""
+    """Whether this is a multiprocessing child or a Ray actor, whose owner may kill it once it has the result."""
     parent_of = getattr(sys.modules.get("multiprocessing"), "parent_process", bool)
     return bool(parent_of()) or "".join(sys.argv[:1]).endswith("ray/_private/workers/default_worker.py")
 
@@ -81,7 +81,10 @@ _recorded_until: dict[int, float] = {}
 
 
 def _start_of_this_record() -> float:
-    """A process's second run does not count the first one as its start-up, nor does a notebook's count the past."""
+    """Return the time from which this run's start-up is counted, which is usually when the process started.
+
+    The process's earlier runs are left out, and so is a notebook's earlier work.
+    """
     earliest = _recorded_until.get(os.getpid()) or processes.started_at()
     if cells.recorded_since is not None:
         return max(earliest, cells.recorded_since)
@@ -128,7 +131,7 @@ def _given_to_the_core(settings: Settings) -> dict[str, object]:
 
 
 def _is_a_mistake(runs: Path, problem: OSError) -> bool:
-    """A full disk is none, and neither is a folder that another user has made first."""
+    """Whether the `dir` setting is at fault. It is not if the disk is full, or another user made the folder first."""
     return problem.errno not in (errno.ENOSPC, errno.EDQUOT) and not os.path.isdir(runs)
 
 
@@ -144,7 +147,10 @@ def _staging_folder(options: CoreOptions) -> Path | None:
 
 
 def _elsewhere(settings: Settings, run_id: str, process: dict[str, object]) -> Writer:
-    """In the usual place if the settings name another, as that outlasts the node. Or else in a temporary folder."""
+    """Create the record in another folder, as the intended one cannot be written.
+
+    The default folder is tried first, as it outlasts the node, and then a temporary one.
+    """
     usual = attrs.evolve(settings.core, dir=launch_folder() / CoreOptions().dir)
     if usual.dir != settings.core.dir:
         with contextlib.suppress(OSError):

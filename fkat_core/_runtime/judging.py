@@ -18,14 +18,14 @@ from fkat_core._store.record import Record
 from fkat_core._summary.diagnosis import verdict_of
 from fkat_core._system.collector import collections_put_off
 
-_PATIENCE = 10.0  # for a check that is stuck on a timer, which must not hold up the end
-_PROMPT_CHANGES = 10
+_PATIENCE = 10.0  # seconds to wait for a `judge` that is stuck on a timer, which must not hold up the end
+_PROMPT_CHANGES = 10  # this many versions of a finding are recorded with no pause
 _PAUSE = 0.1  # between later changes to a finding, as a share of its age
 
 
 @attrs.define
 class _Changes:
-    """How often a finding has been recorded. The journal keeps each version, so they have to become rare."""
+    """Limits how often a changing finding is recorded again, as the journal keeps every version."""
 
     first_at: float
     last_at: float = 0.0
@@ -65,7 +65,7 @@ class Judging:
             return self._judge(plugin, is_over=self._is_concluded)  # a profiler's report may come after the end
 
     def conclude(self) -> None:
-        """The record is complete, so each plugin has its last word."""
+        """Call each plugin's `judge` once more, now that the record is complete."""
         self._is_concluded = True
         if not self._lock.acquire(timeout=_PATIENCE):
             return
@@ -77,7 +77,7 @@ class Judging:
             self._lock.release()
 
     def _judge(self, plugin: Plugin, is_over: bool) -> list[Finding]:
-        kept = self._evidence.get(plugin.name)  # which is whole even if the disk is full
+        kept = self._evidence.get(plugin.name)  # this copy is complete even if the disk is full
         evidence = kept.read() if kept else None
         record = ProcessRecord(Process(self._writer.folder), plugin.name, is_over, self._peers, evidence)
         with collections_put_off():

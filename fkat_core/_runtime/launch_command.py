@@ -13,7 +13,8 @@ from fkat_core._text.secrets import redact_command
 _VARIABLE = "_FKAT_LAUNCH_COMMAND"
 _SECONDS = "_FKAT_LAUNCH_SECONDS"
 _LONGEST = 8000  # the job's arguments and variables share a limit
-_SEVERAL_COMMANDS = re.compile(r"[;&|\n]")  # as for `bash -c`: one of them may be a login, with its bare key
+# An argument that holds several commands, as for `bash -c`, is hidden: one may be a login with a bare key.
+_SEVERAL_COMMANDS = re.compile(r"[;&|\n]")
 
 
 def as_variables(command: list[str]) -> dict[str, str]:
@@ -31,7 +32,7 @@ def delay() -> float:
 
 
 def recorded() -> list[str] | None:
-    """Without secrets. None if it is not known."""
+    """Return the command that launched the job, with its secrets removed, or None if it is not known."""
     with contextlib.suppress(OSError, ValueError, TypeError, IndexError):
         told = os.environ.get(_VARIABLE)
         if told:
@@ -43,7 +44,7 @@ def recorded() -> list[str] | None:
 
 
 def _shown(command: list[str]) -> list[str]:
-    """With the program's name as it is typed, and not its path."""
+    """Return the command as it is recorded: without secrets, and without the path of a program in a `bin` folder."""
     if _is_python_and_its_script(command):
         command = command[1:]
     program = Path(command[0])
@@ -53,7 +54,7 @@ def _shown(command: list[str]) -> list[str]:
 
 
 def _is_python_and_its_script(command: list[str]) -> bool:
-    """As the kernel shows an installed command: `/env/bin/python /env/bin/torchrun`."""
+    """Whether this is an installed command as the kernel shows it: `/env/bin/python /env/bin/torchrun`."""
     folder, program = os.path.split(command[0])
     if len(command) < 2 or not folder:
         return False

@@ -31,7 +31,7 @@ from fkat_core._system.wrapping import around_teardown
 RunType = TypeVar("RunType")
 
 _open: list["Lifetime[Any]"] = []
-_inherited: list["Lifetime[Any]"] = []  # kept, as a profiler's generator would stop and export when it is collected
+_inherited: list["Lifetime[Any]"] = []  # from before a fork. If collected, their profilers would stop and export
 
 
 class Lifetime(Generic[RunType]):
@@ -103,7 +103,10 @@ class Lifetime(Generic[RunType]):
         return patches
 
     def join_peers(self, place: Place, bridge: Bridge) -> None:
-        """A run that began before `init_process_group` may only now learn its rank, or its run's id."""
+        """Start the run again if it has only now learned its rank, or can only now agree on an id with the others.
+
+        That happens to a run that began before `init_process_group`. Once a stage has begun, this does nothing.
+        """
         old = self.session
         if place.world_size == 1 or old.progress.has_begun:
             return
@@ -129,7 +132,7 @@ class Lifetime(Generic[RunType]):
                 self._ownership.give_up()
 
     def give_way(self) -> None:
-        """End, and leave no trace if nothing has happened yet."""
+        """End the run to make room for another. Its record is deleted if no stage began and nothing crashed."""
         self.finish()
         if not self.session.progress.has_begun and not self.session.outcome.crash:
             self.session.writer.discard()

@@ -44,13 +44,16 @@ class _Owner:
 
 
 def claim_job() -> None:
-    """Under `fkat run`, as one of OWNERS_MODULES has been imported."""
+    """Make this process the owner, unless there is one or this is a launcher such as torchrun.
+
+    `fkat run` has it called when one of OWNERS_MODULES has been imported.
+    """
     if OWNER not in os.environ and not _is_installed_launcher():
         os.environ[OWNER] = _describe_self(where_runs_are().run_id, None, ranks.locate())
 
 
 class Ownership:
-    """Tells the processes that the job starts during a run whose they are, and where the job was launched."""
+    """Sets the variables that tell child processes who owns them and where the job was launched, until `give_up`."""
 
     def __init__(self, run_folder: Path, place: Place) -> None:
         told = {
@@ -102,7 +105,10 @@ def _describe_self(run_id: str | None, run_folder: str | None, place: Place) -> 
 
 
 def _living_owner() -> _Owner | None:
-    """A job that restarts or resubmits itself hands its variables to a successor, which is nobody's subprocess."""
+    """Return the owner that the environment names, if it is another process that is alive on this machine.
+
+    A job that restarts or resubmits itself hands its variables to a successor, which is nobody's subprocess.
+    """
     try:
         owner = _Owner(**json.loads(os.environ.get(OWNER, "")))
     except (ValueError, TypeError):
@@ -113,9 +119,9 @@ def _living_owner() -> _Owner | None:
 
 def _is_rank_of(owner: _Owner, place: Place) -> bool:
     if _torchrun_id() != owner.torchrun_id:
-        return owner.run_folder is None  # or else it has launched a second job beside its own
+        return owner.run_folder is None  # an owner that has a run has launched a second job beside its own
     if _local_rank() not in (owner.local_rank, "0", None):
-        return True  # as from Lightning's launcher, which makes its own process the first
+        return True  # Lightning's launcher does this: its own process is the first rank, and starts the rest
     if owner.run_folder:
         return owner.world_size == 1 and place.world_size > 1
     has_own_place = place.world_size > 1 and (place.rank, place.world_size) != (owner.rank, owner.world_size)
@@ -123,7 +129,7 @@ def _is_rank_of(owner: _Owner, place: Place) -> bool:
 
 
 def _has_own_peers(owner: _Owner | None) -> bool:
-    """And not merely the variables of the rank that has started it."""
+    """Whether this subprocess belongs to a torchrun job of its own, and has not just inherited a rank's variables."""
     return owner is not None and _torchrun_id() != owner.torchrun_id
 
 
@@ -136,7 +142,11 @@ def _torchrun_id() -> str | None:
 
 
 def _is_installed_launcher() -> bool:
-    """As torchrun, accelerate or deepspeed, which import torch and leave the training to a child."""
+    """Whether the main script belongs to an installed package.
+
+    Such a script is taken for a launcher, like torchrun, accelerate or deepspeed, which import torch and leave the
+    training to a child.
+    """
     main = sys.modules["__main__"]
     if sys.argv[0] == "-m":  # the module's package is still being imported
         main = sys.modules.get(sys.orig_argv[-len(sys.argv)].partition(".")[0], main)
@@ -162,5 +172,5 @@ def _trains_beside_another(place: Place) -> bool:
 
 @functools.cache
 def _kept_open(path: str) -> int:
-    """Closing a file would release its lock."""
+    """Return a descriptor of the file that is never closed, as closing it would release its lock."""
     return os.open(path, os.O_WRONLY)

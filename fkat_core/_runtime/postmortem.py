@@ -37,10 +37,10 @@ def report_crash(
 ) -> None:
     """Record a death or a hang that was seen from outside, and call `on_crash`.
 
-    If the process had explained itself, its own account stands. `deliver` runs the sinks too, which is
-    needless while the process's own threads can. A rank that is `idle`, outside its training loop,
-    counts as stuck only if other ranks wait for it, and as finished if it is a worker that its owner has killed.
-    A watcher passes on the descriptor `losses` that it was given, from which a dead process's curve is completed.
+    If the process has recorded its own crash or end, that stands. `deliver` runs the sinks too, which is needless
+    while the process's own threads can. `idle` means that the rank was outside its training loop. It then counts
+    as stuck only if other ranks wait for it, and as finished if it is a worker that its owner has killed.
+    `losses` is the descriptor that the watcher was given, from which a dead process's loss curve is completed.
     """
     process = Process(Path(process_folder))
     writer = Writer(process.folder)
@@ -86,7 +86,10 @@ def _is_dismissed(process: Process, crash: Crash, idle: bool) -> bool:
 
 
 def _owner_was_killed_too(process: Process) -> bool:
-    """As in a preemption between two epochs. Under `fkat run`, the command's status decides instead."""
+    """Whether the worker's parent is dead too, as after a preemption between two epochs.
+
+    Under `fkat run` this is always False, as the command's exit status decides instead.
+    """
     return identity.LAUNCH_LIST not in os.environ and not is_alive(int(process.info.get("parent", 0)), None)
 
 
@@ -103,7 +106,10 @@ def report_recovery(process_folder: str | os.PathLike[str]) -> None:
 
 
 def announce_crash(process_folder: Path) -> None:
-    """Tell the plugins and the sinks of the crash in a closed record, if it has one that none of them has seen."""
+    """Tell the plugins and the sinks of the crash in a closed record, if it has one.
+
+    Call it only for a crash that they have not seen, as it does not check.
+    """
     process = Process(process_folder)
     if process.crash:
         with _with_its_plugins(process) as run:
@@ -142,13 +148,13 @@ def _profilers_with_captures(process: Process) -> set[str]:
 
 
 def sync(process: Process, deadline: float, arguments: Mapping[str, object] | None = None) -> dict[str, str | None]:
-    """Deliver an ended process's record. Returns, for each sink with a destination, what went wrong."""
+    """Deliver an ended process's record. Return what went wrong, or None, for each sink with a destination."""
     with contextlib.closing(_ReopenedRun(process, {"exit_deadline": deadline, **(arguments or {})}, None)) as run:
         return run.deliver()
 
 
 class _ReopenedRun(Run):
-    """The run of another process, as its record has it. Unless `only` names plugins, the settings select them."""
+    """Another process's run, rebuilt from its record. It loads the plugins in `only`, or else as the settings say."""
 
     def __init__(self, process: Process, arguments: Mapping[str, object] | None, only: Collection[str] | None) -> None:
         super().__init__()
@@ -179,7 +185,7 @@ class _ReopenedRun(Run):
         self._session.judging.conclude()
 
     def deliver(self) -> dict[str, str | None]:
-        """Returns, for each sink with a destination, what went wrong."""
+        """Send the record to the sinks. Return what went wrong, or None, for each sink with a destination."""
         publisher = self._session.publisher
         sinks = self._session.plugins.sinks()
         self._session.writer.catch_up(self._session.settings.core.exit_deadline)
@@ -199,7 +205,7 @@ class _ReopenedRun(Run):
 
 
 def _last_training_step(process: Process) -> int:
-    """The one in which it crashed, or else the last that it completed."""
+    """Return the training step in which the process crashed, or else the last that it completed."""
     crash = process.crash
     if crash and crash.stage in ("train", None):
         return crash.step
@@ -207,7 +213,7 @@ def _last_training_step(process: Process) -> int:
 
 
 def _keep_own_reports(window: Capture, plugin_module: ModuleType | None) -> None:
-    """The folder may be a stranger's, so only the profiler's own functions and the core's are run."""
+    """Drop reports whose functions are not the profiler's own or the core's, as the folder may be a stranger's."""
     package = getattr(plugin_module, "__name__", "").partition(".")[0]
     trusted = (f"{package}.", f"{Window.__module__}.")
     file = getattr(plugin_module, "__file__", None)

@@ -78,7 +78,10 @@ class Run(RunServices):
         self.driver.resume(step)
 
     def start_trial(self, model: Any = None) -> None:
-        """Between two loops: the steps that follow train another model, or the same one from scratch."""
+        """Say, between two loops, that the steps that follow train another model, or the same one from scratch.
+
+        `model` replaces the one that the run was given, even if it is None.
+        """
         self._lifetime.loop.settle()
         self.driver.detach()
         self._model = model
@@ -86,7 +89,7 @@ class Run(RunServices):
 
     @property
     def should_stop(self) -> bool:
-        """True from the same step on every rank. Save a checkpoint and leave the loop."""
+        """Whether to save a checkpoint and leave the loop. It turns true at the same step on every rank."""
         return self._session.outcome.stop is not None
 
     def finish(self) -> None:

@@ -59,12 +59,12 @@ class RunServices:
 
     @property
     def rank(self) -> int:
-        """This process's, among all of the job."""
+        """This process's rank in the whole job."""
         return self._session.place.rank
 
     @property
     def local_rank(self) -> int:
-        """This process's, on its node."""
+        """This process's rank on its node."""
         return self._session.place.local_rank
 
     @property
@@ -94,11 +94,15 @@ class RunServices:
 
     @property
     def crash(self) -> Crash | None:
-        """This rank's, unless it has recovered."""
+        """This rank's crash. None if it has had none, or has recovered."""
         return self._session.outcome.crash
 
     def culprit(self) -> Crash | None:
-        """The crash that caused this rank's, as far as this node's folder tells. None if it only lost a peer."""
+        """Return the crash that made the job fail, as far as this node's folder tells. It may be this rank's own.
+
+        None if no crash is known, or the first says only that another rank did not answer.
+        Above 128 ranks, only this rank's crash is considered.
+        """
         # Every rank asks this at once, which a large job's filesystem should be spared.
         folder = self.read_folder() if 1 < self.world_size <= _MOST_RANKS_THAT_READ else None
         known = crashes_of(current_processes(folder), self._session.plugins) if folder else []
@@ -147,7 +151,7 @@ class RunServices:
 
     @property
     def plugins(self) -> list[str]:
-        """The names of those that are active."""
+        """The names of the active plugins, without the built-in ones."""
         return [plugin.name for plugin in self._session.plugins.active()]
 
     @property
@@ -157,7 +161,7 @@ class RunServices:
 
     @property
     def tags(self) -> Mapping[str, str]:
-        """Those set by this process, by `fkat tag`, and at a tracker whose tags are watched."""
+        """The tags set by this process, by `fkat tag`, and at a tracker whose tags are watched."""
         return self._session.record.tags
 
     @property
@@ -167,14 +171,14 @@ class RunServices:
 
     @property
     def artifacts(self) -> list[Artifact]:
-        """This process's, oldest first."""
+        """This process's artifacts, oldest first."""
         record = self._session.record
         listed = list(record.artifacts.values())
         return [attrs.evolve(artifact, path=record.writer.artifacts / artifact.key) for artifact in listed]
 
     @property
     def findings(self) -> list[Finding]:
-        """This process's latest of each, less the withdrawn ones."""
+        """The latest version of each of this process's findings, without those that were withdrawn."""
         return self._session.record.findings.standing()
 
     def files(self) -> list[Path]:
@@ -208,15 +212,24 @@ class RunServices:
     # Reporting. All of it is safe on any thread.
 
     def log_metrics(self, values: Mapping[str, object], step: int | None = None) -> None:
-        """By default at the training step in progress. A value that is not one number costs a warning."""
+        """Record metrics, by default at the training step in progress.
+
+        A value that is not a single number is left out, with a warning.
+        """
         self._session.record.add_metrics(values, self._session.progress.training_step if step is None else step)
 
     def offer_metrics(self, values: Mapping[str, float], step: int, time: float) -> None:
-        """Record values that were seen unasked, at this `time.time()`. Names that are also logged are left out."""
+        """Record metrics that nobody logged, such as the loss, as seen at this `time.time()`.
+
+        A name that has been given to `log_metrics` is left out.
+        """
         self._session.record.add_automatic_metrics(values, step, time)
 
     def hold_loss(self, value: float, step: int, time: float) -> None:
-        """Keep a batch's loss until a `loss` of this time is offered. If the process dies first, it is recorded."""
+        """Keep a batch's loss where the watcher can record it if the process dies.
+
+        It is dropped once `offer_metrics` has recorded a `loss` with this time or a later one.
+        """
         self._session.record.hold_loss(value, step, time)
 
     def add_provenance(self, **facts: object) -> None:
@@ -224,7 +237,7 @@ class RunServices:
         self._session.writer.event("provenance", **facts)
 
     def set_tags(self, tags: Mapping[str, object]) -> None:
-        """Values are kept as text, and an empty one clears its tag."""
+        """Set tags on this process. Values are kept as text, and an empty one clears its tag."""
         self._session.scheduler.set_tags(self._session.record.add_tags(tags))
 
     def log_artifact(
@@ -256,7 +269,7 @@ class RunServices:
         self._session.record.findings.withdraw(self._session.trials.place(finding))
 
     def evidence(self) -> Evidence:
-        """Where the calling plugin keeps what it measures. Get it in a hook or a timer, and use it anywhere."""
+        """Return the store for the calling plugin's measurements. Get it in a hook or a timer, and use it anywhere."""
         return self._session.judging.evidence_of(caller_of("evidence").name)
 
     def judge(self) -> list[Finding]:
@@ -268,7 +281,10 @@ class RunServices:
         self._session.shared.values[MOVED] = self._session.progress.clock()
 
     def note_loop_lines(self, lines: Iterable[Frame]) -> None:
-        """For a bridge with `has_left_its_loop`: where its loops lie, so that a watcher can tell under a held GIL."""
+        """Give the watcher the source lines of the training loops. It is for a bridge with `has_left_its_loop`.
+
+        The watcher can then tell from a stack dump whether the job has left them, even while the GIL is held.
+        """
         self._session.watcher.keep_loop_lines(lines)
 
     def warn(self, message: str) -> None:
@@ -291,14 +307,17 @@ class RunServices:
         return timer
 
     def watch_batches(self, function: Callable[[Any, Any], float | None]) -> Callable[[], None]:
-        """Like `on_batch`, with the batch and the loss, but only until the result is called.
+        """Call a function with each batch and its loss, like `on_batch`. Return a function that ends these calls.
 
-        The function may return a number of seconds, for which it is then left out.
+        If `function` returns a number of seconds, it is not called again for that long.
         """
         return self._session.plugins.on_batch.add("watch_batches", function, arguments=2, may_rest=True)
 
     def watch_phases(self, function: Callable[[Phase], object]) -> Callable[[], None]:
-        """Call a function on the training thread as each phase begins. Every step pays, until the result is called."""
+        """Call a function on the training thread as each phase begins, which slows every step.
+
+        Return a function that ends these calls.
+        """
         return self._session.plugins.on_phase.add("watch_phases", function, arguments=1)
 
     def watch_wakeups(self, function: Callable[[], object]) -> None:
@@ -313,7 +332,10 @@ class RunServices:
         self._session.publisher.watch_tags(seconds)
 
     def request_window(self, plugin: str, steps: int, hints: Mapping[str, Any] | None = None) -> bool:
-        """Ask a profiler for a window on this rank, at its next free step. False if it is not active."""
+        """Ask a profiler for a window on this rank, at its next free step.
+
+        Return False if it is not active, or already has 16 requests waiting.
+        """
         return self._session.scheduler.request(plugin, steps, hints or {}, urgent=False)
 
     def request_stop(self, reason: str) -> None:
@@ -323,11 +345,14 @@ class RunServices:
 
     @property
     def stop_request(self) -> Stop | None:
-        """Set as soon as this rank hears of a stop, even while training is stuck."""
+        """The stop that was requested, or None. It is set as soon as this rank hears, even while training is stuck."""
         return self._session.outcome.stop or self._session.requests.stop_heard
 
     def stop_on_signals(self, signals: Iterable[signal.Signals], grace: float) -> None:
-        """From `on_start`: during stages, these signals request a stop. `grace` is passed on to the watcher."""
+        """From `on_start`: make these signals request a stop while a stage is open.
+
+        After one of them, the watcher kills a rank that shows no sign of life for about `grace` seconds.
+        """
         for number in signals:
             self._session.requests.signals.want(number)
         self._session.shared.values[GRACE] = grace
@@ -348,7 +373,7 @@ class RunServices:
             self._session.requests.agreement.wake()
 
     def shared(self, key: str) -> Any:
-        """What some process has shared, or None so far. It may read the run folder, so not on every step."""
+        """Return the value shared under this key, or None. It may read the run folder, so do not call it every step."""
         return self._session.record.look_up(key, eagerly=self.closing)
 
     def has_heard(self, key: str) -> bool:

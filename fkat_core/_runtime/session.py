@@ -107,7 +107,7 @@ class Session:
             self.timers.of_plugins.append(timer)
 
     def restore(self, process: Process) -> None:
-        """In place of `start`: take on what a process had recorded, to act for it."""
+        """Load what another process recorded, in order to act for it. It is called in place of `start`."""
         self.reopened = True
         self.outcome.restore(process)
         self.record.restore(process)
@@ -117,7 +117,7 @@ class Session:
         self.progress.training.resume_at(last_step, batches=last_step)
 
     def wake_sinks(self) -> None:
-        """Start those that had no destination at first, and have one now."""
+        """Start the sinks that had no destination at first, and have one now."""
         for sink in self.plugins.dormant():
             if sink.wake():
                 self._record_plugins()

@@ -20,7 +20,7 @@ from fkat_core._system.stacks import format_stack, stack_of, user_frame
 
 _HURRIED_REPORTS = 10.0  # after a signal, someone is waiting for the process to go
 _MOST_CHILD_RANKS = 64
-_PATIENCE_FOR_A_CHILD = 2.0  # that has not begun to end
+_PATIENCE_FOR_A_CHILD = 2.0  # seconds to wait for a child rank that has not begun to shut down
 
 
 class Shutdown:
@@ -43,7 +43,7 @@ class Shutdown:
             self._release(aborting)
 
     def abort(self, message: str, exit_code: int) -> NoReturn:
-        """From a background thread: the training thread is stuck."""
+        """Record where training is stuck, finish the run, and exit the process. A background thread calls this."""
         session = self._session
         frames = stack_of(session.progress.thread)
         own = user_frame(frames)
@@ -68,7 +68,7 @@ class Shutdown:
             os._exit(exit_code)
 
     def after_fork(self) -> None:
-        """In a forked child, which owns nothing of the run."""
+        """Let go of the run in a forked child, which must not write to it or finish it."""
         self._once.acquire(blocking=False)
         self._session.writer.disown()
         if not self._session.outcome.closing:
@@ -139,7 +139,10 @@ class Shutdown:
             identity.note_end_of_record()
 
     def _wait_for_child_ranks(self, patience: float) -> None:
-        """Lightning's first rank starts the others and does not wait for them, but its caller waits for it."""
+        """Wait for the ranks that this process has started to finish their records.
+
+        Lightning's first rank starts the others and does not wait for them, and its caller waits only for the first.
+        """
         place = self._session.place
         if place.local_rank != 0:
             return
@@ -152,7 +155,7 @@ class Shutdown:
                 time.sleep(0.05)
 
     def _folder_of_child(self, rank: int) -> Path | None:
-        """That of the rank's newest process among those that this one has started."""
+        """Return the folder of the newest process that this one has started for the rank, or None if there is none."""
         folders = self._session.writer.run_folder.glob(f"{layout.RANKS}/{rank}/[!.]*")
         children = [folder for folder in folders if Process(folder).info.get("parent") == os.getpid()]
         return max(children, default=None)

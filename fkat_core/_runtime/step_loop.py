@@ -74,7 +74,10 @@ class StepLoop:
             driver.end_stage()
 
     def _guess_length(self, batches: Iterator[object], stage: Stage) -> float:
-        """A loader that has a length is taken to be as long as it was last time."""
+        """Guess the number of batches: as many as last time if the iterator has a length, and otherwise 0.
+
+        The first time, an iterator with a length counts as endless.
+        """
         if hasattr(type(batches), "__len__"):
             return self._lengths.get(stage, math.inf)
         return 0
@@ -82,8 +85,9 @@ class StepLoop:
     def settle(self, error: BaseException | None = None, ending: bool = False) -> None:
         """Complete the step whose loop was left by `break`, but not one that `error` has cut short.
 
-        A generator cannot tell the two apart when it is closed. The error's traceback can: it passes through
-        the loop's frame at the line where the loop was left only if it is why.
+        A generator cannot tell the two apart when it is closed, but the error's traceback can. If it shows the loop's
+        frame at another line than where the loop was left, the error came later. `ending` means that the run is
+        ending, so that a step is completed even if its loop is still open.
         """
         left_at = self._left_at
         self._left_at = None
@@ -105,7 +109,10 @@ def _was_left_by(error: BaseException, loops_frame: FrameType, line: int) -> boo
 
 
 def _number_of(batches: Iterator[object], may_ask: bool) -> int:
-    """0 if it is not known. Asking runs the job's `__len__`, and only an epoch's last, partial step needs that."""
+    """Return the number of batches, or 0 if it is not known.
+
+    The job's own `__len__` is run only if `may_ask`, as only an epoch's last, partial step needs it.
+    """
     loaders = torch_library("loaders")
     known: int | None = loaders.number_of_batches(batches) if loaders else None
     if known is not None:

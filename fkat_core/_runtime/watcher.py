@@ -24,7 +24,7 @@ _PULSE, _LOSSES, _LIFELINE, _PIDFD = range(3, 7)  # the descriptors that it gets
 
 
 class Watcher:
-    """Starts that process, and leaves it what it needs to explain a death or a hang."""
+    """Starts the watcher process, and leaves it what it needs to explain a death or a hang."""
 
     def __init__(self, progress: Progress, record: Record, shared: SharedState, heartbeat: Heartbeat) -> None:
         self._progress = progress
@@ -79,7 +79,7 @@ class Watcher:
         writer.event("watcher", pid=self._process.pid, mark=self._process.mark)
 
     def keep_loop_lines(self, lines: Iterable[Frame]) -> None:
-        """Write where the bridge's loops lie, spelt as in a dump of the stacks."""
+        """Write the source lines of the bridge's loops to a file for the watcher, in the format of a stack dump."""
         text = "".join(f'File "{file}", line {line} in {function}\n' for file, line, function in lines)
         if self._process and self._progress.bridge and text:
             self._bridge_with_loops = weakref.ref(self._progress.bridge)
@@ -89,7 +89,7 @@ class Watcher:
             self._forget_loops()
 
     def _forget_earlier_loops(self) -> None:
-        """They say nothing about the bridge that drives now."""
+        """Delete the loop lines if they came from another bridge than the one that drives now."""
         if self._bridge_with_loops and self._bridge_with_loops() is not self._progress.bridge:
             self._forget_loops()
 
@@ -100,7 +100,7 @@ class Watcher:
                 self._loop_lines.unlink()
 
     def _note_abrupt_exits(self) -> None:
-        """Before Linux 6.15, only a process's parent can be sure of its status."""
+        """Have `os._exit` leave its status for the watcher. Before Linux 6.15, only a parent can be sure of it."""
         pid = os.getpid()
 
         def note(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
