@@ -10,7 +10,7 @@ class Backwards:
         self.just_ended = False
         """Nothing has been fetched or updated since the last backward pass."""
         self.are_used_up = False
-        """A step has ended with an update from the passes so far, and no other pass has come since."""
+        """The last step had backward passes, and no other has begun since it ended."""
         self.has_updated = False
         """An optimizer stepped inside the last pass, in a gradient hook."""
         self._count = 0

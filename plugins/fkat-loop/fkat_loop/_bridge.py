@@ -36,7 +36,7 @@ class LoopBridge(Bridge):
 
     @property  # type: ignore[misc]
     def optimizers(self) -> Sequence[Any]:
-        """Keras's optimizers, which have no groups of parameters, are left out."""
+        """The job's live optimizers. Those without parameter groups, such as Keras's, are left out."""
         return [optimizer for optimizer in self._live_optimizers() if param_groups(optimizer)]
 
     def settle(self) -> None:

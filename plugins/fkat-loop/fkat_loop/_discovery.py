@@ -32,13 +32,13 @@ _TORCHS_TABLES = ("_modules", "_parameters", "_buffers", "state", "param_groups"
 
 
 class ModelFinder:
-    """Keeps a bridge's model the one that the optimizers train."""
+    """Searches for the model again when the bridge's has none of the parameters that the optimizers train."""
 
     def __init__(self, optimizers: Optimizers) -> None:
         self.is_stale = False
         """An optimizer has been made since the last look."""
         self.next_search = 0
-        """Searches are spaced ever more steps apart, as some loops make an optimizer in every step."""
+        """The earliest step for the next search. The gaps grow, as some loops make an optimizer in every step."""
         self._optimizers = optimizers
 
     def refresh(self, bridge: LoopBridge, steps_done: int) -> None:
@@ -78,7 +78,7 @@ def _choose_among(found: list[Any], optimizers: list[Any] | None) -> tuple[Any, 
 
 
 def _is_unwrapped_optimizer(value: Any) -> bool:
-    """A wrapper has no groups of its own."""
+    """Whether it is an optimizer with its own `param_groups`, which a wrapper of one does not have."""
     return is_a(value, Optimizer) and "param_groups" in attributes(value)
 
 
@@ -101,7 +101,7 @@ def _in_the_heap() -> list[Any]:
 
 
 def _leads(path: Path, value: Any) -> list[Member]:
-    """Where the search goes on from a value."""
+    """Return the members of a value that the search should look at next."""
     if is_a(value, torch.Tensor):
         return []
     if is_a(value, (Module, Optimizer)):  # which may keep another, but whose tables need no search

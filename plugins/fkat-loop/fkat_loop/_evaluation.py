@@ -35,7 +35,7 @@ class Evaluation:
         self._losses.add(self._data, function, args, result)
 
     def gradients_are_taken(self) -> None:
-        """A backward pass begins, so a loss that has a graph was for training, or for finding adversarial inputs."""
+        """Drop the losses that have a graph. A backward pass begins, so they served training or adversarial inputs."""
         self._losses.drop_those_with_gradients()
 
     def forget_losses(self) -> None:

@@ -65,7 +65,7 @@ class Extent:
             self.on_new_loop()
 
     def lines(self) -> "set[Frame]":
-        """The lines of all the loops, or none where no stack can tell."""
+        """Return the lines of all the loops. There are none if one of the loops is in a coroutine."""
         from fkat_core import Frame
 
         lines = set()
@@ -76,14 +76,14 @@ class Extent:
         return lines
 
     def is_left_by(self, thread: int) -> bool:
-        """Whether that thread is outside all the loops. False where no stack can tell. Another thread calls this."""
+        """Whether that thread is outside all the loops. It is False if `lines` is empty. Another thread calls this."""
         from fkat_core import stack_of
 
         lines = self.lines()
         return bool(lines) and lines.isdisjoint(stack_of(thread))
 
     def _telling_loops(self) -> list[_Loop]:
-        """The loops that a stack can show. A coroutine that waits is on no stack, so a loop in one leaves none."""
+        """Return the known loops, or none if any is in a coroutine, as a coroutine that waits is on no stack."""
         loops = list(self._loops)
         return [] if any(loop.code.co_flags & _AWAITS for loop in loops) else loops
 
@@ -98,7 +98,7 @@ class Extent:
 
 
 def _innermost_loop(stack: list[tuple[int, FrameType]]) -> _Loop | None:
-    """For a job that makes a new optimizer for every step."""
+    """Return the loops of the innermost frame that is in any. This serves a job that makes an optimizer every step."""
     for depth, frame in reversed(stack):
         offsets = loop_around(frame.f_code, frame.f_lasti)
         if offsets:
@@ -107,7 +107,7 @@ def _innermost_loop(stack: list[tuple[int, FrameType]]) -> _Loop | None:
 
 
 def _stack_of_the_job(innermost: FrameType) -> list[tuple[int, FrameType]]:
-    """Outermost first, each with its depth. What lies around all of the job's code, as a pool does, is left out."""
+    """Return each frame with its depth, outermost first. Frames outside the job's code, as a pool's, are left out."""
     stack = list(enumerate(outwards(innermost), start=1))
     return list(dropwhile(lambda entry: _is_a_frameworks(entry[1]), reversed(stack)))
 

@@ -1,4 +1,4 @@
-"""CUDA graphs. What a capture holds runs only at each replay, so that is when a listener hears of it."""
+"""Follows CUDA graphs. Captured work runs only when its graph is replayed, so a listener hears of it then."""
 
 import weakref
 from collections.abc import Callable
@@ -18,7 +18,7 @@ TRAINING_EVENTS = frozenset(
         "update_ended",
     },
 )
-"""In a capture, these go to its `Contents`."""
+"""While a graph is being captured, these events go to its `Contents` instead of the listener."""
 GRAPH_EVENTS = frozenset({"capture_ending", "capture_ended", "replay_began", "replay_ended"})
 
 
@@ -47,7 +47,7 @@ class Contents(Listener):
 
 
 class Graphs:
-    """Remembers each graph's contents, and tells a listener of them at each replay. Its events take that listener."""
+    """Remembers each graph's contents, and reports them at each replay to the listener that is passed in."""
 
     def __init__(self, cover: Callable[[type], None]) -> None:
         self.capturing: Contents | None = None
@@ -55,7 +55,10 @@ class Graphs:
         self._contents: weakref.WeakKeyDictionary[Any, Contents] = weakref.WeakKeyDictionary()
 
     def capture(self) -> Contents:
-        """The capture under way. Only now are graphs probed, so that a job which trains in none pays nothing."""
+        """Return the contents of the capture under way, and wrap `CUDAGraph`.
+
+        The wrapping waits until now, so that a job which trains in no graph pays nothing.
+        """
         self._cover(torch.cuda.CUDAGraph)
         self.capturing = self.capturing or Contents()
         return self.capturing

@@ -1,6 +1,6 @@
-"""Tells a validation by its data, where it has neither a DataLoader nor a loss function, as with an accuracy alone.
+"""Recognises a validation that has no DataLoader and no loss function, such as one that computes only an accuracy.
 
-It gives the model the same tensor each time, while a rollout has new observations.
+Such a validation gives the model the same tensor each time, while a rollout has new observations.
 """
 
 from collections import defaultdict
@@ -11,11 +11,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from fkat_torch.module_calls import ModuleCalls
 
-_MOST_LOOKS = 3  # for each call of `eval()` in the script
+_MOST_LOOKS = 3  # the evaluations that are watched, for each place in the script that calls `eval()`
 
 
 class _Input(NamedTuple):
-    """Which numbers a tensor stands for, without holding on to them."""
+    """Identifies a tensor's contents without keeping them alive."""
 
     storage: StorageWeakRef
     offset: int
@@ -38,7 +38,7 @@ class HeldOutData:
             self._calls.start()
 
     def evaluation_ends(self) -> bool:
-        """Returns whether it began with the same input as the one before it, from the same site."""
+        """Return whether this evaluation's first input was the same as that of the last one from the same site."""
         self._calls.stop()
         latest = self._of_this_site[-2:]
         self._of_this_site = []

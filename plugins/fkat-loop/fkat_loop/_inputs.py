@@ -32,7 +32,7 @@ class Inputs:
         self._backwards = backwards
 
     def begin_pass(self, source: Pass) -> bool:
-        """Start an epoch if this pass is one. False if it belongs to no stage."""
+        """Enter the stage of a new pass, and start an epoch if it begins one. Return False if it has no stage."""
         machine = self._machine
         if not self._enter_stage(source):
             return False
@@ -121,7 +121,10 @@ class Inputs:
         return True
 
     def _is_read_in_eval_mode(self, source: Pass) -> bool:
-        """The mode alone is not enough: some trainers go back to `train` only once they have an epoch's first batch."""
+        """Whether the model is in `eval` mode, and the pass either followed `eval()` or is overdue for a backward pass.
+
+        The mode alone is not enough: some trainers go back to `train` only once they have an epoch's first batch.
+        """
         if not (self.trains_in_train_mode and _is_in_eval_mode(self._run.bridge.model)):
             return False
         return source.follows_eval or self._loaders.is_overdue(source)
@@ -143,7 +146,7 @@ class Inputs:
         return True
 
     def _recount_as_validation(self, source: Pass) -> None:
-        """No backward pass has followed this loader's batches, so they were for validation."""
+        """Treat this pass as a validation, since no backward pass has followed its batches."""
         self._validate_on(source)
         self._loaders.doubtful = source
         if source.loader.purpose is Purpose.UNKNOWN:

@@ -56,13 +56,13 @@ class Listener:
     save_began = _began
     save_ended = _ended
 
-    # These have no partner of their own here.
+    # These are not half of a pair above.
     library_batch_ended = _began
     loss_function_ended = _ended
     call_ended = _ended
 
     def call_began(self, args: Args, kwargs: Kwargs) -> Any:
-        """For a call of which only the end matters."""
+        """Return a token so that the second event follows. This is for calls of which only the end matters."""
         return args
 
     def library_update_began(self, args: Args, kwargs: Kwargs) -> Any:
@@ -75,7 +75,7 @@ class Listener:
             self.update_ended(optimizer, None)
 
     def learner_backward_began(self, args: Args, kwargs: Kwargs) -> Any:
-        """fastai passes back a copy of its loss, which callbacks have scaled in ways that no graph shows."""
+        """Attach fastai's loss to the copy that it calls `backward` on. Callbacks scale that copy, unseen by graphs."""
         learner = attributes(args[0])
         scaled = learner.get("loss_grad")
         if not (is_a(scaled, torch.Tensor) and is_a(learner.get("loss"), torch.Tensor)):
@@ -103,7 +103,7 @@ class Listener:
         return args[1] if len(args) > 1 else kwargs.get("outputs", kwargs.get("loss"))
 
     def scaling_ended(self, loss: Any, outcome: Any) -> None:
-        """GradScaler's product carries the loss, which is then kept no longer than its graph is anyway."""
+        """Attach the unscaled loss to the scaler's result, so that it is kept no longer than its graph is anyway."""
         if outcome is not loss and getattr(outcome, "grad_fn", None) is not None:
             outcome.fkat_unscaled = attributes(loss).get("fkat_unscaled", loss)
 
@@ -121,7 +121,10 @@ class Listener:
 
 
 def loss_of(args: Args, kwargs: Kwargs) -> Any:
-    """The tensor of a `backward` call, unscaled, or None for `autograd.grad`, which is part of a forward pass."""
+    """Return the unscaled tensor that a backward pass begins at, or a sample of it if it is large.
+
+    It returns None for `autograd.grad`, which is part of a forward pass.
+    """
     if not (kwargs.get("accumulate_grad") and args[0]):
         return None
     root = args[0][0]
@@ -132,7 +135,10 @@ def loss_of(args: Args, kwargs: Kwargs) -> Any:
 
 
 def _sample_if_large(output: Any) -> Any:
-    """`backward(gradient)` may begin at a large output, which we must not keep until the batch ends."""
+    """Return the tensor, or a small sample if it is large, as we must not keep a large one until the batch ends.
+
+    `backward(gradient)` may begin at such a tensor. While a CUDA graph is captured, the sample is `UNKNOWN_LOSS`.
+    """
     with unobserved():
         dense = local(output)
         if dense is None or dense.numel() <= MOST_ELEMENTS:

@@ -45,7 +45,7 @@ class Pass:
         self.is_ahead = False
         """A wrapper holds one batch back, as Accelerate's does, so one more follows the pass's end."""
         self.held: Any = None
-        """That batch. The second one is kept on trial, until a backward pass shows whether it was held back."""
+        """The batch that is held back. A pass's second batch is kept here too, until we know whether it was."""
 
     def mark_training(self) -> None:
         self.trains = True
@@ -86,7 +86,10 @@ class Loaders:
         return purpose is Purpose.VALIDATION
 
     def learn_training(self, source: Pass, is_first: bool) -> None:
-        """A backward pass has followed this pass's batches, and their number shows how far training reads ahead."""
+        """Mark a pass as training, and learn from its unused batches how far training reads ahead.
+
+        `is_first` means that this is the job's first backward pass or update, whose count replaces the initial guess.
+        """
         source.mark_training()
         source.is_ahead = source.unused == source.fetched == 2
         known = 1 if is_first else self._lookahead

@@ -85,7 +85,10 @@ class LoopMachine:
             self._run.driver.start_stage("train")
 
     def enter_validation(self) -> None:
-        """A loader's batches are not trained on, or a loss has been computed in `eval` mode."""
+        """Open the validation stage, or relabel an open `predict` stage as validation.
+
+        Call it when a loader's batches are not trained on, or a loss has been computed in `eval` mode.
+        """
         if self.stage not in IN_VALIDATION:
             self._open_evaluation("validation")
         elif self._run.driver.stage == "predict":
@@ -93,9 +96,10 @@ class LoopMachine:
             self._run.driver.replace_stage("validation")
 
     def presume_evaluation(self, site: int) -> None:
-        """`eval()` has been called from this site, which may as well be for rollouts or sampling.
+        """Open a stage because the job has called `eval()` at this call site.
 
-        So the stage is `predict`, until a validation has been seen to follow. With no loader, all of it is one batch.
+        That may as well be for rollouts or sampling, so the stage is `predict` unless a validation has followed this
+        site before. With no loader, the whole stage is one batch.
         """
         if site in self._sites_of_validation:
             self._open_evaluation("validation")
@@ -114,7 +118,10 @@ class LoopMachine:
         self._run.driver.start_stage(stage)
 
     def leave_validation(self) -> None:
-        """Do not call this when the data runs out: the last batch may be still to come, and the metrics are."""
+        """End the open validation or `predict` stage, if any, and report a validation's losses.
+
+        Do not call this when the data runs out: the metrics are still to come, and perhaps the last batch.
+        """
         if self.stage not in IN_VALIDATION:
             return
         has_same_data = self._held_out.evaluation_ends()
@@ -138,7 +145,10 @@ class LoopMachine:
         return self._run.run.activity().seconds - began < _SHORTEST_VALIDATION
 
     def confirm_training(self, loss: Any = None) -> None:
-        """A backward pass on `loss`, or an update, shows that training is under way, whatever we took it for."""
+        """Enter training and open a batch if need be, as a backward pass on `loss` or an update (None) has come.
+
+        This corrects any earlier guess that the loop was doing something else.
+        """
         run = self._run
         loaders = self._loaders
         if probes.wants_losses and (loaders.doubtful or self.stage is Stage.TRAINING):
@@ -167,7 +177,7 @@ class LoopMachine:
             self._loss = None if loss is UNKNOWN_LOSS else loss
 
     def _recount_as_training(self, source: Pass) -> None:
-        """A backward pass has come after all, for a pass that was taken for something else."""
+        """Treat a loader's pass as training after all, since a backward pass has followed its batches."""
         source.mark_training()
         self._loaders.doubtful = None
         self.drop_batch()
@@ -175,7 +185,7 @@ class LoopMachine:
         self.step_has_fetched = True
 
     def _notice_resume(self) -> None:
-        """Before the first update, an optimizer can have counted steps only in a state that it has loaded."""
+        """Go on from the step count in an optimizer's state. Before the first update, only a loaded state has one."""
         if self.has_trained or self._run.run.step:
             return
         step = self._optimizers.steps_in_state()
@@ -203,7 +213,7 @@ class LoopMachine:
             self._thread.muted = False
 
     def reset(self) -> None:
-        """The run is no longer ours, so the driver is told nothing."""
+        """Forget the stage and the open batch. The run is no longer ours, so the driver is told nothing."""
         self.stage = STAGE_AFTER[StageEvent.RESET][self.stage]
         self.step_has_fetched = False
         self._loaders.doubtful = None
@@ -214,7 +224,7 @@ class LoopMachine:
     # A step's progress
 
     def add_batch(self, source: Pass, batch: Any, replace: bool = False) -> None:
-        """Of a batch that comes from several loaders, plugins get the first one's part."""
+        """Add a fetched batch to the open one. Plugins get the first loader's part, or this one with `replace`."""
         self.step = STEP_AFTER[StepEvent.FETCH][self.step]
         if replace or not self.sources:
             self._batch = batch
@@ -227,7 +237,7 @@ class LoopMachine:
         self._run.driver.batch_arrived()
 
     def _add_unproven_batch(self, source: Pass) -> None:
-        """Its pass has not been trained on, so a loss that is computed on it may be a validation's."""
+        """Count a batch of a pass that has not been trained on, and listen for losses, which may be a validation's."""
         is_validating = self.stage in IN_VALIDATION
         if not is_validating:
             source.uncounted += 1
@@ -266,7 +276,10 @@ class LoopMachine:
         self._clear_batch(StepEvent.END_BATCH)
 
     def end_step(self, expect_next: bool = False) -> None:
-        """`expect_next` is for a step that ends with its own update, and not because something else began."""
+        """End the training step. With `expect_next`, a loop without a loader begins its next batch at once.
+
+        Set that when the step ends with its own update, and not because something else began.
+        """
         self._thread.muted = True
         try:
             self._run.driver.end_batch(True, self._batch, self._loss)
@@ -282,7 +295,7 @@ class LoopMachine:
             self.expect_batch()
 
     def expect_batch(self) -> None:
-        """Without a loader, nothing announces the next step."""
+        """Begin the next training batch now if the last step used no loader, as no fetch will announce it."""
         if not self._last_step_fetched and self.stage in TRAINING_IS_OPEN:
             self._run.driver.batch_arrived()
 

@@ -8,9 +8,9 @@ from typing import Any
 from fkat_torch.models import param_groups
 from fkat_torch.objects import attributes
 
-_COUNTS_READ = 16  # as each may be on a device
+_COUNTS_READ = 16  # few step counts are read, as each may be on a device
 _MOST_TURNS = 10  # that a critic takes on one batch
-_MAX_NEW = 1000  # nobody takes them while another bridge drives
+_MAX_NEW = 1000  # limits `Optimizers.new`, which nobody empties while another bridge drives
 
 
 class Optimizers:
@@ -22,7 +22,7 @@ class Optimizers:
     def __init__(self) -> None:
         self.stepped: set[int] = set()
         self.any_seen = False
-        """One was made or has stepped. If not, the loop updates its weights by hand."""
+        """An optimizer was made or has stepped. If not, the loop updates its weights by hand."""
         self.new: list[weakref.ref[Any]] = []
         """Those that were made, or have turned up, since `take_new`."""
         self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -54,7 +54,10 @@ class Optimizers:
         self._expected = set(map(key_of, optimizers))
 
     def steps_in_state(self) -> int:
-        """The most updates that any has counted. Adam and its kin count for each weight, and SGD does not at all."""
+        """Return the highest step count in the optimizers' states, or 0. Only the first few counts are read.
+
+        Adam and its kin keep a count for each weight, and SGD keeps none.
+        """
         holders: list[Any] = []
         for optimizer in self.live():
             holders += first_states(optimizer)
@@ -69,7 +72,7 @@ class Optimizers:
         return key_of(optimizer) in self.stepped
 
     def take_another_turn(self) -> bool:
-        """Whether one that has stepped may do so again in this step, as a GAN's critic does before its generator."""
+        """Count a repeated update, and return whether it still belongs to this step, as those of a GAN's critic do."""
         self._turns += 1
         return self._turns <= _MOST_TURNS
 
@@ -106,7 +109,7 @@ class Optimizers:
 
 
 def first_states(optimizer: Any) -> list[Any]:
-    """What it keeps for each of its first parameters."""
+    """Return the optimizer's state for each of its first few parameters."""
     state = attributes(optimizer).get("state")
     return list(islice(dict.values(state), _COUNTS_READ)) if isinstance(state, dict) else []
 

@@ -1,4 +1,7 @@
-"""The part that serves an explicit `Run`. Under `fkat run`, the bridge needs no plugin."""
+"""The plugin, which serves a loop inside `run.steps` and pauses the probes while a trainer has its own bridge.
+
+An unmodified loop under `fkat run` does not need it: `_attach` starts that loop's bridge.
+"""
 
 import sys
 from typing import Any

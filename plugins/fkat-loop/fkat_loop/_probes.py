@@ -22,7 +22,7 @@ from fkat_torch.patching import wrap, wrap_operator
 
 _set_eval_frame = eval_frame.set_eval_frame
 
-# What they call is the job's, and may well be compiled.
+# Only the decorated function is kept from the compiler. What it calls is the job's, and may well be compiled.
 _never_compiled = functools.partial(never_compiled, callees=False)
 
 
@@ -34,7 +34,7 @@ class Probes:
         self.lasting = False
         """The probes stay for the life of the process, as under `fkat run`."""
         self.compiled_update = False
-        """Set by compiled code, which can store a constant but cannot call us."""
+        """An optimizer has stepped in compiled code. Such code can set this flag, but cannot call us."""
         self.wants_losses = False
         """The listener is to hear of loss functions."""
         self.tripwire = Tripwire()
@@ -97,7 +97,7 @@ class Probes:
             undo.close()
 
     def cover_loss_functions(self) -> None:
-        """This is put off until a job evaluates, so that one which never does pays nothing."""
+        """Wrap torch's loss functions. This is put off until a job evaluates, so one that never does pays nothing."""
         undo = self._on_step_path
         if undo is None or self._covers_loss_functions:
             return
@@ -119,7 +119,7 @@ class Probes:
                 self._surround(owner, name, before, after, is_traced=is_traced and is_a_function)
 
     def cover_handovers(self) -> None:
-        """A loader is being read on another thread, so the wait for input is the wait for that thread."""
+        """Wrap `Queue.get` and `Future.result`, where the loop waits for input if another thread reads its loader."""
         import queue
         from concurrent.futures import Future
 
@@ -139,7 +139,7 @@ class Probes:
             self._cover_scalers(torch.amp.GradScaler, self._on_step_path)
 
     def _cover_scalers(self, scaler_class: type[object], undo: contextlib.ExitStack) -> None:
-        """A subclass may scale by itself, as `ShardedGradScaler` does."""
+        """Wrap `scale` in this class and in each subclass that has its own, as `ShardedGradScaler` does."""
         if type(vars(scaler_class).get("scale")) is types.FunctionType:
             self._surround(
                 scaler_class,
@@ -165,7 +165,7 @@ class Probes:
         undo: contextlib.ExitStack | None = None,
         is_traced: bool = False,
     ) -> None:
-        """Have the listener hear these two events around each call, unless it does already."""
+        """Wrap `owner.name` once, so that the listener gets the events `before` and `after` around each call."""
         if (owner, name) in self._covered:
             return
         undo = undo or self._undo

@@ -39,7 +39,11 @@ class RunControl:
         self._yielded_driver: Driver | None = None
 
     def claim(self, is_certain: bool) -> bool:
-        """Start or join the run if it is free. Unless training `is_certain`, only in a process with an optimizer."""
+        """Start or join the run unless another bridge drives it, and return whether this one now does.
+
+        `is_certain` means that a backward pass or an update has come. Without it, the process must have an optimizer,
+        and must not have given the run up.
+        """
         if self._yielded_driver and self._yielded_driver.bridge:
             return False
         is_likely = self._optimizers.any_seen and self.state is Control.WAITING

@@ -26,6 +26,6 @@ class Solver:
         self._loss_at_start = accepted_loss
 
     def finish(self) -> None:
-        """Points that were tried after the last iteration moved nothing."""
+        """Drop the open batch: the points that were tried after the last iteration did not move the weights."""
         if self._machine.step is Step.HAS_LOSS:
             self._machine.drop_batch()

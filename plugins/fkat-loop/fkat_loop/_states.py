@@ -46,7 +46,7 @@ class Step(StrEnum):
     """There is a batch, for training or validation, and no backward pass on it yet."""
     HAS_LOSS = auto()
     UPDATED = auto()
-    """One optimizer has stepped, and others may be still to."""
+    """One optimizer has stepped. Others may yet do so."""
 
 
 class StepEvent(StrEnum):
@@ -85,7 +85,7 @@ class Control(StrEnum):
     WAITING = auto()
     DRIVING = auto()
     YIELDED = auto()
-    """A loader or a new optimizer may be the other bridge's, so only a backward pass or an update ends this."""
+    """We gave the run up. Only a backward pass or an update reclaims it: a loader or optimizer may be the other's."""
 
 
 class ControlEvent(StrEnum):
@@ -101,7 +101,10 @@ _Event = TypeVar("_Event", bound=StrEnum)
 
 
 def _table(*rows: tuple[Iterable[_State], _Event, _State]) -> dict[_Event, dict[_State, _State]]:
-    """Every event is allowed in every state, as a script and its plugins may do anything in any order."""
+    """Build `table[event][state]`, the next state, from rows of (states before, event, state after).
+
+    Every event is allowed in every state, as a script and its plugins may do anything in any order.
+    """
     table = {}
     for _, event, target in rows:
         table[event] = {state: state for state in type(target)}

@@ -17,15 +17,18 @@ class TrainingThread:
         self._has_prefetch_thread = False
 
     def has_left_its_loops(self) -> bool:
-        """Asked from another thread. A fetch, a backward pass or a save may hang wherever it is."""
+        """Return whether this thread has left the training loops. Another thread calls this.
+
+        It is False while the thread is muted, as a fetch, a backward pass or a save may hang outside the loops too.
+        """
         return not self.muted and self.extent.is_left_by(self.ident)
 
     def follow_caller(self) -> None:
-        """A script may train on another thread than the one that imported torch."""
+        """Take the calling thread as the training thread, which need not be the one that imported torch."""
         self.ident = get_ident()
 
     def note_prefetch_thread(self) -> None:
-        """Another thread reads a loader, so this one waits for its batches in a queue or a future."""
+        """Start watching waits on queues and futures, as another thread reads a loader and hands its batches over."""
         if not self._has_prefetch_thread:
             self._has_prefetch_thread = True
             probes.cover_handovers()

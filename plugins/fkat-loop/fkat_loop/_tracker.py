@@ -157,7 +157,7 @@ class Tracker(Listener):
             self._machine.add_batch(source, batch)
 
     def handover_began(self, args: Args, kwargs: Kwargs) -> Any:
-        """The loop waits on a queue or a future, perhaps for a batch that another thread has fetched."""
+        """Treat a wait on a queue or a future as a fetch, since another thread may be fetching the batches."""
         if self._is_listening() and not self._updates.depth and kwargs.get("block", True):
             source = self._loaders.prefetched
             # The queue may serve training and validation in turn.
@@ -296,7 +296,7 @@ class Tracker(Listener):
             self._updates.end_compiled(seconds_ago)
 
     def library_batch_ended(self, args: Args, kwargs: Kwargs) -> None:
-        """Of a batch that is compiled whole and only accumulates gradients, nothing else is heard."""
+        """Count a batch as trained on. If it is compiled whole and only accumulates gradients, no other event comes."""
         if self._is_listening() and self._machine.step is Step.FETCHED:
             self._machine.confirm_training(UNKNOWN_LOSS)
 
@@ -308,7 +308,7 @@ class Tracker(Listener):
         return self._updates.count, optimizer
 
     def scaled_update_ended(self, token: tuple[int, Any], outcome: Any) -> None:
-        """An update that the scaler skips is a step all the same, as it is for Lightning and Hugging Face."""
+        """Count an update that the scaler skipped as a step all the same, as Lightning and Hugging Face do."""
         updates, optimizer = token
         if updates == self._updates.count and not has_raised(outcome):
             self.update_began((optimizer,), {})
@@ -317,7 +317,7 @@ class Tracker(Listener):
     # SciPy's solvers
 
     def solver_began(self, args: Args, kwargs: Kwargs) -> Any:
-        """A solver that runs beside an optimizer is ignored, as it solves some problem within that one's steps."""
+        """Start following a SciPy solver, unless the job has an optimizer: then it solves a problem within a step."""
         if self._solver or self._optimizers.any_seen:
             return None
         if self._thread.muted or get_ident() != self._thread.ident:
@@ -333,7 +333,7 @@ class Tracker(Listener):
             solver.finish()
 
     def iteration_ending(self, args: Args, kwargs: Kwargs) -> Any:
-        """The solver has accepted the point that it tried last. The job's callback comes next."""
+        """Return the loss of the point that the solver tried last and has accepted. The job's callback comes next."""
         return self._solver.latest_loss if self._solver and self._is_listening() else None
 
     def iteration_ended(self, accepted_loss: Any, outcome: Any) -> None:
@@ -392,7 +392,7 @@ class Tracker(Listener):
             self._run.driver.mark(before)
 
     def _interrupt(self, phase: Phase) -> Phase:
-        """Mark a phase whose inner events mean nothing, and return the one to go back to."""
+        """Mark this phase, ignore events until the thread is unmuted, and return the phase to go back to."""
         before = self._run.driver.phase
         self._thread.muted = True
         self._run.driver.mark(phase)

@@ -14,7 +14,10 @@ _SECONDS_BETWEEN_RESTARTS = 10.0
 
 
 class _Trial:
-    """One trial's weights. They are known through their owners, as torch cannot swap a tensor with a weak reference."""
+    """The models and optimizers of one trial.
+
+    It does not refer to their weights, as torch cannot swap a tensor that has a weak reference.
+    """
 
     def __init__(self) -> None:
         self.models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -72,7 +75,10 @@ class TrialFinder:
         self._current.optimizers[id(optimizer)] = optimizer
 
     def may_restart_stage(self) -> bool:
-        """A restart makes plugins look at the new model, which is too dear for a loop that copies its model often."""
+        """Return whether the training stage may restart now, and count the restart if so.
+
+        Restarts are limited, as each makes plugins look at the new model. That is too costly if a loop copies it often.
+        """
         now = time.monotonic()
         is_too_soon = now < self._restarted_at + _SECONDS_BETWEEN_RESTARTS
         if self._restarts >= _FREE_RESTARTS and is_too_soon:

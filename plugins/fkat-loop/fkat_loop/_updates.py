@@ -33,7 +33,7 @@ class Updates:
         self.depth = 0
         """Calls of `step` under way: more than one where an optimizer wraps another."""
         self.are_compiled = False
-        """Nothing announces the start of a compiled update, so it is taken to follow the backward pass."""
+        """The job has compiled updates. Nothing announces their start, so one is assumed after each backward pass."""
         self._phase_after_latecomer: Phase | None = None
         self._machine = machine
         self._run = run
@@ -61,7 +61,10 @@ class Updates:
         self._run.driver.mark("forward" if has_closure else "optimizer")
 
     def end(self, optimizer: Any, is_nested: bool) -> None:
-        """A nested update, as in a gradient hook, leaves the step for the call around it to end."""
+        """Record an optimizer's update, and end the step if all optimizers have stepped.
+
+        `is_nested` means that it ran inside another call, as in a gradient hook. That call is left to end the step.
+        """
         self.count += 1
         if self._phase_after_latecomer and not is_nested:
             self._end_latecomer(optimizer, self._phase_after_latecomer)
@@ -85,7 +88,7 @@ class Updates:
             self._run.driver.mark("forward")
 
     def _is_latecomer(self, optimizer: Any) -> bool:
-        """With no new batch and no new gradients, a further optimizer is part of the step that seemed to be over."""
+        """Add an optimizer that missed the last step to it, if nothing new has begun. Return whether it was added."""
         machine = self._machine
         is_between_steps = machine.step is Step.EMPTY and machine.stage is Stage.TRAINING
         return is_between_steps and self._optimizers.join_last_step(optimizer)
@@ -99,7 +102,10 @@ class Updates:
             self._run.driver.mark(phase)
 
     def catch_up(self) -> None:
-        """Nothing announces that an update has raised, or that no compiled one has followed a backward pass."""
+        """Leave the `optimizer` phase if no update is under way.
+
+        No event says that an update has raised, or that no compiled update has followed a backward pass.
+        """
         if sys.exception() is not None:
             return  # the error may yet end the job, whose report names the phase
         if self.depth:

@@ -24,9 +24,9 @@ class Backward:
     is_opaque: bool = False
     inner_divisors: tuple[float | None, ...] = ()
     is_a_loss: bool = True
-    """It began at one number."""
+    """The pass began at a single number, and not at a larger tensor or several."""
     site: int | None = None
-    """Where it was called from. That is not looked up while steps have only one."""
+    """Its call site. After the first step, that is looked up only once some step has had several passes."""
     shares_its_batch: bool = False
     """Nothing was fetched since the one before."""
     follows_a_reset: bool = False
@@ -65,7 +65,7 @@ class Adder:
         """The mean of one term of a loss, over a step's batches."""
         count = len(batches)
         values = [batch.value for batch in batches]
-        scalings = [batch.scalings[0] for batch in batches if batch.scalings]  # the last of each
+        scalings = [batch.scalings[0] for batch in batches if batch.scalings]  # the one applied last
         if not scalings:
             return Total(values[0]) if count == 1 else _mean_of_unscaled(batches)
         if len(scalings) < count:
@@ -97,7 +97,10 @@ class Adder:
 
 
 def terms_of(backwards: Sequence[Backward]) -> list[Sequence[Backward]]:
-    """The passes that count, by the term of the loss that each is for. A GAN's critic has two: real and fake."""
+    """Group the backward passes by the term of the loss that each is for. A GAN's critic has two: real and fake.
+
+    Passes whose gradients were thrown away are left out.
+    """
     resets = [index for index, backward in enumerate(backwards) if backward.follows_a_reset]
     backwards = backwards[max(resets, default=0) :]
     if not any(backward.shares_its_batch for backward in backwards[1:]):
@@ -130,7 +133,10 @@ def _is_a_mean_with_an_unread_divisor(backward: Backward) -> bool:
 
 
 def _are_shares_of_one(batches: Sequence[Backward]) -> bool:
-    """Their last scalings add up to 1, or the products of their last few do, as with `loss * tokens / all_tokens`."""
+    """Whether the batches' factors add up to 1, so that the sum of their values is a weighted mean.
+
+    A batch's factor is its last scaling, or the product of its last few, as with `loss * tokens / all_tokens`.
+    """
     shares = [1.0] * len(batches)
     for scalings in zip(*(batch.scalings for batch in batches), strict=False):
         for index, scaling in enumerate(scalings):
@@ -154,7 +160,11 @@ def _mean_of_unscaled(batches: Sequence[Backward]) -> Total:
 
 
 def _mean_of_quotients(batches: Sequence[Backward]) -> Total:
-    """Each was divided by something, either to make it a mean by itself or to make it a share of the step's."""
+    """Return the total of batches that were each divided by something.
+
+    If one tensor divided them all, each is a share of the step's loss, so they are summed. If each is a sum with its
+    own divisor, each is a mean, so they are averaged. Otherwise the loss is unknown.
+    """
     values = [batch.value for batch in batches]
     divisors = [batch.scalings[0] for batch in batches]
     tensors = {id(divisor.tensor) for divisor in divisors}

@@ -17,14 +17,14 @@ Site = int | None
 
 
 class Names:
-    """Names the losses. Each is known by the optimizer that applies it, or else by where it is passed back."""
+    """Names the losses. Each is known by the optimizer that applies it, or else by the call site of its `backward`."""
 
     def __init__(self) -> None:
         self._variables: dict[Site, str] = {}
         self.start_again()
 
     def start_again(self) -> None:
-        """Another model's training begins."""
+        """Forget the names given so far, as another model's training begins."""
         self._by_optimizer: ByIdentity[str] = ByIdentity()
         self._by_site: dict[Site, str] = {}
         self._given: set[str] = set()
@@ -72,7 +72,10 @@ class Names:
         return all(variables) and not _common_words(variables)
 
     def _new_name(self, sites: Sequence[Site]) -> str:
-        """`d_loss` stays as it is, `errD_real` and `errD_fake` give `loss_errD`, and the nameless are numbered."""
+        """Make an unused name from the variables that hold the loss at these sites.
+
+        `d_loss` stays as it is, `errD_real` and `errD_fake` give `loss_errD`, and the nameless are numbered.
+        """
         stem = _common_words([self._variables.get(site, "") for site in sites])
         wanted = stem if "loss" in stem.lower().split("_") else f"loss_{stem}"
         name = wanted
@@ -117,7 +120,7 @@ def _variable_holding(nodes: Sequence[Any]) -> str:
 
 
 def _node_of(tensor: Any) -> Any:
-    """A tensor's `grad_fn`. Asking a view for it would raise if its base had been changed in place."""
+    """Return a tensor's `grad_fn`, or None for a non-scalar view: asking one raises if its base changed in place."""
     if field(tensor, "_base") is not None and torch.Tensor.dim(tensor):
         return None
     return field(tensor, "grad_fn")

@@ -61,7 +61,7 @@ class Makeup(NamedTuple):
     """How a loss was made."""
 
     scalings: tuple[Scaling, ...]
-    """The last one first, and none that changes nothing."""
+    """The scaling that was applied last comes first. Those by the Python number 1 are left out."""
     nodes: tuple[Any, ...]
     """The graph's nodes, from the loss to the operation before its first scaling."""
     operation: str
@@ -133,7 +133,10 @@ def _scaling_in(node: Any, loss_comes_first: bool) -> Scaling | None:
 
 
 def _was_a_python_number(operand: torch.Tensor) -> bool:
-    """Autograd keeps a Python number as a tensor of 64 bits which, unlike a real one, gives way to a narrower type."""
+    """Whether the job gave this operand as a Python number.
+
+    Autograd keeps one as a tensor of 64 bits which, unlike a real one, gives way to a narrower type in promotion.
+    """
     if operand.element_size() != 8:
         return False
     return torch.result_type(operand, _SMALL_INTEGER) != operand.dtype

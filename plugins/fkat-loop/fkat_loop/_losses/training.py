@@ -41,7 +41,7 @@ class TrainingLosses:
         self._closure_has_run = False
         self._closure_repeats = False
         self._is_cut_short = False
-        self._has_activations = False  # some of this step's passes began at them
+        self._has_activations = False  # a backward pass of this step began at activations, and not at a loss
         self._is_first_step = True
         self._steps_have_several = False
         self._held_back: tuple[int, str, Backward] | None = None
@@ -54,7 +54,11 @@ class TrainingLosses:
         shares_its_batch: bool,
         in_closure: bool,
     ) -> None:
-        """A backward pass begins at this loss. The arguments are those of autograd's engine."""
+        """Record a backward pass that begins at this loss. `args` and `kwargs` are those of autograd's engine.
+
+        `shares_its_batch` means that nothing was fetched or updated since the last pass. `in_closure` means that this
+        one runs inside an optimizer's `step`.
+        """
         if self._replayed:
             _keep_a_copy(self._replayed)
             self._replayed = None
@@ -104,7 +108,10 @@ class TrainingLosses:
             backward.follows_a_reset = self._are_gradients_gone()
 
     def apply(self, optimizer: Any) -> None:
-        """An optimizer has stepped, or None if compiled code has. Of its updates within one step, the last counts."""
+        """Assign the waiting backward passes to an optimizer that has stepped. It is None if it is not known.
+
+        That is so for a compiled update. If a known optimizer steps several times in one step, its last update counts.
+        """
         self._closure_has_run = False
         self._closure_repeats = False
         if not self._waiting:
@@ -186,9 +193,9 @@ class TrainingLosses:
         losses: list[tuple[Any, Sequence[Backward]]] = []
         for backwards, optimizers in updates:
             terms = terms_of(backwards)
-            # An actor and a critic may both be passed back before either is updated.
+            # An actor and a critic may both have their backward pass before either is updated.
             are_for_several = len(optimizers) > 1
-            # Where each curve needs a name anyway, a sum is no use unless its terms give it one.
+            # With several updates each curve needs a name, so terms with no word in common are not added up.
             are_unrelated = False
             if len(updates) > 1:
                 are_unrelated = self.names.are_unrelated([term[0].site for term in terms])
@@ -216,6 +223,6 @@ def _are_activations(root: Any) -> bool:
 
 
 def _keep_a_copy(backward: Backward) -> None:
-    """The next replay of a CUDA graph writes over its loss."""
+    """Replace a loss on a device with a copy, as the next replay of a CUDA graph would overwrite it."""
     if type(backward.value) is not float:
         backward.value = add_up([backward.value])

@@ -14,7 +14,7 @@ _MOST_TALLIES = 64
 
 
 class LossFunction(NamedTuple):
-    """One of torch's operators, which its functions and modules both end in."""
+    """The operator in torch that both the function and the module of one loss end up calling."""
 
     owner: Any
     operator: str
@@ -22,7 +22,7 @@ class LossFunction(NamedTuple):
     reduction_at: int
     """The place of `reduction` among its arguments."""
     operations: tuple[str, ...]
-    """What a graph calls its last operation."""
+    """The names that its result's `grad_fn` may have."""
 
 
 _NLL = ("NllLossBackward0", "NllLoss2DBackward0")
@@ -75,7 +75,7 @@ class ValidationLosses:
         self._taken: set[str] = set()
 
     def add(self, data: Data, function: LossFunction, args: tuple[Any, ...], result: Any) -> None:
-        """A loss function has returned. A batch counts by its rows, and one with `reduction="none"` not at all."""
+        """Add a loss function's result, weighted by the batch's rows. A result with `reduction="none"` is ignored."""
         reduction = args[function.reduction_at] if len(args) > function.reduction_at else None
         if not reduction or type(reduction) is not int or torch._C._get_tracing_state():
             return
@@ -117,7 +117,7 @@ class ValidationLosses:
         return means
 
     def _free_name(self, name: str) -> str | None:
-        """A test set that follows the validation set gives `val_loss_2`."""
+        """Reserve a name that this step has not used, or return None after four. A test set may so get `val_loss_2`."""
         names = (name, *(f"{name}_{number}" for number in range(2, 5)))
         free = next((name for name in names if name not in self._taken), None)
         if free is not None:
@@ -126,7 +126,10 @@ class ValidationLosses:
 
 
 def _name_of(tally: _Tally, training_operation: str, is_the_only_one: bool) -> str:
-    """`val_loss` is for the function that training uses, if it was called once for each batch."""
+    """Return the name of a tally's curve, such as `val_loss`, `val_l1_loss` or `train_set_loss`.
+
+    The function is left out of the name if training uses it, and it was called at most once for each batch.
+    """
     if training_operation in ("", "CompiledFunctionBackward"):  # it is not known
         is_trainings = is_the_only_one
     else:
