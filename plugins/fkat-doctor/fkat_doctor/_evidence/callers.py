@@ -35,6 +35,6 @@ class Callers:
         return None
 
     def _commonest(self, name: str) -> Stack:
-        """The latest stack will not do, as a sample at the edge of a phase may be put in the wrong one."""
+        """Return the stack seen most often. The latest will not do, as a sample may be put in the wrong phase."""
         counts = self._stacks[name]
         return max(counts, key=lambda stack: counts[stack], default=())

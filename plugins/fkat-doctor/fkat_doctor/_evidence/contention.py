@@ -32,7 +32,7 @@ class LostTime(NamedTuple):
     queued: float
     """The training thread's wait for a core."""
     to_fkat: float
-    """The CPU time of other plugins' threads, which may have held the GIL."""
+    """The CPU time of fkat's threads other than the doctor's. They may have held the GIL."""
     cpu: float
     """The CPU time of the training thread."""
     process_cpu: float = 0.0

@@ -1,4 +1,7 @@
-"""Counts the datasets for which DataLoader workers are started. Workers that persist would keep the first one."""
+"""Counts the datasets that have had DataLoader workers, as persistent workers do not suit a new one each epoch.
+
+Such workers would keep the first dataset.
+"""
 
 import contextlib
 import sys

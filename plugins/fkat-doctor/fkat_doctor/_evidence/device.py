@@ -37,7 +37,7 @@ class Device:
         return "measured" if self.ask else "unmeasured"
 
     def look_for(self, run: Run) -> None:
-        """Call this on the training thread, which alone knows the job's current device."""
+        """Find the job's accelerator. Call it on the training thread, which alone knows the current device."""
         self.found = self.found or device_of(run.bridge.model)
 
     def say_if_unmeasured(self, run: Run) -> None:
@@ -46,7 +46,7 @@ class Device:
             run.warn(_UNMEASURED.format(device=self.found.type))
 
     def state(self) -> DeviceState | None:
-        """None for a job on the CPU."""
+        """Return what the device is doing, "unknown" if no plugin says, or None for a job on the CPU."""
         state = self.ask() if self.ask else None
         if state:
             return state

@@ -52,7 +52,10 @@ class Director:
         return any(now < captures.latest_ends for captures in self._captures.values())
 
     def capture(self, topic: str) -> bool:
-        """Look closely for a moment. Returns False if it is too soon: while a topic keeps coming up, its rests grow."""
+        """Start a moment of dense sampling on a topic, and return whether it started.
+
+        A topic that has come up before needs time in the budget, and must wait longer after each capture.
+        """
         now = time.monotonic()
         first_began = now
         if topic in self._captures:
@@ -91,7 +94,7 @@ class Director:
         return self._paid_for(self._spy.receive(SLOWEST))
 
     def _usual_rates(self) -> dict[int, int]:
-        """The sparse rates, by process. Once input has been under suspicion, one worker stands for all."""
+        """Return the sparse rates by process id. After a capture on input, one worker is recorded to stand for all."""
         self._workers.receive()
         follows_a_worker = "input" in self._captures and self._budget.has_time
         workers = sorted(self._workers.pids)[:1] if follows_a_worker else []

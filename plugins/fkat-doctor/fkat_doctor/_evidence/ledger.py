@@ -22,7 +22,10 @@ class Ledger:
         self._epoch_ended_at = 0
 
     def add(self, place: Place, cost: Cost, step: int = 0) -> None:
-        """What follows an epoch is held back, as it is the start of the next epoch only if another step follows."""
+        """Add a sample's cost at a place. `step` is the number of steps that were complete when it was taken.
+
+        Time after an epoch is held back, as it counts as the start of the next epoch only if another step follows.
+        """
         if step != self._epoch_ended_at:
             self._costs.add_all(self._since_epoch)
             self._since_epoch = Costs()

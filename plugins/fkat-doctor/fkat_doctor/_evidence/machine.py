@@ -23,7 +23,7 @@ class Machine:
         self._at_first = self._counters()
 
     def read_threads(self) -> None:
-        """Call this on the training thread, as torch keeps the number for each thread."""
+        """Update `threads` from torch. Call this on the training thread, as torch keeps the number for each thread."""
         torch = sys.modules.get("torch")
         if torch is not None:
             self.threads = torch.get_num_threads()
@@ -36,7 +36,7 @@ class Machine:
         return since | {"quota": self._quota}
 
     def _counters(self) -> dict[str, float]:
-        """The seconds that the group has used and has been throttled for are added up over the CPUs."""
+        """Return the clock, and the seconds that the cgroup has used and been throttled for, summed over its CPUs."""
         limit = self._cgroup.cpu() if self._quota else None
         return {
             "seconds": time.monotonic(),

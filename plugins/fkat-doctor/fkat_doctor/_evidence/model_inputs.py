@@ -29,7 +29,7 @@ class ModelInputs:
         """The modules that are DDP's wrappers."""
 
     def find_modules(self) -> None:
-        """On the training thread, between two steps: note which of the user's variables hold one."""
+        """Note which of the user's variables hold modules. Call it on the training thread, between two steps."""
         if self._has_looked:
             return
         self._has_looked = True

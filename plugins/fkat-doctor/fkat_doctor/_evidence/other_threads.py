@@ -59,7 +59,10 @@ class OtherThreads:
         trainer: int,
         stretches: Mapping[int, list[Stretch]],
     ) -> None:
-        """`samples` are the training thread's since the last call, and `stretches` all threads' by their `ident`."""
+        """Add the time since the last call to the totals.
+
+        `samples` are those of the training thread, whose `ident` is `trainer`. `stretches` are all threads' by `ident`.
+        """
         threads = _python_threads_except(trainer)
         spent = self._spent_since_last_asked([thread.native_id or 0 for thread in threads])
         if not samples:
@@ -97,7 +100,11 @@ class OtherThreads:
         return spent
 
     def _add_training(self, samples: Sequence[Sample], share_on_a_core: float) -> None:
-        """A thread that holds the GIL may be waiting for a core. If other jobs have them, that is not its fault."""
+        """Add how long training stood still or waited for a core, split by whether this job or others were the cause.
+
+        A thread that holds the GIL may be waiting for a core. If other jobs have them, that is not its fault.
+        `share_on_a_core` is the part of the other threads' time at work in which they had one.
+        """
         seconds = sum(sample.cost.seconds for sample in samples)
         lost = self._contention.between(samples[0].time, samples[-1].time)
         if not lost.within:
@@ -146,7 +153,7 @@ def _read_clocks(native_id: int) -> _Clocks:
 
 
 def _costs_nothing(sample: Sample) -> bool:
-    """The device had work, or training was waiting for something else than the GIL."""
+    """Whether other threads cost training nothing here: the device had work, or the wait was not for the GIL."""
     if sample.device not in (None, "idle"):
         return True
     return sample.site.doing in _WAITS or _is_waiting(sample.site.stack)

@@ -33,7 +33,10 @@ class _LongStep:
     """The number by which the user knows the step."""
 
     def usual_length(self) -> float | None:
-        """The length of the longer steps around it. None if there are too few."""
+        """Return the seconds of own work that are usual around this step, or None if it has too few neighbours.
+
+        That is the highest upper quartile among the steps before it, the last few of those, and the steps after it.
+        """
         just_before = self.before[-FEWEST_OCCASIONS:]
         lengths = []
         for side in (self.before, just_before, self.after):
@@ -90,7 +93,10 @@ class Pauses:
         return [occasion.step for occasion in self._occasions[routine]]
 
     def settle(self, sampled_step: float, age: float, is_last: bool) -> bool:
-        """Decide on all that can be. Returns whether a pause is still waiting for its samples."""
+        """Decide which long steps were pauses, and return whether one is still waiting for its samples.
+
+        Samples are complete up to `sampled_step`. With `is_last`, it does not wait for later steps or occasions.
+        """
         self._age = age
         is_waiting = False
         for number, long_step in list(self._long_steps.items()):
@@ -144,7 +150,7 @@ class Pauses:
             self._make_room()
 
     def _make_room(self) -> None:
-        """The latest pause at the commonest line is only counted. If all lines differ, the shortest pause goes."""
+        """Keep only a count of the latest pause at the commonest line. If all lines differ, drop the shortest pause."""
         by_line: dict[Line | None, list[int]] = defaultdict(list)
         for index, kept in enumerate(self.kept):
             by_line[kept.span.sampled.hottest_line()].append(index)

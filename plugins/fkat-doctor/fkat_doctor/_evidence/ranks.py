@@ -64,7 +64,10 @@ class Ranks:
 
 
 def _times_of(latest: Iterable[StepTime]) -> list[list[float]]:
-    """If no plugin marks the waits, a rank's own work is known only up to the backward pass."""
+    """Return a row for each step: its number, its seconds, its own work and its wait for other ranks.
+
+    If no plugin marks the waits, a rank's own work is known only up to the backward pass.
+    """
     steps = list(latest)
     marks_waits = any(step.wait for step in steps)
     rows = []

@@ -109,7 +109,10 @@ class Recorder:
             self._compare_ranks()
 
     def _compare_ranks(self) -> None:
-        """Called at what may be the last moment that they can be reached. If such moments are many, a few will do."""
+        """Exchange evidence with the other ranks, as this may be the last moment at which they can be reached.
+
+        A job may have many such moments, so it is skipped unless there are many more steps than the last time.
+        """
         steps = self._run.step - self._trial.warm_after
         has_many_more_steps = steps > (1 + MUCH) * self._trial.steps_compared
         if has_peers(self._run) and has_many_more_steps and not sys.exception():
@@ -139,7 +142,10 @@ class Recorder:
         return SLOWEST
 
     def conclude(self) -> None:
-        """This model's training is over. Waiting for its last samples would take longer than a very short trial."""
+        """Write the final evidence about this model.
+
+        It waits for the last samples only within a budget, as that would take longer than a very short trial.
+        """
         account = self._run.budget.account("doctor between trials")
         if account.has_time:
             began = time.monotonic()
@@ -206,7 +212,10 @@ class Recorder:
         self._look_closer(steps, seen.where(lambda place: place.is_of_a_step))
 
     def _look_closer(self, steps: Sequence[StepTime], seen: Costs) -> None:
-        """Only a capture shows the workers' lines, and the device's state from moment to moment."""
+        """Ask for dense sampling if these steps waited much for workers, or the device was often idle or copying.
+
+        Only such a capture shows the workers' lines, and the device's state from moment to moment.
+        """
         waited = sum(step.input for step in steps if not step.first_of_epoch)
         seconds = sum(step.seconds for step in steps)
         batches = sum(step.batches for step in steps)

@@ -8,7 +8,7 @@ from fkat_doctor._evidence.source_text import Lines, block_around
 
 
 def rollout_lines(stack: Sequence[Frame]) -> tuple[Lines, ...]:
-    """Where a rollout may lie: at a call of an environment, and in the loop around that."""
+    """Return the lines that may run a rollout: each call of an environment's `step`, and the loop around it."""
     found = []
     for caller, called in pairwise(stack):
         if _steps_an_environment(called):
@@ -18,7 +18,7 @@ def rollout_lines(stack: Sequence[Frame]) -> tuple[Lines, ...]:
 
 
 def _steps_an_environment(frame: Frame) -> bool:
-    """Gymnasium's interface is `step` and `reset`."""
+    """Whether the frame is in the `step` of a class that also has `reset`, as Gymnasium's environments do."""
     owner = block_around(frame, "class") if frame.function == "step" else None
     return owner is not None and "def reset(" in owner.text
 

@@ -85,7 +85,7 @@ class Sampler:
 
     @property
     def is_approximate(self) -> bool:
-        """Whether there are only glances. They fall where the GIL is given up, and do not see into workers."""
+        """Whether py-spy cannot read the job. Our glances then fall only where the GIL is free, and see no workers."""
         return self._spy.refusal is not None
 
     def take_samples(self) -> list[Sample]:
@@ -181,7 +181,7 @@ class Sampler:
         return "gc" if has_collected and late > _LATE else None
 
     def _read_model(self, activity: Activity) -> bool:
-        """Note the use of DDP's no_sync. Returns whether the model trains in train mode and has left that mode."""
+        """Note any use of DDP's no_sync. Return whether the model is in eval mode although it trains in train mode."""
         flags = attributes(self._run.bridge.model)
         for wrapper in self.model_inputs.wrappers:
             if attributes(wrapper()).get(SYNCS_GRADIENTS) is False:
@@ -228,7 +228,7 @@ class Sampler:
             self.other_threads.add(in_training, self._run.activity().thread, threads)
 
     def _samples_of(self, sighting: Sighting) -> Iterator[Sample]:
-        """A wait for workers is divided among those that were making a batch at that moment."""
+        """Yield one sample or, for a wait for workers, one for each worker that was making a batch at that moment."""
         site = self._site_of(sighting)
         time = sighting.time
         seconds = sighting.seconds
@@ -271,7 +271,7 @@ class Sampler:
         return site.doing
 
     def _doing(self, site: CallSite, sighting: Sighting) -> Doing:
-        """What the stack says, put right by what the framework says."""
+        """Return what the job was doing: what the stack says, corrected by the stage, phase and the model's mode."""
         mark = sighting.mark
         is_collective = site.doing in ("peers", "collective")
         doing = "work" if is_collective and self._run.world_size == 1 else site.doing
@@ -293,7 +293,10 @@ class Sampler:
         return doing if doing in ("checkpoint", "worker start") else "evaluation"
 
     def _choose_interval(self, activity: Activity, is_late: bool, age: float) -> float:
-        """Glances are as dense as py-spy's samples only where they stand in for it, or tell what a device does."""
+        """Return the seconds until the next glance.
+
+        Glances are as dense as py-spy's samples only where they stand in for it, or tell what a device does.
+        """
         is_capturing = self._director.is_capturing
         if activity.stage == "train" and (self.is_approximate or self._device.is_in_use):
             if is_capturing:

@@ -33,13 +33,16 @@ class Sample(NamedTuple):
 
     @property
     def step(self) -> int:
-        """The training step that it counts towards: the next to end or, in another stage, the one before that."""
+        """The training step that it counts towards: the next to end or, in a stage such as validation, the last."""
         if self.mark.stage in ("train", None):
             return self.mark.completed + 1
         return self.mark.completed
 
     def place(self, code: UserCode) -> Place:
-        """Where a trainer works with none of the user's code, the line is the one that sets that work up."""
+        """Return the `Place` that this sample's time is counted under.
+
+        Where a trainer works with none of the user's code, the line is the one that sets that work up.
+        """
         site = self.site
         activity = self._activity()
         frame = None if activity == "fkat" else site.frame
@@ -90,7 +93,10 @@ class Sample(NamedTuple):
         return part
 
     def _is_plain_work(self) -> bool:
-        """A sleep in a loop sets its pace on purpose, and one in a trainer's step is part of the model."""
+        """Whether the user's line does ordinary work, outside any module and with no trainer beneath it.
+
+        Two sleeps do not count: one in a loop sets its pace on purpose, and one in a trainer's step is the model's.
+        """
         site = self.site
         if site.doing != "work" or site.in_module or site.in_trainer or site.frame is None:
             return False

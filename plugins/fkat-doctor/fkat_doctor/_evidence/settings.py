@@ -38,7 +38,10 @@ def lines_of_settings(
     seen: Costs,
     world_size: int,
 ) -> dict[str, Line]:
-    """Searching the user's files takes time, so only those are looked for that the job's doings could call for."""
+    """Return the user's lines that make settings, by the name of each setting.
+
+    Searching the user's files takes time, so it looks only for settings that bear on what the job was seen to do.
+    """
     frames: dict[str, Frame | None] = {name: code.setting([name]) for name in setup.variables}
     activities = {place.activity for place in seen}
     if setup.trainer:

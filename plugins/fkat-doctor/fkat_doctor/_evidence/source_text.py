@@ -41,7 +41,10 @@ def code_at(frame: Frame) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def block_around(frame: Frame, *keywords: str) -> Lines | None:
-    """The innermost block that begins with one of the keywords. A loop must lie in the frame's own function."""
+    """Return the innermost block around the line that begins with one of the keywords, or None.
+
+    The search stops at the frame's own function, unless it is for a `class`.
+    """
     lines = linecache.getlines(frame.file)
     for number, keyword in _headers_above(lines, frame.line):
         if keyword in keywords:
@@ -84,7 +87,7 @@ def _last_line_of_block(lines: list[str], header: int) -> int:
 
 
 def _is_code(line: str) -> bool:
-    """A closing bracket may stand as far left as its statement, and ends no block."""
+    """Whether the line can end a block. A closing bracket cannot, though it may stand as far left as its statement."""
     return line.lstrip()[:1] not in ("", "#", ")", "]", "}")
 
 

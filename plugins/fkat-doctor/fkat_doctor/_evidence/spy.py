@@ -137,7 +137,10 @@ class Spy:
                 self._was_refused(result["error"])
 
     def _was_refused(self, reason: str) -> None:
-        """A process can name only one reader, and MPI names everybody. So ours is named only after a refusal."""
+        """After py-spy's first refusal, allow our process to read the job and try again. Give up if that fails too.
+
+        It is not allowed sooner, as a process can name only one reader, and MPI names everybody.
+        """
         if self._named_after is None and allow_reading_by(self.pid):
             self._named_after = self._ordered
             self.record(self._rates)
@@ -150,7 +153,7 @@ class Spy:
 
 
 def allow_reading_by(pid: int) -> bool:
-    """Let a process and its children read this one, where Yama asks for that. Returns whether it does."""
+    """Let a process and its children read this one, if the kernel's `ptrace_scope` is 1. Return whether it was done."""
     try:
         scope = _YAMA.read_text().strip()
     except OSError:

@@ -51,7 +51,7 @@ class Recording:
         self._process.send_signal(signal.SIGINT)
 
     def result(self, ignored_threads: list[int]) -> dict[str, Any]:
-        """Waits for py-spy's end."""
+        """Wait for py-spy to end, and return the stacks that it saw, or its `error` if it wrote no trace."""
         lines = self._process.communicate()[0].decode(errors="replace").splitlines()
         trace = next((line for line in lines if line.startswith("[{")), None)
         if trace is None:
@@ -64,7 +64,10 @@ class Recording:
         return {"pid": self._pid, "rate": self._rate, "scheduled": spent, **seen}
 
     def _origin(self, lines: list[str]) -> float:
-        """The trace counts from the moment at which py-spy logs its settings, which a busy machine may delay."""
+        """Return the monotonic time from which the trace counts.
+
+        That is when py-spy logs its settings, which a busy machine may delay. The fallback is the time of its launch.
+        """
         try:
             timestamp = lines[0].split()[0].lstrip("[")
             logged = datetime.fromisoformat(timestamp)
@@ -74,7 +77,7 @@ class Recording:
 
 
 def timelines(events: list[dict[str, Any]], origin: float) -> dict[str, Any]:
-    """From the beginnings and ends of frames to each thread's `[time, stack]`, for every sample that saw a change.
+    """Turn py-spy's events, which begin and end frames, into each thread's `[time, stack]` at every change.
 
     A stack is an index into `stacks`, whose entries are indices into `frames`. A thread's last stack is empty.
     """
@@ -175,7 +178,7 @@ class Server:
 
 
 def _end_all() -> None:
-    """This process leads a group, in which each py-spy is."""
+    """Kill this process and every py-spy, all of which are in the process group that it leads."""
     os.killpg(os.getpid(), signal.SIGKILL)
 
 

@@ -24,7 +24,7 @@ _COPIES = re.compile(r"_?\w+_to_device|_prepare_inputs?")
 _PLUMBING = re.compile(
     r"-packages/(torch|lightning\w*|pytorch_lightning|accelerate|wrapt|pluggy|fkat_\w+)/",
 )
-# Whatever these call is for our purposes.
+# Anything that these files call is fkat's work, and not the job's.
 _WORKS_FOR_US = re.compile(r"/fkat_core/(_plugins/|_engine/|_runtime/lifetime)|/fkat_torch/patching")
 # These call the job's code, which has no frame of its own if it is written in C. A simulated device stands for torch's.
 _CALLS_THE_JOB = re.compile(r"/fkat_core/(_system/unseen_like|_runtime/step_loop)|/fkat_device/_simulation/")
@@ -36,7 +36,7 @@ _LOGGERS = re.compile(
     r"/(logging|loggers|logger_connector|progress|tensorboardX?|wandb|mlflow|tqdm|matplotlib)/",
 )
 
-# An activity that holds however deep below it the stack goes: the end of a file's path, and its functions.
+# Functions that decide the activity wherever they are in a stack. Each key is the end of their file's path.
 _MARKERS: dict[str, tuple[Doing, tuple[str, ...]]] = {
     "torch/serialization.py": ("checkpoint", ("save",)),
     "safetensors/torch.py": ("checkpoint", ("save_file", "save_model")),
@@ -86,7 +86,7 @@ class CallSite(NamedTuple):
 
 @functools.lru_cache(maxsize=2048)
 def call_site_of(stack: tuple[Frame, ...]) -> CallSite:
-    """A loop passes through the same few stacks again and again, so each is worked out once."""
+    """Return the user's line in a stack and what it was doing. It is cached, as a loop repeats the same few stacks."""
     own = user_frame(stack)
     below = _frames_below(own, stack)
     direct = own is not None and not any(_is_machinery(frame.file) for frame in below)
@@ -130,7 +130,7 @@ def _is_logging(frame: Frame) -> bool:
 
 
 def _called_in_c(frame: Frame) -> Doing | None:
-    """What has no frame of its own is known by the user's line that calls it."""
+    """Return "gc" or "prompt" if the line calls `gc.collect` or `input`, which have no frames of their own."""
     code = code_at(frame)
     if "gc.collect(" in code:
         return "gc"
@@ -138,7 +138,7 @@ def _called_in_c(frame: Frame) -> Doing | None:
 
 
 def _named(frame: Frame | None, stack: Sequence[Frame]) -> Frame | None:
-    """A comprehension or a lambda goes by the function around it."""
+    """Return the frame, with a comprehension or a lambda renamed after the function around it if that is found."""
     if frame is None or not frame.function.startswith("<"):
         return frame
     for other in reversed(stack):
@@ -165,7 +165,10 @@ def _is_copying(stack: tuple[Frame, ...]) -> bool:
 
 
 def _library_line(below: Sequence[Frame]) -> Frame | None:
-    """What one of our plugins calls is not the job's doing."""
+    """Return the innermost frame in an installed package, other than torch and the rest of `_PLUMBING`.
+
+    What fkat calls is left out, as it is not the job's doing.
+    """
     the_jobs = list(takewhile(lambda frame: not _WORKS_FOR_US.search(frame.file), below))
     installed = (frame for frame in reversed(the_jobs) if "-packages/" in frame.file)
     return next((frame for frame in installed if not _PLUMBING.search(frame.file)), None)

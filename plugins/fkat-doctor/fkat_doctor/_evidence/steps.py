@@ -55,7 +55,10 @@ def span_of(steps: Sequence[StepTime]) -> Span:
 
 
 class Spans:
-    """All of training in a bounded number of spans. Each has one step at first, and later neighbours join."""
+    """Keeps all of training as a bounded list of spans, which are runs of consecutive steps.
+
+    Each span has one step at first. When the list is full, neighbours are joined in pairs.
+    """
 
     def __init__(self) -> None:
         self.all: list[Span] = []

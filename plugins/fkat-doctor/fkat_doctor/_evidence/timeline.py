@@ -17,7 +17,7 @@ from fkat_doctor._record.places import DeviceState, Doing
 
 _GLANCES_KEPT = 2048
 _STAMP_ERROR = 0.002  # py-spy notes the time a little after it has read a stack
-_RARE_PHASE = 4  # times rarer than a stack's usual one
+_RARE_PHASE = 4  # a phase is rare for a stack that was seen this many times as often in another
 _TIME = attrgetter("time")
 
 
@@ -31,13 +31,13 @@ class Sighting(NamedTuple):
     mark: Mark
     device: DeviceState | None
     in_eval_mode: bool
-    """The model that trains in train mode is not in it."""
+    """The model is in eval mode, although it was in train mode during the last backward pass that was seen."""
     held_up_by: Doing | None = None
-    """A garbage collection or a suspension, in which no thread got on."""
+    """The garbage collection or suspension that stopped all threads at this moment, if any."""
 
 
 class _HoldUp(NamedTuple):
-    """A time in which no thread got on, which made a glance late."""
+    """A time in which all threads stood still, which made a glance late."""
 
     start: float
     end: float
@@ -115,7 +115,10 @@ class Timeline:
             )
 
     def _mark_of(self, stack: Stack, earliest: float, time: float) -> Mark | None:
-        """The mark that held at `time`, unless the stack is known to belong to another that had just ended."""
+        """Return the mark that held at `time`, or an earlier one if this stack is rarely seen in that mark's phase.
+
+        py-spy's times are a little late, so the stack may belong to a mark that ended after `earliest`.
+        """
         counts = self._phases[hash(stack)]
         latest = self._marks.at(time)
         if latest and (not counts or counts[_stage_and_phase(latest)] * _RARE_PHASE > max(counts.values())):

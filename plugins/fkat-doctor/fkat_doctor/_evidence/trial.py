@@ -30,7 +30,10 @@ class _Sampled:
 
     costs: Costs = field(default_factory=Costs)
     known_as: Counter[int] = field(default_factory=Counter)
-    """What follows an update is timed with the next step, but users know it by the step that it follows."""
+    """Counts the samples by the step number that a user would give them.
+
+    What follows an update is timed with the next step, but users know it by the step that it follows.
+    """
 
 
 class Trial:
@@ -58,7 +61,7 @@ class Trial:
         return quantile(step.seconds for step in self.latest)
 
     def add_steps(self, table: StepTable, outside_steps: dict[str, float]) -> list[StepTime]:
-        """Returns the ordinary ones."""
+        """Add the table's steps and the time between them. Return the steps after warm-up that were not profiled."""
         steps = ordinary_steps(table, self.warm_after)
         self.spans.add_between(outside_steps)
         self.spans.add_steps(steps)
@@ -114,7 +117,7 @@ def _seconds_validating(table: StepTable) -> float:
 
 
 def _thinned(items: list[_Item]) -> list[_Item]:
-    """All of the latest, and ever fewer of the rest."""
+    """Return the items, without every second one of the oldest if there are too many. The latest are all kept."""
     if len(items) <= 2 * _LATEST_STEPS:
         return items
     return items[:_LATEST_STEPS:2] + items[_LATEST_STEPS:]

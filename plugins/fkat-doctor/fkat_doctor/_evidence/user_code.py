@@ -56,7 +56,7 @@ def own_frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def own_namespaces() -> list[dict[str, Any]]:
-    """The globals of each of the user's modules. A lazy module is left asleep."""
+    """Return the globals of the user's modules. Lazy modules are skipped, as reading one would load it."""
     modules = map(sys.modules.get, islice(own_modules(), _MOST_FILES))
     return [vars(module) for module in modules if type(module) is ModuleType]
 
@@ -80,10 +80,10 @@ class UserCode:
         self._found: dict[tuple[object, ...], Frame | None] = {}
 
     def setting(self, patterns: Sequence[str], rather_not: str = r"(?!)") -> Frame | None:
-        """The first line that matches the first pattern that any line matches.
+        """Return a line of the user's that matches the earliest of the patterns that has any match, or None.
 
-        The model's methods come first, as a project may define other models too.
-        A line that also matches `rather_not` is chosen only if there is no other.
+        Lines in the model's methods are preferred, as a project may define other models too.
+        A line that also matches `rather_not` is chosen only if that pattern matches no other.
         """
         key = (*patterns, rather_not)
         if key not in self._found:
@@ -97,7 +97,7 @@ class UserCode:
 
 
 def _own_methods(model_class: type) -> Iterator[_Method]:
-    """A subclass's come before those that it overrides."""
+    """Yield the class's methods that are in the user's code. A subclass's come before those that it overrides."""
     for owner in model_class.__mro__:
         for member in vars(owner).values():
             function = inspect.unwrap(member) if type(member) is FunctionType else None

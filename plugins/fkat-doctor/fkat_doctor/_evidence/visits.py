@@ -21,7 +21,10 @@ class VisitCounter:
         self._previous: tuple[Sample, _Spot] | None = None
 
     def add(self, sample: Sample, place: Place) -> None:
-        """One line of the user's, such as the call of a trainer, may lead to many. So the innermost is told apart."""
+        """Count a sample under its place and its innermost frame.
+
+        The place alone is too coarse: one line of the user's, such as the call of a trainer, may lead to many.
+        """
         spot = (place._replace(device=None, library=None), sample.site.stack[-1:])
         self._counts[spot]["seconds"] += sample.cost.seconds
         if sample.device in WORKING:

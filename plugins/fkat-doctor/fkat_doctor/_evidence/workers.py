@@ -61,7 +61,7 @@ class Workers:
 
     @property
     def on_cpu(self) -> float:
-        """The share of making batches in which workers had a core, or waited for one."""
+        """Of the time that workers spent making batches, the share in which they had a core or waited for one."""
         return min(self._cpu_seconds / self._busy_seconds, 1.0) if self._busy_seconds else 1.0
 
     def take(self, recordings: Iterable[Recording]) -> None:
@@ -110,7 +110,7 @@ class Workers:
 
 
 def _announce(given: tuple[socket.socket, int]) -> None:
-    """Runs in a new worker, which does nothing else for the doctor."""
+    """Let the reader sample this new worker, and send its pid to the job. A worker does nothing else for the doctor."""
     channel, reader = given
     allow_reading_by(reader)
     with contextlib.suppress(OSError):
