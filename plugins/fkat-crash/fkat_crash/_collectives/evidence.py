@@ -9,7 +9,7 @@ import threading
 import time
 from typing import Any
 
-from fkat_core import Crash, Run, format_stack, stack_of, user_frame
+from fkat_core import Crash, Run, Stage, format_stack, stack_of, user_frame
 from fkat_core.toolkit import write_atomically
 from fkat_crash._collectives import recorder
 from fkat_crash._collectives.blame import VERDICT_FILE
@@ -30,6 +30,7 @@ class Evidence:
         self._run = run
         self._lock = threading.Lock()
         self._status: object = None  # of the collectives, when the snapshot was taken
+        self._stage: Stage | None = None
         self._step = 0
         self._waiting_since = 0.0
         self._alarm_at = math.inf
@@ -42,7 +43,9 @@ class Evidence:
         """`waiting_since` is when this rank's collectives last moved, on the monotonic clock."""
         self._waiting_since = waiting_since
         self._status = recorder.status()
-        self._step = self._run.activity().step
+        activity = self._run.activity()
+        self._stage = activity.stage
+        self._step = activity.step
         self._outdated_at = math.inf
         snapshot, timeout = take_snapshot(self._run, with_lines=self._with_lines)
         self._is_waiting = timeout is not None
@@ -89,13 +92,18 @@ class Evidence:
                 self._write(STUCK_FILE, "timeout")
             return
         self._outdated_at = min(self._outdated_at, now)
-        if now > self._outdated_at + _UNWINDING or self._run.activity().step != self._step:
+        if now > self._outdated_at + _UNWINDING or self._has_reached_a_later_step():
             with self._lock:
                 if not self.is_final:
                     for name in (STUCK_FILE, VERDICT_FILE, FILE):
                         (self._run.process_folder / name).unlink(missing_ok=True)
             self._status = None
             self._stuck = None
+
+    def _has_reached_a_later_step(self) -> bool:
+        """A failure changes the step too, as it leaves the stage, and that comes before its final snapshot."""
+        activity = self._run.activity()
+        return activity.stage == self._stage and activity.step > self._step
 
     def _write(self, name: str, text: str) -> None:
         if name == STUCK_FILE:
