@@ -116,10 +116,11 @@ def test_a_call_that_the_others_leave_without_is_its_callers_fault(jobs):
 
 
 def test_the_verdict_is_on_each_nodes_disk_before_the_groups_timeout(jobs):
-    """With the default hang timeout, which is far longer, and a folder for each rank."""
+    """With the default hang timeout, which is far longer, and a folder for each rank. It stays through a slow crash."""
     script = write_script(jobs)
     port = free_port()
-    common = {"WORLD_SIZE": 3, "LOCAL_RANK": 0, "MASTER_PORT": port, "FKAT_PLUGINS": "crash", "TIMEOUT": 12}
+    common = {"WORLD_SIZE": 3, "LOCAL_RANK": 0, "MASTER_PORT": port, "TIMEOUT": 12}
+    common |= {"FKAT_PLUGINS": "before,crash", "FKAT_LOCAL_PLUGINS": f"before={JOBS / 'slow_to_hear.py'}"}
     ranks = [jobs.start(script, 2, "sleeps", RANK=rank, FKAT_DIR=f"node{rank}", **common) for rank in range(3)]
     for rank in (0, 1):
         ranks[rank].wait(1)
