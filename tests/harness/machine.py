@@ -49,19 +49,21 @@ CAN_LIMIT_CPU = _own_cgroup("cpu") is not None
 
 
 def memory_limit(megabytes):
-    return _limit("memory", "memory.limit_in_bytes", f"{megabytes}M")
+    return _limit("memory", limit_in_bytes=f"{megabytes}M")
 
 
 def cpu_limit(cpus):
-    return _limit("cpu", "cpu.cfs_quota_us", round(cpus * 100_000))
+    """The group goes before other processes. Otherwise a busy machine gives it less than its quota."""
+    return _limit("cpu", cfs_quota_us=round(cpus * 100_000), shares=100_000)
 
 
 @contextlib.contextmanager
-def _limit(controller, setting, value):
+def _limit(controller, **settings):
     """Yields the words that run a command within the limit."""
     (group := _own_cgroup(controller) / f"fkat-test-{os.urandom(4).hex()}").mkdir()
     try:
-        (group / setting).write_text(str(value))
+        for name, value in settings.items():
+            (group / f"{controller}.{name}").write_text(str(value))
         yield ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', group]
     finally:
         wait_until(lambda: not (group / "cgroup.procs").read_text())
