@@ -38,6 +38,9 @@ class Evidence:
         self._stuck: str | None = None
         self._is_waiting = False
         self._with_lines = False
+        self._waiting_calls: set[tuple[str, int]] = set()
+        self._verdict = ""
+        self._judged_calls: set[tuple[str, int]] = set()
 
     def keep_snapshot(self, waiting_since: float) -> str:
         """`waiting_since` is when this rank's collectives last moved, on the monotonic clock."""
@@ -49,6 +52,7 @@ class Evidence:
         self._outdated_at = math.inf
         snapshot, timeout = take_snapshot(self._run, with_lines=self._with_lines)
         self._is_waiting = timeout is not None
+        self._waiting_calls = _waiting_calls(snapshot)
         self._alarm_at = math.inf
         if timeout is not None:
             warning = min(max(_WARNING * timeout, _LEAST_WARNING), timeout / 2)
@@ -60,7 +64,9 @@ class Evidence:
     def keep_verdict(self, verdict: dict[str, Any]) -> None:
         if self._status is None or self._status != recorder.status():
             return
-        self._write(VERDICT_FILE, json.dumps(verdict))
+        self._verdict = json.dumps(verdict)
+        self._judged_calls = self._waiting_calls
+        self._write(VERDICT_FILE, self._verdict)
         if self._is_waiting and not self._stuck and verdict["collective"]["instead"]:
             self._write(STUCK_FILE, "deadlock")
             # A host that has run on, as under NCCL, no longer stands at the call. The job is lost by now anyway.
@@ -81,6 +87,9 @@ class Evidence:
             self._status = "any other"  # so that it is outdated if the rank recovers
             with contextlib.suppress(OSError):
                 write_atomically(self._run.process_folder / FILE, snapshot.to_json().encode())
+                # If the job was slow to unwind, the call that has failed looked done, and its verdict was removed.
+                if self._judged_calls & _waiting_calls(snapshot):
+                    write_atomically(self._run.process_folder / VERDICT_FILE, self._verdict.encode())
 
     def review(self) -> None:
         """Sound the alarm before the group's timeout, or drop it all if this rank's collectives have moved on."""
@@ -111,6 +120,11 @@ class Evidence:
         with self._lock, contextlib.suppress(OSError):
             if not self.is_final:
                 write_atomically(self._run.process_folder / name, text.encode())
+
+
+def _waiting_calls(snapshot: Snapshot) -> set[tuple[str, int]]:
+    """Each as its group's name and its number in that group."""
+    return {(group, call.sequence) for group, call in snapshot.pending}
 
 
 def take_snapshot(

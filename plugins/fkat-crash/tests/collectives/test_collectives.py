@@ -130,6 +130,15 @@ def test_the_verdict_is_on_each_nodes_disk_before_the_groups_timeout(jobs):
         assert [victim["cause"] for victim in crash["victims"]] == ["hang"], "it was reported before the error"
 
 
+def test_the_verdict_outlasts_a_long_clean_up_after_the_groups_timeout(jobs):
+    script = write_script(jobs)
+    common = {"WORLD_SIZE": 3, "LOCAL_RANK": 0, "MASTER_PORT": free_port(), "TIMEOUT": 12, "FKAT_PLUGINS": "crash"}
+    ranks = [jobs.start(script, 2, "cleans_up_slowly", RANK=r, FKAT_DIR=f"node{r}", **common) for r in range(3)]
+    ranks[0].wait(1)
+    crash = jobs.summary(jobs.folder / "node0/run")["crash"]
+    assert (crash["rank"], crash["location"]) == (2, jobs.line("# here: sleeps"))
+
+
 def test_a_victims_abort_is_not_the_cause(jobs):
     """As NCCL's watchdog ends a rank that waits, from a thread of its own, and a launcher then ends the rest."""
     ranks = start(jobs, 3, 1, "victim_aborts", TIMEOUT=100, FKAT_CRASH_HANG_TIMEOUT="off")

@@ -39,6 +39,15 @@ def sleeps(is_odd):
     time.sleep(1000) if is_odd else dist.all_reduce(ones(400))  # here: sleeps
 
 
+def cleans_up_slowly(is_odd):
+    try:
+        sleeps(is_odd)
+    except RuntimeError:
+        while list(run.folder.glob("*/*/*/collectives-verdict.json")):  # until the failed call is taken for done
+            time.sleep(0.05)
+        raise
+
+
 def holds_the_gil(is_odd):
     ctypes.PyDLL(None).sleep(1000) if is_odd else dist.all_reduce(ones(400))  # here: holds_the_gil
 
