@@ -76,26 +76,32 @@ def current_frames() -> dict[int, FrameType]:
 
 
 def _copy_of_stack(thread: int) -> list[Frame]:
-    """Its frames are let go before the thread runs again. One that we held would keep its tensors past its return."""
+    """Another thread's stack, outermost first. It is empty if the thread has ended.
+
+    The frames are found, copied and let go in one call, before the thread runs again. A frame that we still held would
+    keep its function's tensors alive after it had returned.
+    """
     frames: list[FrameType] = []
     places: list[tuple[str, int | None, str]] = []
     innermost = map(operator.methodcaller("get", thread), _calling(sys._current_frames))
     _all_at_once(
         map(frames.append, filter(None, innermost)),
-        map(frames.append, _callers_of(frames)),
+        map(frames.append, _callers_of(frames)),  # the list grows as it is read, up to the outermost frame
         map(places.append, map(_place_of, frames)),
         _calling(frames.clear),
     )
     return [Frame(file, line or 0, function) for file, line, function in reversed(places)]
 
 
-def _stacks_of_others(thread: int) -> Iterator[list[Frame]]:
-    """Of all threads but this one and the caller's. That includes those which `threading` does not know."""
+def _stacks_of_native_threads() -> Iterator[list[Frame]]:
+    """The stacks of the other threads that `threading` did not start, such as autograd's."""
     threads: list[int] = []
     _all_at_once(map(threads.extend, _calling(sys._current_frames)))
-    for other in threads:
-        if other not in (thread, threading.get_ident()):
-            yield _copy_of_stack(other)
+    stand_in = threading._DummyThread  # noqa: SLF001  (what `current_thread` makes for a native thread)
+    pythons = {thread.ident for thread in threading.enumerate() if not isinstance(thread, stand_in)}
+    for thread in threads:
+        if thread not in pythons and thread != threading.get_ident():
+            yield _copy_of_stack(thread)
 
 
 def _all_at_once(*steps: Iterable[object]) -> None:
@@ -141,7 +147,7 @@ def stack_of(thread: int) -> list[Frame]:
     """A thread's stack, outermost first. If it waits for a backward pass on a GPU, that of the pass comes last."""
     if thread == threading.get_ident():
         return frames_of(sys._getframe(1))
-    return _with_backward_pass(_copy_of_stack(thread), _stacks_of_others(thread))
+    return _with_backward_pass(_copy_of_stack(thread), _stacks_of_native_threads())
 
 
 def _with_backward_pass(stack: list[Frame], others: Iterable[list[Frame]]) -> list[Frame]:
