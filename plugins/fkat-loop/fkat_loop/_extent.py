@@ -65,11 +65,14 @@ class Extent:
             self.on_new_loop()
 
     def lines(self) -> "set[Frame]":
-        """Return the lines of all the loops. There are none if one of the loops is in a coroutine."""
+        """Return the lines of all the loops. There are none if one is in a coroutine, which waits on no stack."""
         from fkat_core import Frame
 
+        loops = list(self._loops)
+        if any(loop.code.co_flags & _AWAITS for loop in loops):
+            return set()
         lines = set()
-        for code, offsets, _ in self._telling_loops():
+        for code, offsets, _ in loops:
             for start, end, line in code.co_lines():
                 if line and not offsets.isdisjoint(range(start, end)):
                     lines.add(Frame(code.co_filename, line, code.co_name))
@@ -81,11 +84,6 @@ class Extent:
 
         lines = self.lines()
         return bool(lines) and lines.isdisjoint(stack_of(thread))
-
-    def _telling_loops(self) -> list[_Loop]:
-        """Return the known loops, or none if any is in a coroutine, as a coroutine that waits is on no stack."""
-        loops = list(self._loops)
-        return [] if any(loop.code.co_flags & _AWAITS for loop in loops) else loops
 
     def _outermost_loop(self, stack: list[tuple[int, FrameType]]) -> _Loop | None:
         for depth, frame in stack:
