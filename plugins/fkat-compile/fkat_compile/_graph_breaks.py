@@ -1,4 +1,4 @@
-"""graph_break: a line of the user's that cuts compiled work in two, or leaves a whole function uncompiled."""
+"""Finds `graph_break`: a line of the user's that cuts compiled work in two, or leaves a whole function uncompiled."""
 
 import re
 from collections import defaultdict
@@ -63,7 +63,7 @@ class Site(NamedTuple):
 
 
 def sites_of(evidence: Mapping[str, Any]) -> list[Site]:
-    """The lines at which graphs break, with the costliest first."""
+    """The lines at which graphs break: first those that leave a function uncompiled, and then the costliest."""
     compilations = compilations_in(evidence)
     by_line: dict[str, list[Break]] = defaultdict(list)
     callees: list[Line] = []
@@ -116,7 +116,7 @@ def _outermost_function(skipped: list[Line], callees: list[Line]) -> str | None:
 
 
 def _has_work_on_both_sides(line: Line, compilations: list[Compiled]) -> bool:
-    """A break before a function's first operation or after its last, as in `return loss.item()`, cuts nothing."""
+    """Whether the line's function has compiled operations both before and after it, unlike `return loss.item()`."""
     has_work_before = False
     has_work_after = False
     for piece in compilations:

@@ -11,7 +11,7 @@ class Cause(NamedTuple):
     """A clause, which is the same whenever the same thing has changed."""
     advice: str
     is_routine: bool = False
-    """It happens now and then in any job, as when the job evaluates."""
+    """The cause occurs now and then in any job, as when the job evaluates."""
 
 
 _PAD = "Pad to a few sizes, or let them vary: compile with dynamic=True, or call torch._dynamo.mark_dynamic."

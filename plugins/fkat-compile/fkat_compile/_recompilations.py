@@ -1,4 +1,4 @@
-"""recompilation: code that is compiled again and again for one reason, or until Dynamo gives up."""
+"""Finds `recompilation`: code that is compiled again and again for one reason, or until Dynamo gives up."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -58,7 +58,7 @@ def repeats_by_code(evidence: Mapping[str, Any]) -> list[list[Repeats]]:
 
 
 def judge_recompilations(evidence: Mapping[str, Any], rank: int) -> list[Finding]:
-    """A cause is told once for a function, though each piece between its graph breaks may suffer from it."""
+    """One finding for each function and cause: the costliest, if several pieces between graph breaks have it."""
     findings = [_judge_code(repeats, rank) for repeats in repeats_by_code(evidence)]
     worst: dict[object, Finding] = {}
     for finding in sorted(filter(None, findings), key=lambda finding: -(finding.cost or 0)):

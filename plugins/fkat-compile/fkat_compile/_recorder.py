@@ -28,7 +28,7 @@ class Recorder:
         self._known_breaks: set[GraphBreak] = set()
 
     def record(self) -> bool:
-        """Returns whether Dynamo has done anything since the last call."""
+        """Save what Dynamo has done since the last call, and return whether there was anything."""
         compilations, breaks = _reader.read()
         for graph_break in breaks:
             self._add_break(graph_break)

@@ -54,7 +54,7 @@ class Comparison:
         self._run.log_metrics(slowest, self._run.step)
 
     def _stragglers(self, posts: dict[int, Any]) -> list[Straggler]:
-        """In a pipeline, this also logs the share of a step for which the stages idle."""
+        """Each group's straggler, if any. In a pipeline, this also adds the slowest stage and logs the idle share."""
         peers: dict[object, dict[int, Figures]] = defaultdict(dict)
         by_stages: dict[tuple[int, ...], dict[int, Figures]] = defaultdict(dict)
         for rank, post in posts.items():
@@ -70,7 +70,10 @@ class Comparison:
         return [straggler for straggler in found if straggler]
 
     def _add_cost(self, straggler: Straggler, new_steps: int, figures: Figures) -> float:
-        """Returns the total. A device may deliver its steps late, so it is at least what those have cost."""
+        """Add the new steps' delay to the rank's cost, and return the total.
+
+        A device may deliver its steps late, so the total is at least the delay of all the steps in `figures`.
+        """
         added_up = self._costs[straggler.rank] + straggler.delay * new_steps
         measured = straggler.delay * figures["steps"]
         self._costs[straggler.rank] = max(added_up, measured)

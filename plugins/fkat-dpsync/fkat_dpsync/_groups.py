@@ -29,7 +29,7 @@ def _is_megatron_in_use() -> bool:
 
 
 def _ask_own_strategy(path: str) -> int:
-    """The path leads to a function, or to a class or an object with the method `dp_group_info`."""
+    """The group's number from the user's function, or from the `dp_group_info` method of a class or an object."""
     strategy = pkgutil.resolve_name(path)
     if isinstance(strategy, type):
         strategy = strategy()

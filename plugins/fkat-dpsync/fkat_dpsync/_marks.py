@@ -1,4 +1,4 @@
-"""Books the time in a call as `wait`, unseen by torch.compile."""
+"""Counts the time in a call as the phase `wait`, unseen by torch.compile."""
 
 import contextlib
 from collections.abc import Callable

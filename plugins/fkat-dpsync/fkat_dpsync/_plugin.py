@@ -179,7 +179,7 @@ class DpSync:
         self._waits.undo.enter_context(before_teardown(run, self._conclude_before_teardown))
 
     def _search_for_device(self) -> None:
-        """Look now and after each of the first steps. Only the training thread knows the job's current device."""
+        """Look for the device now and after each of the first steps. Only the training thread knows the current one."""
         last = self._run.step + _STEPS_SEARCHED
 
         def look(phase: Phase) -> None:

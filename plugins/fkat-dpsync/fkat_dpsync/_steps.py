@@ -1,4 +1,4 @@
-"""This rank's recent steps, on the clock of whatever does the work."""
+"""This rank's recent steps, as timed on its device or, without one, on its host."""
 
 import time
 from collections import deque
@@ -8,7 +8,7 @@ from fkat_core import Run
 from fkat_dpsync._verdict import Figures, Times, figures_of
 
 _RECENT_STEPS = 100
-_READING_DELAY = 0.3  # by when the device's clock has been read, once the device is through
+_READING_DELAY = 0.3  # seconds within which a step's times arrive, once the device has finished it
 
 
 class Steps:
@@ -16,7 +16,7 @@ class Steps:
 
     def __init__(self, run: Run, warmup: int) -> None:
         self.device: Any = None
-        """The accelerator, once one is found. The host's steps then say nothing."""
+        """The accelerator, once one is found. The host's times are then ignored."""
         self.first = run.step + warmup + 1
         """The first step after warm-up."""
         self._feed = run.step_feed()
@@ -29,7 +29,7 @@ class Steps:
             self._on_device.append((number, phases, idle))
 
     def await_device(self, last: int) -> None:
-        """Give the clock's reader a moment, if so few steps are in that the last ones matter."""
+        """Wait briefly for the device's times up to step `last`, if so few steps are in that the last ones matter."""
         deadline = time.monotonic() + _READING_DELAY
         timed = self._on_device
         while len(timed) < _RECENT_STEPS and time.monotonic() < deadline:

@@ -55,7 +55,7 @@ class Streams:
         # While the host waits for a collective's stream, the current one runs dry.
         marks.count_as_wait(self._module.Event, "synchronize", self._is_from_other_carrier)
         marks.count_as_wait(self._module.Stream, "synchronize", self._is_other_carrier)
-        # So it does in a wait for all streams, but Dynamo knows `torch.cuda.synchronize` by its identity.
+        # A wait for all streams does that too. Only DeepSpeed's is wrapped, as Dynamo knows torch's by its identity.
         deepspeed = sys.modules.get("deepspeed.accelerator")
         if deepspeed:
             accelerator_class = type(deepspeed.get_accelerator())

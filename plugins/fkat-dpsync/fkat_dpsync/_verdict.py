@@ -50,7 +50,7 @@ ByStages = Mapping[tuple[int, ...], Group]
 
 
 def figures_of(steps: Sequence[Times], idle: Sequence[Times] = ()) -> Figures | None:
-    """None if there are too few steps."""
+    """Sum up a rank's steps, or return None if there are too few."""
     if len(steps) < MIN_STEPS:
         return None
     work = [_time_in(_WORK, step) for step in steps]

@@ -43,9 +43,10 @@ class Waits:
             self._mark_functional_collectives(torch._C._dispatch_key_for_device(device.type))
 
     def mark_all_reduce(self, parameter_lists: Iterable[list[Any]]) -> None:
-        """DDP waits in a callback that it queues with the last gradient, to run at the end of backward.
+        """Count the end of each backward pass, where DDP waits for its all-reduce, as a wait.
 
-        One queued with any earlier gradient runs just before it. We hook a few, in case some go unused.
+        DDP waits in a callback that it queues with the last gradient. One queued with any earlier gradient runs just
+        before it. We hook a few parameters, in case some go unused.
         """
         chosen = []
         for parameters in parameter_lists:
@@ -59,7 +60,10 @@ class Waits:
         self._marks.undo.callback(backward_end.remove)
 
     def _mark_functional_collectives(self, key: str) -> None:
-        """DTensor and compiled code wait in an operator. A kernel for it lies below all that torch.compile traces."""
+        """Count `wait_tensor`, the operator in which DTensor and compiled code wait, by giving it a kernel for `key`.
+
+        A kernel lies below all that torch.compile traces.
+        """
         has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
         general = "CompositeExplicitAutograd"
         if has_kernel(_WAIT_TENSOR, key) or not has_kernel(_WAIT_TENSOR, general):

@@ -57,7 +57,7 @@ class AllRanks:
         self._logged |= totals
 
     def _totals(self, stage: str, is_last: bool) -> dict[str, float]:
-        """A rank without a figure, as most are in a large job, is taken to have the mean of the others."""
+        """The job's totals for a stage. A rank with no figure, as most are in a large job, gets the others' mean."""
         posts = list(self._posts.values())
         have_begun = [stage in post["ends"] for post in posts]
         if any(have_begun) and not all(have_begun):  # a plain loop may validate on one rank alone

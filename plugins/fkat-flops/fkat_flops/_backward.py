@@ -15,7 +15,10 @@ _MAX_NODES = 10_000  # torch frees the nodes that Python has seen recursively, a
 
 
 class InPlaceSums:
-    """Hooks the nodes whose results go into a large sum. Autograd restores the mode stack after each node."""
+    """Takes our mode off the stack after each autograd node whose result goes into a large sum.
+
+    Autograd restores the mode stack after each node.
+    """
 
     def __init__(self, leave_mode_stack: Callable[..., None]) -> None:
         self._leave_mode_stack = leave_mode_stack
@@ -24,7 +27,7 @@ class InPlaceSums:
         self._handles: list[Any] = []
 
     def prepare(self, task: int) -> None:
-        """Call for each operator of a backward pass."""
+        """Hook the graph behind the running node, if that is new. Call this for each operator of a backward pass."""
         if task > self._task:  # a pass that began earlier is one that this is nested in
             self._task = task
             self._visited.clear()

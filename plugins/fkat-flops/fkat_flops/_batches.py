@@ -66,7 +66,7 @@ def _array(array: Any) -> Size:
 
 
 def _layout(array: Any) -> tuple[tuple[int, ...], int, object]:
-    """Its shape, its number of elements and their type. A nested tensor's ragged dimensions read as 0."""
+    """An array's shape, number of elements and element type. A nested tensor's ragged dimensions read as 0."""
     if type(array) is torch.Tensor and not array.is_nested:
         return array.shape, array.numel(), array.dtype
     if not is_a(array, torch.Tensor):
@@ -107,7 +107,7 @@ def _sequence(first_items: list[Any], length: int, depth: int) -> Size:
 
 
 def _is_detection_batch(images: Any, targets: Any) -> bool:
-    """Images of different sizes cannot be stacked, so they come as a list, beside a list of targets."""
+    """Whether these are a list of images and a list of their targets, as when images differ too much to be stacked."""
     are_lists = type(images) in (list, tuple) and type(targets) in (list, tuple)
     return are_lists and len(images) == len(targets) > 0 and is_a(targets[0], Mapping)
 

@@ -61,7 +61,7 @@ class CompiledCalls:
                 self._undo.pop()()
 
     def seen_by_current_pass(self) -> Count | None:
-        """Where an operator belongs if compiled code has called it."""
+        """The count to which the running operator belongs if compiled code has called it, or else None."""
         current = self._forward
         if current is None and self._backward:
             node = torch._C._current_autograd_node()
@@ -102,7 +102,7 @@ class CompiledCalls:
         self._counts[call, None] = forward
 
     def _follow_earlier_graphs(self) -> None:
-        """Dynamo has a cleanup hook for each global that it has installed."""
+        """Wrap the graphs that are compiled already. Dynamo has a cleanup hook for each global that it installs."""
         for hooks in list(CleanupManager.instance.values.values()):
             for hook in hooks:
                 self._follow_global(getattr(hook, "scope", {}), getattr(hook, "name", ""))
@@ -187,7 +187,10 @@ def _uses_compiled_autograd() -> bool:
 
 
 def _edge_to_compiled_node(output: torch.Tensor, first_node: int) -> tuple[Any, int] | None:
-    """An output that is a view is made again outside the graph, a few nodes further on."""
+    """The compiled graph's backward node behind an output, and the slot at which its gradient enters, or None.
+
+    An output that is a view is made again outside the graph, a few nodes further on.
+    """
     node: Any = output.grad_fn
     slot = output.output_nr
     while node is not None and node._sequence_nr() >= first_node and node.next_functions:

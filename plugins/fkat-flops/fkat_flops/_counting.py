@@ -56,7 +56,11 @@ class OperatorCounter:
         return count
 
     def remove_lingering(self, run: Run) -> None:
-        """A plain loop's validation may cut a window short from inside any `with` block, so the mode waits for it."""
+        """Take stopped tracers off torch's mode stack, where that is safe.
+
+        A plain loop's validation may cut a window short from inside any `with` block, so there a tracer stays until
+        that stage is over.
+        """
         has_trainer = run.bridge.trainer is not None
         remaining = []
         for lingering in self.lingering:

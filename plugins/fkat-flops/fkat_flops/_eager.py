@@ -4,6 +4,6 @@ import torch
 
 
 def has_compiled_flex_attention() -> bool:
-    """Run eagerly, it would hold every score in memory, which a long context does not survive."""
+    """Whether a compiled graph uses flex attention. Run eagerly, it holds every score: too much for a long context."""
     sources = list(torch.fx.graph_module._loader.eval_cache.values())
     return any("higher_order.flex_attention" in source for source in sources)

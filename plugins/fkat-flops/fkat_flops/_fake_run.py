@@ -39,7 +39,7 @@ class _Tensor(NamedTuple):
     requires_grad: bool
     is_leaf: bool
     number: float | None
-    """Dynamo passes a Python float that varies as a tensor on the host."""
+    """The tensor's value, if it stands for a Python float. Dynamo passes one that varies as a tensor on the host."""
 
     def fake(self) -> torch.Tensor:
         if self.number is not None:
@@ -73,7 +73,7 @@ class Call(NamedTuple):
 
 
 def may_multiply(graph: GraphModule) -> bool:
-    """False for a compiled optimizer, say, whose thousands of operators all count nothing."""
+    """Whether the graph may hold a matrix product. A compiled optimizer's thousands of operators, say, have none."""
     return any(_is_opaque(node) or is_matmul_like(_name(node)) for node in _calls(graph))
 
 
@@ -125,7 +125,7 @@ def _run(call: Call, outputs_with_gradients: tuple[int, ...]) -> tuple[Count, Co
 
 
 def _choose_gpu(call: Call) -> None:
-    """A new thread starts on GPU 0, and would make a context there."""
+    """Switch to the GPU of the call's inputs. A new thread starts on GPU 0, and would make a context there."""
     for given in call.inputs:
         if isinstance(given, _Tensor) and given.device.type == "cuda":
             torch.cuda.set_device(given.device)
@@ -185,7 +185,7 @@ def _checkpoint(body: _Subgraph, *args: Any, **options: Any) -> Any:
 
 
 def _flex_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any) -> Any:
-    """It costs what plain attention does, as no mask is taken off."""
+    """Run plain attention in place of flex attention. They count the same, as a mask takes nothing off."""
     result = torch.nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)
     statistic = result.sum(-1).float()
     return result, statistic, statistic.detach()
@@ -216,7 +216,7 @@ def _name(node: torch.fx.Node) -> str:
 
 
 def _is_opaque(node: torch.fx.Node) -> bool:
-    """Whether it calls a module, code that Dynamo has let in unread, or control flow that depends on the data."""
+    """Whether the node calls a module, code that Dynamo has let in unread, or data-dependent control flow."""
     target = node.target
     if node.op != "call_function":
         return node.op == "call_module"

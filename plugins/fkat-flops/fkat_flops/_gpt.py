@@ -53,7 +53,10 @@ class Gpt:
     """Used for batches whose tokens cannot be found."""
 
     def flops(self, tokens: float, token_pairs: float, training: bool) -> float:
-        """`token_pairs` is the sum of the sequences' squared lengths. A causal mask is not taken off."""
+        """The FLOPs for so many tokens, with the backward pass if `training`. A causal mask is not taken off.
+
+        `token_pairs` is the sum of the sequences' squared lengths.
+        """
         head_size = self.head_size or self.hidden // self.heads
         query_width = self.heads * head_size
         key_width = (self.kv_heads or self.heads) * head_size

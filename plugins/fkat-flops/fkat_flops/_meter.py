@@ -65,7 +65,7 @@ class Meter:
     is_warm: bool = False
     traced: Traced | None = None
     last_count: Traced | None = None
-    """None if the last window found no products. The rates then still follow `traced`."""
+    """The last window's count, or None if it found no products or the formula replaced it. Rates follow `traced`."""
     gpt: Gpt | None = None
     peak: float | None = None
     at_start: Reading = attrs.Factory(Reading)
@@ -78,7 +78,7 @@ class Meter:
         return f"{group}/{metric}" if self.stage == "train" else f"{group}/{self.stage}/{metric}"
 
     def by_formula(self, work: Work) -> float:
-        """This rank's share, or 0 if there is no formula or there are no tokens to apply it to."""
+        """This rank's FLOPs for the work by the GPT formula, or 0 if there is no formula or there are no tokens."""
         if self.gpt is None:
             return 0
         tokens = work.tokens

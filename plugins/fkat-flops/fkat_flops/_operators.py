@@ -19,7 +19,7 @@ def is_matmul_like(name: str) -> bool:
 
 
 def flops_of(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int | None:
-    """None if there is no formula. Ours come first, then torch's, to which users may have added."""
+    """The call's FLOPs, or None without a formula. Ours come first, then torch's, to which users may have added."""
     packet = getattr(operator, "overloadpacket", operator)
     name = packet.__name__
     formula = _FORMULAS.get(name.rstrip("_"))
@@ -42,7 +42,7 @@ def _added_product(result: Any, _: Tensor, left: Tensor, right: Tensor, *rest: A
 
 
 def _grouped_product(result: Any, left: Tensor, right: Tensor, *rest: Any) -> int:
-    """The groups split one dimension among them, so together they are one product."""
+    """The FLOPs of a grouped product. The groups split one dimension among them, so together they are one product."""
     if left.dim() <= right.dim():
         return _product(result, left, right)
     return 2 * left.shape[1] * right.numel()
@@ -55,7 +55,7 @@ def _convolution_backward(
     weight: Tensor,
     *rest: Any,
 ) -> int:
-    """Each gradient costs as much as forward. torch's formula forgets the groups in the weight's."""
+    """Each wanted gradient costs as much as the forward pass. torch's formula for the weight's forgets the groups."""
     is_transposed = rest[4]
     wanted_gradients = rest[7][:2]  # of the input and of the weight
     positions = given if is_transposed else gradient
@@ -105,7 +105,7 @@ def _lengths(sequences: Tensor) -> list[int]:
 
 
 def _recurrent(_: Any, given: Tensor, *weights: Any) -> int:
-    """oneDNN passes a layer's two matrices, and cuDNN a list of every layer's matrices and biases."""
+    """The FLOPs of recurrent layers. oneDNN passes a layer's two matrices, and cuDNN a list of all layers' weights."""
     matrices: Sequence[Tensor] = weights[:2]
     if not isinstance(weights[0], Tensor):
         matrices = [weight for weight in weights[0] if weight.dim() == 2]

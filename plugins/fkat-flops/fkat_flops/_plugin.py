@@ -153,7 +153,7 @@ class Flops:
         return _summary.sections(folder.path, summary)
 
     def _is_running_freely(self, run: Run, stage: Stage) -> bool:
-        """An unmarked loop calls its model with no batches, as in a rollout. Such a step may have a million calls."""
+        """Whether a plain loop calls its model with no batches, as in a rollout. A step may have a million calls."""
         has_batches = Work(*self._meters[stage].totals).samples > 0
         return stage == "predict" and run.bridge.name == "loop" and not has_batches
 
@@ -243,7 +243,7 @@ class Flops:
         recording: _Recording,
         batches: list[_Counted],
     ) -> None:
-        """A default window ends after a few batches. The step's others are taken to cost as much for their size."""
+        """Report a step whose window ended after a few batches. Its others are taken to cost as much for their size."""
         meter = recording.meter
         if meter.stage == "train":
             self._awaits_retry = False
@@ -258,7 +258,7 @@ class Flops:
         self._partly_counted = _PartlyCounted(step, meter, recording.feed, recording.work_before)
 
     def _learn(self, run: Run, meter: Meter, counted: _Counted) -> None:
-        """From now on, the stage's work is turned into FLOPs as this work was."""
+        """Store the count and the device's peak in the meter, which scales them to the stage's later work."""
         work, operators = counted
         formula = meter.by_formula(work)
         if meter.gpt and not formula:
@@ -301,7 +301,10 @@ def _take_whole_steps(recording: _Recording) -> list[list[_Counted]]:
 
 
 def _typical(batches: list[_Counted]) -> list[_Counted]:
-    """Without a loader, a batch is seen to end only when the next backward begins, so the first has two forwards."""
+    """The batches to extrapolate from: all but the first, or a lone one if it has samples.
+
+    Without a loader, a batch is seen to end only when the next backward begins, so the first has two forwards.
+    """
     return batches[1:] or [batch for batch in batches if batch.work.samples]
 
 

@@ -42,7 +42,7 @@ class Tracer(Observer):
         elsewhere: Callable[[], Count | None] | None = None,
         counts_fakes: bool = False,
     ) -> None:
-        """`elsewhere` may name another count for the operator that is running."""
+        """If `elsewhere` returns a count, the running operator is added to that instead of to this tracer's."""
         super().__init__(sees_fake_tensors=counts_fakes)
         self._elsewhere = elsewhere
         self._counts_fakes = counts_fakes
@@ -131,7 +131,10 @@ class Tracer(Observer):
 
 
 def hardware_of_weights(model: Any) -> dict[tuple[str, str], int]:
-    """Where the work is done if none was traced. Weights in fp32 say nothing, as autocast may be on."""
+    """The device and precision of the first weight, for when no operator was counted.
+
+    The result is empty for a weight in fp32, as autocast may be on.
+    """
     with unobserved():
         weights = next(map(local, models.parameters_of(model)), None)
         if weights is None or weights.dtype == torch.float32:
@@ -148,7 +151,10 @@ def _describe(operator: Any) -> _Description:
 
 @functools.cache
 def _hides_products(operator: Any) -> bool:
-    """In inference mode `linear`, `conv2d` and the like arrive whole. Their one kernel calls what we count."""
+    """Whether the operator only calls others, which may be products that we count.
+
+    In inference mode, `linear`, `conv2d` and the like reach a dispatch mode whole.
+    """
     if not torch._C._dispatch_has_kernel(operator.name()):
         return False
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())

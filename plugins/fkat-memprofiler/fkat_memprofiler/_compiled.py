@@ -1,4 +1,4 @@
-"""Keeps our hooks away from torch.compile, which would trace our hooks and compile again once they had gone."""
+"""Keeps our hooks away from torch.compile, which would trace them and compile again once they had gone."""
 
 import contextlib
 import re

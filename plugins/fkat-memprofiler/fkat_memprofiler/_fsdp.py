@@ -1,4 +1,4 @@
-"""FSDP2's memory by module, from torch's own tracker, made unable to fail the job or to outstay its turn."""
+"""FSDP2's memory by module, from torch's own tracker, adapted so that it cannot fail the job and can be stopped."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -41,11 +41,11 @@ class _Tracker(FSDPMemTracker):
         reftype: Any,
         update_existing: bool = False,
     ) -> Any:
-        # It would raise for a gradient that has been accumulating since before it started.
+        # With `update_existing`, torch would raise for a gradient that is older than the tracker.
         return super()._update_and_maybe_create_winfos(t, reftype)
 
     def allow_another_forward(self, *_: object) -> None:
-        """It raises if the root runs twice, and takes a module without a parent for the root."""
+        """Give each module a parent. torch's tracker takes one without for the root, and raises if it runs twice."""
         self._mod_tracker.parents.add("fkat")
 
 
@@ -58,7 +58,7 @@ class _Handles(NamedTuple):
 
 
 def find_root(model: Any, path: str) -> Any:
-    """Raises LookupError, with the reason, if there is nothing that can be tracked."""
+    """The FSDP2 module at `path`, or the outermost. Raises LookupError, with the reason, if none can be tracked."""
     if not isinstance(model, torch.nn.Module):
         raise LookupError("the run has no model: write Run(model=...)")
     sharded = _sharded_modules(model)
@@ -79,7 +79,7 @@ def track(
     depth: int,
     keep: Callable[[dict[str, Any]], object],
 ) -> Iterator[None]:
-    # It gets no optimizer, or it would book all of a step that runs as a closure as the optimizer's state.
+    # The tracker gets no optimizer, or it would count all of a step that runs as a closure as the optimizer's state.
     tracker = _Tracker(root)
     was_in_inference_mode = torch.is_inference_mode_enabled()
     for optimizer in optimizers:
@@ -113,7 +113,7 @@ def _sharded_modules(model: Any) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _hooks_restored(root: Any) -> Iterator[None]:
-    """The tracker replaces FSDP's hooks, and puts them back in another order."""
+    """Restore FSDP's hooks afterwards. The tracker replaces them, and puts them back in another order."""
     handles = []
     tables = []  # each table of hooks, with a copy of it as it is now
     for module in _sharded_modules(root).values():

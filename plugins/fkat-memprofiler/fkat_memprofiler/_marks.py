@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast, overload
 F = TypeVar("F", bound=Callable[..., Any])
 
 listeners: list[Callable[[str], contextlib.AbstractContextManager[object]]] = []
-"""The plugin of each open run. The last one is told."""
+"""A function from each open run's plugin, which takes snapshots around a named block. Only the last is called."""
 _entered = threading.local()
 
 
@@ -69,5 +69,5 @@ def profiled(target: str | F) -> Mark | F:
 
 
 def _is_compiling() -> bool:
-    """Asked before anything else, so that Dynamo neither traces our state nor guards on it."""
+    """Whether Dynamo is tracing. Callers check it first, so that Dynamo neither traces our state nor guards on it."""
     return "torch.compiler" in sys.modules and bool(sys.modules["torch.compiler"].is_compiling())

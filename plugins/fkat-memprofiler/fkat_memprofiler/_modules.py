@@ -46,7 +46,7 @@ class _NamedModule:
     name: str
     type: str
     lacked: frozenset[str]
-    """The attributes that the user's hooks may set, and that it did not have."""
+    """The attributes that the user's hooks may set and that the module did not have. They are deleted afterwards."""
 
 
 @attrs.define
@@ -106,7 +106,10 @@ class ModuleWatch:
         self._handles.append(register_module_forward_hook(self._after, always_call=True))
 
     def drop_forward_of_next_batch(self) -> None:
-        """Without a loader, a batch is seen to end only when the next one's backward pass begins."""
+        """Drop the module calls that belong to the next batch's forward pass.
+
+        Without a loader, a batch is seen to end only when the next one's backward pass begins.
+        """
         node = self._saved.still_held_from()
         if node is None:
             return
@@ -119,7 +122,7 @@ class ModuleWatch:
             del self._calls[last_root:]
 
     def stop(self) -> Measured:
-        """Remove every trace of the watch."""
+        """Remove the hooks and the attributes that they have set, and return what was measured."""
         self._remove_hooks()
         self._undo.close()
         saved_before = self._saved.running_total()
@@ -234,7 +237,7 @@ class ModuleWatch:
         return f"({kind})" if number == 1 else f"({kind} {number})"
 
     def _is_known(self, module: torch.nn.Module) -> bool:
-        """A new module may have the id of one that has been freed."""
+        """Whether the module has been named. Its id alone does not tell, as a freed module's may be used again."""
         return id(module) in self._known and self._known[id(module)].module() is module
 
     def _name_modules(self, root: torch.nn.Module, prefix: str) -> None:

@@ -83,7 +83,7 @@ class Options:
         return any(fnmatch.fnmatchcase(function, pattern) for pattern in patterns)
 
     def hooks(self, name: str) -> list[Callable[..., Any]]:
-        """Looked up only when a window opens, since the script may define them after the run has started."""
+        """The callables of a hook option. They are looked up only now, as the script may define them during the run."""
         found = []
         for hook in getattr(self, name):
             try:

@@ -118,7 +118,11 @@ class MemProfiler:
 
     @contextlib.contextmanager
     def _record_batch(self, recording: Recording, is_certain: bool) -> Iterator[None]:
-        """Only a window's first batch is announced. Each further one is taken to begin when the last ends."""
+        """Measure one batch.
+
+        Only a window's first batch `is_certain` to run. Each further one is taken to begin when the last ends, and is
+        dropped if nothing shows that it ran.
+        """
         from fkat_memprofiler._modules import Measured
 
         run = self._run
@@ -172,7 +176,10 @@ class MemProfiler:
 
     @contextlib.contextmanager
     def _marked(self, function: str) -> Iterator[None]:
-        """This runs inside the script's own code, where the core's guard does not reach."""
+        """Take snapshots around code that is marked with `profiled`.
+
+        This runs inside the script's own code, where the core does not catch a plugin's errors.
+        """
         run = self._run
         now = run.activity()
         recording = self._in_window

@@ -55,7 +55,10 @@ class Recording:
         self._is_tracking_fsdp = False
 
     def next_key(self, function: str, step: int, per_step: bool = True) -> str | None:
-        """`RANK.FUNCTION.STEP`, with `#2` and so on for further calls in that step. None past max_calls."""
+        """Count a call and return its key, `RANK.FUNCTION.STEP`, or None past `max_calls`.
+
+        Further calls in that step get `#2` and so on.
+        """
         self._calls[function] += 1
         self._calls_in_step[function, step] += 1
         number = self._calls_in_step[function, step]

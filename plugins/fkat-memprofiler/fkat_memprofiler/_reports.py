@@ -92,7 +92,7 @@ def _size(size: int, units: str) -> str:
 
 
 def _table(title: str, rows: list[list[str]], text_columns: int) -> str:
-    """The first few columns are aligned to the left, and the others to the right."""
+    """Lay out a table. The first `text_columns` columns are aligned to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [title]
     for row in rows:

@@ -70,7 +70,10 @@ class SavedTensors:
             self._weights.update(storage.key for storage in _storages(weights))
 
     def note_inputs(self, inputs: Any) -> None:
-        """A batch may be a slice of the whole data set, which backward is not the one to keep alive."""
+        """Note how much of its storage each input covers, so that only that counts as saved.
+
+        A batch may be a slice of the whole data set, which would stay in memory without the backward pass too.
+        """
         with torch._C.DisableTorchFunction():
             for tensor, key, _ in _storages(_tensors(inputs)):
                 if tensor.grad_fn is None and not tensor.is_nested:
@@ -108,7 +111,7 @@ class SavedTensors:
                 self._saved[storage.key] = min(saved, self._saved.get(storage.key, saved))
 
     def still_held_from(self) -> int | None:
-        """If a backward pass has freed the earlier nodes' tensors, the first of the later nodes that hold theirs."""
+        """The first node whose saved tensors are alive, after the last whose were freed. None if there is none."""
         activations = self._activations()
         freed = [saved.node for key, saved in activations.items() if key() is None]
         if not freed:
@@ -182,7 +185,7 @@ def _saved_by(node: Any) -> Iterator[Any]:
 
 
 def _checkpoint_inputs(unpack_hook: Any) -> list[Any]:
-    """A checkpoint that is not reentrant has no node. Its inputs hang on the hook that stands in for the rest."""
+    """The inputs that a non-reentrant checkpoint has saved. It has no node, so they are found through its hook."""
     is_checkpoints = getattr(unpack_hook, "__module__", None) == "torch.utils.checkpoint"
     if not is_checkpoints or not inspect.isfunction(unpack_hook):
         return []
@@ -200,7 +203,7 @@ def _slots(node_type: type) -> list[str]:
 
 
 def _is_python_number(tensor: torch.Tensor) -> bool:
-    """`x * 0.5` saves the 0.5 as a tensor."""
+    """Whether the tensor looks like a wrapped Python number: `x * 0.5` saves the 0.5 as a tensor."""
     return not tensor.dim() and tensor.is_cpu and tensor.dtype in (torch.float64, torch.int64)
 
 
@@ -210,7 +213,10 @@ def _tensors(value: Any) -> list[Any]:
 
 
 def _parts(path: Path, value: Any) -> list[Member]:
-    """Only records and containers are opened, or a tokenizer that passes between modules would be searched at each."""
+    """The members of a container, dataclass or distribution, to search for tensors.
+
+    Other objects are not opened, or a tokenizer that passes between modules would be searched at each.
+    """
     is_distribution = is_a(value, torch.distributions.Distribution)
     is_dataclass = hasattr(type(value), "__dataclass_fields__")
     if is_distribution or is_dataclass or container_of(unwrapped(value)):

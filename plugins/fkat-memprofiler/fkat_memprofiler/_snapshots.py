@@ -23,12 +23,12 @@ def resident_bytes() -> int:
 
 
 def uses_cuda() -> bool:
-    """Asking whether CUDA is available would start the driver, and with that break a later fork."""
+    """Whether the job has initialised CUDA. Asking if it is available would start the driver, and break a fork."""
     return "torch" in sys.modules and bool(sys.modules["torch"].cuda.is_initialized())
 
 
 def take(host: bool, cuda: bool, device: Any) -> dict[str, int]:
-    """CUDA's figures are the allocator's own books, so reading them waits for nothing."""
+    """A snapshot of host memory, CUDA memory or both. CUDA's figures are the allocator's counters, so nothing waits."""
     snapshot: dict[str, int] = {}
     if host:
         memory = _process(os.getpid()).memory_info()

@@ -1,4 +1,4 @@
-"""Opens a memray window, and says what is to be made of it."""
+"""Records a window with memray, and asks for the reports on its capture."""
 
 import contextlib
 import gc
@@ -126,7 +126,7 @@ class Memray:
         return _summary.sections(folder.path, summary)
 
     def _size_limit(self, window: Window) -> int | None:
-        """Only a default window has one, and only if nobody has changed what it records."""
+        """The capture's limit in bytes. Only a default window has one, and only if no option alters the recording."""
         options = self._options
         is_customized = options.native_traces or options.aggregate or options.tracker
         if not window.allowance or is_customized:

@@ -1,4 +1,4 @@
-"""What is made of a capture. Each function runs in a process of its own."""
+"""Makes the reports on a capture, memray's raw recording. Each function runs in a process of its own."""
 
 import json
 import re
@@ -94,7 +94,7 @@ def _by_line(records: Iterable[Any]) -> list[dict[str, Any]]:
 
 
 def _users_line(stack: list[Frame]) -> Frame | None:
-    """None for other threads' libraries, and for what fkat allocates when the user's line calls into it."""
+    """The user's line in a stack. None for libraries' threads, and for what fkat allocates when the user calls it."""
     users_frame = user_frame(stack)
     if stack and "fkat_" in stack[-1].file and stack[-1] != users_frame:
         return None

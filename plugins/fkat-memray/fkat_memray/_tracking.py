@@ -62,7 +62,10 @@ class Tracking:
             self._stop()
 
     def _start_on_another_thread(self) -> None:
-        """memray cuts from the starting thread's stacks as many frames as it had then, which would be the user's."""
+        """Start the tracker on a short-lived thread.
+
+        memray cuts from the starting thread's stacks as many frames as it had then, which would be the user's.
+        """
         errors: list[Exception] = []
 
         def enter() -> None:
@@ -129,7 +132,7 @@ def _decodable(word: str) -> str:
 
 
 def _has_reached(capture: int, size: int) -> bool:
-    """memray makes the file longer than what it has written, and the rest is zeros."""
+    """Whether memray has written beyond `size` bytes. It makes the file longer than that, and the rest is zeros."""
     return any(os.pread(capture, 64, size))
 
 
@@ -138,7 +141,7 @@ def _profilers_on_the_hook() -> Iterator[tuple[type, str]]:
 
     memray takes the hook back whenever native code calls `PyGILState_Ensure`, as a ctypes callback and VizTracer do.
     """
-    if not hasattr(sys, "monitoring"):  # which both use from Python 3.12 on
+    if not hasattr(sys, "monitoring"):  # from Python 3.12 on, both use that instead of the hook
         yield cProfile.Profile, "enable"
         if "viztracer" in sys.modules:
             yield sys.modules["viztracer"].VizTracer, "start"
@@ -146,9 +149,10 @@ def _profilers_on_the_hook() -> Iterator[tuple[type, str]]:
 
 @contextlib.contextmanager
 def _no_thread_ending() -> Iterator[None]:
-    """Python sets every thread's profile hook in a loop that runs audit hooks, such as filelock's.
+    """Discourage thread switches while memray sets or clears every thread's profile hook.
 
-    If the GIL changes hands in one and a thread ends, the loop goes on in freed memory. So nobody may ask for it.
+    Python does that in a loop that runs audit hooks, such as filelock's. If the GIL changes hands in one and a thread
+    ends, the loop goes on in freed memory.
     """
     with switch_interval(_UNDISTURBED):
         time.sleep(0)  # a thread that already waits for the GIL has the old interval
@@ -156,7 +160,7 @@ def _no_thread_ending() -> Iterator[None]:
 
 
 def _keep_from_children(path: Path) -> None:
-    """memray opens its capture, and a file under /proc, so that programs which the job starts would inherit them."""
+    """Keep programs that the job starts from inheriting memray's descriptors for its capture and a file in /proc."""
     for link in Path("/proc/self/fd").glob("*"):
         with contextlib.suppress(OSError):
             target = link.readlink()
@@ -180,7 +184,7 @@ class _AnnouncedLock:
 
 
 def _keeping_the_jobs_profiler(stop: Callable[[], object]) -> None:
-    """memray clears the profile hook when it stops, even if cProfile or torch's profiler has taken it since."""
+    """Call `stop`, and put back the profile hook if cProfile or torch's profiler has taken it, as memray clears it."""
     owner = sys.getprofile()
     function = None
     if owner is not None and not type(owner).__module__.startswith("memray"):
@@ -193,7 +197,10 @@ def _keeping_the_jobs_profiler(stop: Callable[[], object]) -> None:
 
 
 def _address_of_hook(owner: object) -> int | None:
-    """The thread's state has the hook's C function two words before the object that `sys.getprofile` returns."""
+    """The address of the profile hook's C function, or None.
+
+    The thread's state has it two words before `owner`, the object that `sys.getprofile` returns.
+    """
     returns_words = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p * 16))
     get_thread_state = returns_words(("PyThreadState_Get", ctypes.pythonapi))
     words: list[int | None] = list(get_thread_state().contents)

@@ -1,4 +1,4 @@
-"""Joins the parts for one process's training: the watch, the history of its readings, the windows and the reports."""
+"""Connects the parts that read each batch, track faults, trace operations and report findings."""
 
 import contextlib
 import time
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from fkat_numerics._trace.origins import Origins
     from fkat_numerics._trace.tracer import Tracer
 
-_FAULTS_TO_FOLLOW_UP = 20  # a job that lives with them pays for no more than the quick test's tensors
+_FAULTS_TO_FOLLOW_UP = 20  # after this many, a failed quick test no longer has the whole model read
 _OWN_WINDOW_SECONDS = 30.0
 _MOST_BATCHES_KEPT = 8
 _NEVER = 86_400.0  # seconds, for a timer that is only triggered
@@ -68,7 +68,7 @@ class Monitor:
         self._own_window: _OwnWindow | None = None
         self._origins: Origins | None = None
         self._idle_tracers: list[Tracer] = []
-        # An origin, with its step, that never reached the gradients, as the job had looked first.
+        # The origin and step of a bad value that the job may have caught, or crashed on, before the gradients.
         self._suspect: tuple[Origin, int] | None = None
         self._was_asked = False
 
@@ -132,7 +132,7 @@ class Monitor:
                 self._own_window = None
 
     def _stop_tracers(self) -> None:
-        """One that cannot be removed yet is kept, to be tried again."""
+        """Stop the tracers of closed windows. One that cannot be removed yet is kept, to be tried again."""
         self._idle_tracers = [tracer for tracer in self._idle_tracers if not tracer.stop()]
 
     def _add(self, reading: Reading) -> None:

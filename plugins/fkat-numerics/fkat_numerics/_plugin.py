@@ -34,7 +34,7 @@ class Hooks:
 
     @hookspec(firstresult=True)
     def explain_non_finite_loss(self, finding: Finding) -> Finding | bool | None:
-        """If its cause is known by now, return what to report in its place, or True if you have reported that."""
+        """If the finding's cause is known by now, return one to report in its place, or True if you have done so."""
 
 
 class Numerics:
@@ -129,7 +129,7 @@ class Numerics:
     def explain_kinds(self) -> list[Explanation]:
         return EXPLANATIONS
 
-    @hookimpl(tryfirst=True)  # so that `explain_non_finite_loss` has the last word ready
+    @hookimpl(tryfirst=True)  # so that our findings are final when `explain_non_finite_loss` is called
     def on_finish(self, run: Run) -> None:
         self._undo.close()
         if self._monitor:

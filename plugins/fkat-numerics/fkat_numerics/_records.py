@@ -31,8 +31,8 @@ class Origin:
     """The operation at which a non-finite value began."""
 
     how: Literal["computed", "given", "constant", "uninitialised", "weights", "remote"]
-    """It was `computed` from finite inputs, `given` to the operation from outside the step, asked for as a `constant`,
-    left in `uninitialised` memory, found in the `weights`, or received from a `remote` rank."""
+    """The value was `computed` from finite inputs, `given` to the operation from outside the step, asked for as a
+    `constant`, left in `uninitialised` memory, found in the `weights`, or received from a `remote` rank."""
     operation: str
     site: Site
     phase: Phase
@@ -40,15 +40,15 @@ class Origin:
     order: int
     """The operation's position among those of the window."""
     is_derivative: bool = False
-    """It was autograd's formula for the operation, which ran at `site` in the forward pass."""
+    """The value arose in the operation's backward formula. `site` is where its forward pass was called."""
     inputs: tuple[str, ...] = ()
-    """Their shapes and ranges, in words."""
+    """The shape and range of each of the operation's inputs, in words."""
     mask: "Origin | None" = None
-    """The infinity, harmless by itself, of which it made a NaN."""
+    """The origin of the infinity, harmless by itself, that this operation turned into a NaN."""
 
     @property
     def is_at_fault(self) -> bool:
-        """It did more than to pass on what the weights or another rank had."""
+        """Whether the operation did more than pass on a bad value from the weights or from another rank."""
         return self.how not in ("weights", "remote")
 
 
@@ -70,11 +70,11 @@ class Batch:
 
     samples: Sequence[int] = ()
     has_indices: bool = False
-    """It is from a dataset that has a fixed number of samples, and not from a stream or an environment."""
+    """The batch is from a dataset that has a fixed number of samples, and not from a stream or an environment."""
     unusual: Sequence[str] = ()
-    """Those of its values that could make a loss jump."""
+    """Descriptions of the batch's huge or non-finite values, which could make a loss jump."""
     shapes: Sequence[str] = ()
-    """Sentences on its shapes and types."""
+    """Sentences on how the batch's shapes and types differ from the usual ones."""
     is_short: bool = False
     line: Line | None = None
     """The line that began the pass over its loader."""
@@ -93,14 +93,14 @@ class Reading:
     gradients: Values
     weights: Values
     weights_after: int
-    """The last step whose update they had had when they were read."""
+    """The last step whose update had been applied when the weights were read."""
     statistics: Values = attrs.field(factory=dict)
-    """The running means and variances of norm layers."""
+    """Those running means and variances of norm layers that are not finite."""
     gradients_read: int = 0
     weights_read: int = 0
     largest_weight: float = 0.0
     is_late: bool = False
-    """It was taken after the batch's own update."""
+    """The reading was taken after the batch's own update."""
     is_complete: bool = True
     """Every batch reads all of the model."""
     is_sharded: bool = False
@@ -128,7 +128,7 @@ class Climb:
     step: int
     lowest_loss: float
     loss: float
-    """It and `lowest_loss` are medians of several batches."""
+    """The loss just before `step`. Like `lowest_loss`, it is the median of several batches."""
     first_weight: float
     largest_weight: float
     first_rate: float | None
@@ -146,10 +146,10 @@ class Incident:
     aftermath: Reading | None = None
     """The first reading after the step's update."""
     count: int = 1
-    """The steps that had it."""
+    """How many steps had this fault."""
     last_step: int = attrs.Factory(lambda self: self.reading.step, takes_self=True)
     skipped: int = 0
-    """The steps in a row in which a loss scaler could not help."""
+    """How many steps in a row a loss scaler skipped without curing the fault."""
     origin: Origin | None = None
     origin_step: int = 0
 
@@ -165,7 +165,7 @@ class Incident:
         return has_ruined_weights and step > self.began
 
     def adopt_origin_of(self, later: "Incident") -> None:
-        """A window may have traced the same fault when it came back."""
+        """Take the origin of a later repeat of this fault, which a window may have traced, if this one has none."""
         if later.origin and not self.origin:
             self.origin = later.origin
             self.origin_step = later.origin_step

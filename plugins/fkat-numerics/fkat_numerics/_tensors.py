@@ -29,9 +29,10 @@ def gradient_of(parameter: Any) -> Any:
 
 
 def readable_weights(named: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """Weights on the host may be mapped from a file, and reading them would bring them all into memory.
+    """The named weights, with those on the host that have no dense gradient cut to a share of `Budget.bytes`.
 
-    The optimizer does that anyway to one that has a dense gradient. The others share the bytes of one look.
+    They may be mapped from a file, and reading them would bring them all into memory. The optimizer does that anyway to
+    a weight that has a dense gradient.
     """
     weights = dict(named)
     on_host = [name for name, weight in weights.items() if field(weight, "is_cpu")]
@@ -48,7 +49,7 @@ def _is_updated_whole(weight: Any) -> bool:
 
 
 def value_range(tensor: Tensor) -> tuple[float, float]:
-    """Waits for the device. Both are NaN if any element is. Unlike `isfinite`, it copies nothing."""
+    """The lowest and highest value, or two NaNs. It waits for the device but, unlike `isfinite`, copies nothing."""
     if tensor.is_contiguous():  # or `aminmax`, which reads it only once, would make a copy
         low, high = tensor.aminmax()
         return low.item(), high.item()
@@ -75,7 +76,10 @@ def size_of_gradient(vector: Any) -> float:
 
 
 def is_sum_finite(tensors: Iterable[Any]) -> bool:
-    """The quick test of tensors on the host, which every step pays for. Finite values may overflow, and fail it."""
+    """Whether these tensors on the host add up to a finite number: the quick test, which every step pays for.
+
+    Finite values fail it too if their sum overflows.
+    """
     total = 0.0
     small = []
     for tensor in tensors:
@@ -122,7 +126,7 @@ class Magnitudes:
         return True
 
     def values(self) -> dict[str, float]:
-        """They are right only once `has_arrived` has returned True."""
+        """The magnitudes by name. They are right only once `has_arrived` has returned True."""
         return self._values
 
     def non_finite(self) -> dict[str, float]:

@@ -103,7 +103,10 @@ class Budget:
         return not self.was_paused and self.spent + _MARGIN * self._largest_batch < self.limit
 
     def begin_phase(self, phase: Phase) -> None:
-        """In a loop that accumulates gradients with no DataLoader, one batch has many passes."""
+        """Before another forward pass in the same batch, pause the recording if there is no room for that.
+
+        In a loop that accumulates gradients with no DataLoader, one batch has many passes.
+        """
         is_next_pass = self._phase == "backward" and phase == "forward"
         self._phase = phase
         if is_next_pass and not in_backward() and not self.has_room_after_batch(self._steps):
@@ -115,7 +118,7 @@ class Budget:
         return self.spent > _MARGIN * self.limit
 
     def _check(self, delay: float = 0.0, may_pause: bool = True) -> None:
-        """`delay` is how long the check had to wait for an operator to end."""
+        """Update the estimate, and pause if it is over the limit. `delay` is how long this waited for an operator."""
         if self._closed.is_set() or self.was_paused or os.getpid() != self._pid:
             return
         last = self._last
@@ -146,7 +149,7 @@ class Budget:
 
 
 def release_memory() -> None:
-    """glibc keeps the events' many small blocks after they are freed."""
+    """Give freed memory back to the system, as glibc keeps the events' many small blocks."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     if trim:
         trim(0)
@@ -165,7 +168,7 @@ def _read(statm: int | None) -> _Reading:
 
 
 def _events_in_an_update(optimizers: Any) -> int:
-    """An estimate from a sample of each optimizer's parameters, as there may be very many."""
+    """Estimate the events of one update, from a sample of each optimizer's parameters, as there may be very many."""
     events = 0.0
     for optimizer in optimizers:
         parameters = models.trained_by(optimizer)

@@ -101,7 +101,7 @@ class Capture:
         return arguments
 
     def _give_way(self) -> None:
-        """Called from inside the job's own profiler, so it must not raise."""
+        """End or cancel our session for the job's own profiler. This runs inside that one, so it must not raise."""
         if self not in _recording or self._is_cancelled:
             return
         try:
@@ -130,7 +130,7 @@ class Capture:
         with self._undo:
             try:
                 if self._budget:
-                    # It is closed before the stop, whose memory it would take for more events.
+                    # The budget is closed first, or it would mistake the stop's memory for more events.
                     with contextlib.closing(self._budget):
                         self.was_too_large = self._budget.is_overdrawn()
                 if is_intact:
@@ -150,7 +150,7 @@ class Capture:
         self._profiler.profiler = None  # the events would otherwise wait for the garbage collector
 
     def _forget_events(self) -> None:
-        """Stopping would take five times their memory. Kineto is left to stop an empty session instead."""
+        """Drop the events, and leave Kineto an empty session to stop. Stopping would take five times their memory."""
         _rivals.discard_session()
         self._begin_empty_session()
 
@@ -170,7 +170,7 @@ class Capture:
             self._profiler.stop_trace()
 
     def _on_gpu(self) -> contextlib.AbstractContextManager[object]:
-        """torch's profiler waits for the current device, which is GPU 0 in a job that never calls `set_device`."""
+        """Make the model's GPU current. torch's profiler waits for the current one, which is 0 without `set_device`."""
         if self._uses_cupti and self._gpu:
             return torch.cuda.device(self._gpu)
         return contextlib.nullcontext()

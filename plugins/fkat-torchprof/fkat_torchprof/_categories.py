@@ -22,7 +22,7 @@ _TIME_LIMIT = 600
 
 
 def export_in_background(profiler: Any, folder: Path) -> None:
-    """The log stays locked for as long as the child lives, and holds its error if it had one."""
+    """Fork a child that exports the memory timeline. Its log is locked while it lives, and gets its error, if any."""
     device = "cpu"
     device_type = profiler.use_device
     if device_type:

@@ -1,4 +1,4 @@
-"""CUPTI's life around a window: warm before it, and gone after it.
+"""Warms up CUPTI, NVIDIA's tracing library, before a window, and detaches it afterwards.
 
 While CUPTI stays attached every kernel launch is slower. Kineto detaches it only if TEARDOWN_CUPTI is 1, on a thread
 that waits for some later CUDA call. That thread then reads the variable again, and attaches CUPTI anew if it has
@@ -82,7 +82,7 @@ class Cupti:
         return True
 
     def _set_variable(self) -> bool:
-        """Returns False if the user has set a value, or torch has for CUDA graphs, which then stands."""
+        """Set TEARDOWN_CUPTI. Return False, and leave it, if the user has set it or torch has for CUDA graphs."""
         if _VARIABLE not in os.environ:
             os.environ[_VARIABLE] = "1"
             self._is_variable_ours = True

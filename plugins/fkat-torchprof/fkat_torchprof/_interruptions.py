@@ -15,7 +15,9 @@ _INTERVAL = 0.002  # a fast core records a tenth of the allowance in each millis
 
 
 def call_on_main_thread(function: Callable[[float], None], until: threading.Event) -> None:
-    """Run this on another thread. The function gets the CPU time that the main thread took to get to it.
+    """Have the main thread call `function` again and again, until the event is set. Run this on another thread.
+
+    The function gets the CPU time that the main thread took to get to it.
 
     Python runs a pending call between two bytecodes. It has to be a C function that returns 0. Unlike a ctypes
     callback, `PyObject_IsTrue` passes on what one of the job's signal handlers raises meanwhile.

@@ -1,4 +1,4 @@
-"""The phases of the recorded steps, by which a trace's time is told apart as it is in the run's summary."""
+"""The phases of the recorded steps, so that a trace's time can be split by phase as in the run's summary."""
 
 import bisect
 import time
@@ -57,7 +57,7 @@ class Phases:
         return [stretch for stretch in self._stretches if stretch.phase != OWN_WORK]
 
     def outside(self, busy: Iterable[tuple[int, int]]) -> list[Stretch]:
-        """The job's time that none of these starts and ends covers. They may overlap."""
+        """The stretches of the job's time outside all the `busy` intervals, which may overlap."""
         if not self._stretches:
             return []
         free = []

@@ -1,4 +1,4 @@
-"""Opens a torch.profiler window, and says what is to be made of it."""
+"""Records a window with torch.profiler, and asks for the reports on its trace."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""What is made of a trace. Each function runs in a process of its own, which does not import torch."""
+"""Makes the reports on a trace. Each function runs in a process of its own, which does not import torch."""
 
 import gc
 import json

@@ -26,9 +26,10 @@ _ENTRANCES = (
 
 
 def is_profiling(may_search: bool) -> bool:
-    """Also true of a profiler that is still waiting or warming up, which torch's own flags do not show.
+    """Whether a torch profiler is in use, even one that is waiting or warming up, which torch's flags do not show.
 
-    Telling that from one which has stopped takes a search through all objects. Without it, they count alike.
+    Telling such a profiler from one that has stopped takes a search through all objects. Without `may_search`, both
+    count as in use.
     """
     if thread_has_session() or autograd_profiler._is_profiler_enabled:
         return True
@@ -78,7 +79,7 @@ class Annotations:
         return patching.wrap(autograd_profiler.record_function, "__enter__", self._note)
 
     def end_all(self) -> None:
-        """Ending one twice does no harm, so its owner will not notice."""
+        """End the blocks that began in our session. Ending one twice does no harm, so its owner will not notice."""
         for annotation, _ in self._begun.items():
             if getattr(annotation, "record", None) is not None:
                 autograd_profiler.record_function.__exit__(annotation, None, None, None)
@@ -94,7 +95,7 @@ def discard_session() -> None:
 
 
 def _has_step_counter() -> bool:
-    """torch makes it with each profiler, and erases it at the end of a `with` block but not in `stop`."""
+    """Whether torch has a step counter. Each profiler makes it, and the end of a `with` erases it, unlike `stop`."""
     return _STEP_COUNTER in autograd_profiler.KinetoStepTracker._step_dict
 
 

@@ -37,7 +37,7 @@ def activities(wanted: Any, run: Run, has_gpu: bool) -> list[Any]:
 
 
 def experimental_config(arguments: dict[str, Any], needs_events: bool) -> Any:
-    """The profiler's argument of that name."""
+    """The value for the profiler's `experimental_config`: the user's, or else the cheapest that will do."""
     config_class: Any = torch._C._profiler._ExperimentalConfig
     given = arguments.get("experimental_config")
     if given is not None:
@@ -59,7 +59,7 @@ def prepare(profiler: Any) -> None:
 
 @contextlib.contextmanager
 def without_importing_inductor() -> Iterator[None]:
-    """torch asks `hasattr(torch, "_inductor")`, which imports it: two seconds, in a job that has no use for it."""
+    """Hide `torch._inductor` from the profiler, whose `hasattr` would take two seconds to import it for nothing."""
     lazy: set[str] = getattr(torch, "_lazy_modules", set())
     hidden = lazy & {"_inductor"}
     lazy -= hidden
@@ -76,7 +76,7 @@ def _is_initialized(device_type: str) -> bool:
 
 @contextlib.contextmanager
 def _quiet_kineto() -> Iterator[None]:
-    """Kineto announces each start and stop on stderr. It reads its log level once, in the first session."""
+    """Keep Kineto from logging each start and stop on stderr. It reads its log level once, in the first session."""
     if "KINETO_LOG_LEVEL" in os.environ:
         yield
         return
@@ -89,7 +89,7 @@ def _quiet_kineto() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _signals_blocked() -> Iterator[None]:
-    """Kineto starts a thread, which would take the signals that the job blocks later."""
+    """Block signals while Kineto starts its thread, which would otherwise take those that the job blocks later."""
     faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     try:

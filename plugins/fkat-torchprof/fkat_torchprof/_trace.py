@@ -53,11 +53,11 @@ class Span:
     is_async: bool = False
     is_annotation: bool = False
     is_continuation: bool = False
-    """It is a later piece of an annotation, and no call of its own."""
+    """The span is a later piece of an annotation that was cut up, and does not count as another call."""
     parent: "Span | None" = None
     children: list["Span"] = attrs.field(factory=list)
     caller: "Span | None" = None
-    """The innermost Python call that holds it."""
+    """The innermost Python call inside which the span ran."""
     kernels: list["Span"] = attrs.field(factory=list)
     flops: int = 0
 
@@ -72,7 +72,7 @@ class Span:
         return self.duration - sum(child.duration for child in self.children)
 
     def callers(self) -> Iterator["Span"]:
-        """The Python calls that hold it, innermost first."""
+        """The Python calls inside which the span ran, innermost first."""
         call = self.caller
         while call:
             yield call
@@ -137,7 +137,7 @@ class Trace:
         return spent
 
     def allocations_during(self, span: Span) -> range:
-        """Their indices in `allocations`."""
+        """The indices in `allocations` of those that fall within the span."""
         start = bisect.bisect_left(self._times, span.start)
         stop = bisect.bisect_right(self._times, span.end)
         return range(start, stop)
@@ -259,7 +259,7 @@ def _jobs_part(span: Span, phases: Phases) -> list[Span]:
 
 
 def _cut_into(span: Span, parts: list[Stretch]) -> list[Span]:
-    """Parts that touch make one piece. The first piece has the kernels, and counts as the call."""
+    """Cut the span down to these parts, joining those that touch. The first piece has the kernels and is the call."""
     pieces: list[Span] = []
     for part in parts:
         if pieces and pieces[-1].end == part.start:
@@ -273,7 +273,7 @@ def _cut_into(span: Span, parts: list[Stretch]) -> list[Span]:
 
 
 def _shapes(inputs: list[list[Any]]) -> str:
-    """A list of tensors, which may be all of a model's parameters, counts as having no shape."""
+    """The inputs' shapes as text. A list of tensors, which may be all of a model's parameters, gets an empty shape."""
     return str([[] if shape and isinstance(shape[0], list) else shape for shape in inputs])
 
 
@@ -295,7 +295,10 @@ def _nest(operators: list[Span]) -> None:
 
 
 def _find_callers(operators: list[Span], calls: list[Span]) -> None:
-    """This is done apart from nesting, as an annotation begins inside `__enter__` and outlives that call."""
+    """Link each operator and Python call to the innermost Python call around it.
+
+    This is done apart from nesting, as an annotation begins inside `__enter__` and outlives that call.
+    """
     python_calls = set(calls)
     innermost: Span | None = None
     for span in sorted(calls + operators, key=_outermost_first):
@@ -309,7 +312,7 @@ def _find_callers(operators: list[Span], calls: list[Span]) -> None:
 
 
 def _without_redispatches(operators: list[Span]) -> Iterator[Span]:
-    """An operator whose only child has its own name counts once."""
+    """The operators, with an only child that has its parent's name merged into that parent."""
     for span in operators:
         parent = span.parent
         if parent and parent.name == span.name and len(parent.children) == 1:

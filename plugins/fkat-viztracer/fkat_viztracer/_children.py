@@ -39,7 +39,7 @@ _active: list[_Active] = []  # at most one
 
 @contextlib.contextmanager
 def followed(tracing: Tracing, window_folder: Path | None) -> Iterator[None]:
-    """Children leave their traces in the folder. Without one, forked children stop tracing."""
+    """Have children that start in this block leave traces in the folder. Without one, forked children stop tracing."""
     folder = window_folder / CHILDREN if window_folder else None
     with contextlib.ExitStack() as undo:
         if folder:

@@ -34,14 +34,17 @@ def when_another_starts(tracer: object, give_way: Callable[[], object]) -> conte
 
 
 def forget_callbacks() -> None:
-    """VizTracer leaves its callbacks in `sys.monitoring`, where the next profiler's events would reach them."""
+    """Remove the callbacks that VizTracer leaves in `sys.monitoring`, which would get the next profiler's events."""
     if _monitoring is not None and _monitoring.get_tool(_monitoring.PROFILER_ID) is None:
         for event in filter(None, vars(_monitoring.events).values()):
             _monitoring.register_callback(_monitoring.PROFILER_ID, event, None)
 
 
 def _offering_our_place(give_way: Callable[[], object]) -> contextlib.ExitStack:
-    """Profilers that are written in C look these two functions up by name too."""
+    """Make the profiler's place in `sys.monitoring` look free to others, and call `give_way` before one claims it.
+
+    Profilers that are written in C look the two wrapped functions up by name too.
+    """
 
     def before_claiming(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if args[:1] == (_monitoring.PROFILER_ID,) and args[1:] != (_TOOL,):

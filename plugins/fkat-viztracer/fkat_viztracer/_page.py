@@ -53,7 +53,7 @@ def _threads(events: list[_Event], names: dict[str, int]) -> list[dict[str, Any]
 
 
 def _calls(events: list[_Event], origin: float, names: dict[str, int]) -> list[_Call]:
-    """Each caller comes before its callees."""
+    """One thread's calls, with each caller before its callees."""
     events.sort(key=lambda event: (event["ts"], -event.get("dur", 0)))
     calls = []
     for event in events:

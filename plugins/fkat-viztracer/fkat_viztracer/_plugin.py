@@ -1,4 +1,4 @@
-"""Opens a VizTracer window, and says what is to be made of it."""
+"""Records a window with VizTracer, and asks for the reports on its trace."""
 
 import contextlib
 import inspect

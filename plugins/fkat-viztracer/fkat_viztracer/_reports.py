@@ -1,4 +1,4 @@
-"""What is made of the raw dumps, in a process of its own."""
+"""Makes the reports from the tracers' raw dumps, in a process of its own."""
 
 import gc
 import json
@@ -74,7 +74,7 @@ def _load(path: Path) -> Any:
 
 
 def _childrens_dumps(folder: Path) -> list[Path]:
-    """A child that is stuck, or has become another program, is left out."""
+    """Wait for the child processes' dumps, and return them. One that is stuck, or has called `exec`, is left out."""
     deadline = time.monotonic() + _WAIT_FOR_CHILDREN
     while _is_any_child_writing(folder) and time.monotonic() < deadline:
         time.sleep(0.05)

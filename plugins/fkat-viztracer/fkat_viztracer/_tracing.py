@@ -26,7 +26,7 @@ class _Tracer(viztracer.VizTracer):  # type: ignore[misc]
     """A VizTracer that removes itself if it is installed as a profile hook by `sys.setprofile`."""
 
     def __call__(self, *_: object) -> None:
-        """A profiler of the job's has put back what `sys.getprofile` gave it, which Python now calls."""
+        """Remove the hook. Python calls this if a profiler of the job's has put back what `sys.getprofile` gave it."""
         sys.setprofile(None)
 
 
@@ -66,7 +66,7 @@ class Tracing:
             tracer.start()
 
     def stop(self) -> bool:
-        """Returns False if another profiler has taken the hook meanwhile."""
+        """Stop tracing. Return False if another profiler has taken the hook meanwhile."""
         if self._has_given_way:
             return False
         self._patches.close()

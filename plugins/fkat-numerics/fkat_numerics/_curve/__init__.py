@@ -1,1 +1,1 @@
-"""A finite loss that jumps or keeps growing. `follower` keeps the `facts`, and `verdict` judges them."""
+"""Finds a finite loss that jumps or keeps growing. `follower` records the `facts`, and `verdict` judges them."""

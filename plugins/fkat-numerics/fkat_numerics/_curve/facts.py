@@ -14,19 +14,19 @@ JUMP = 10
 RECORD = 2
 """It has set a record if it is this many times the highest of the whole trial."""
 BATCHES_AFTER = 3
-"""So many losses are kept from after a jump."""
+"""How many of the losses that follow a jump are kept."""
 
 
 @attrs.define
 class Rise:
-    """A batch whose loss was twice that of the rise before it, or of the trial's first batch."""
+    """A batch whose loss was over twice that of the previous rise or, for the first rise, the first positive loss."""
 
     step: int
     loss: float
     before: float
     """The loss that it has doubled."""
     lately: float
-    """The median of the three losses before it."""
+    """The median of the three losses before this batch."""
     rate: float | None
     largest_weight: float
     gradients: list[tuple[str, float]]
@@ -53,7 +53,7 @@ class Jump:
 
 @attrs.define
 class Breakdown:
-    """The first step that was not finite since the latest rise."""
+    """The first step since the latest rise at which the loss or the weights were not finite."""
 
     step: int
     last_finite: float
@@ -71,7 +71,7 @@ class Curve:
     first_weight: float = 0.0
     """The largest weight before the first update."""
     need_not_fall: bool = False
-    """A step has had several backward passes, as in a GAN, or a loss that is not one number."""
+    """The loss is not judged, as a batch had several backward passes, as in a GAN, or a loss of several numbers."""
     was_negative: bool = False
     rises: list[Rise] = attrs.Factory(list)
     jumps: list[Jump] = attrs.Factory(list)

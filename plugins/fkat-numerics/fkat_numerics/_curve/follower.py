@@ -61,7 +61,7 @@ class Follower:
         self._is_written = False
 
     def take_if_ordinary(self, loss: float) -> bool:
-        """Take a loss that needs no closer look. Unless it returns True, pass the batch's reading to `add`."""
+        """Note a loss that needs no closer look and return True. Otherwise, pass the batch's reading to `add`."""
         if 0 <= loss <= self._ordinary_up_to:
             self._recent.append(loss)
             self._batches += 1
@@ -80,7 +80,7 @@ class Follower:
         return True
 
     def stands_out(self, loss: float | None) -> bool:
-        """Whether the batch is worth a closer look."""
+        """Whether this loss is a rise or a jump, so that its batch is worth a closer look."""
         if loss is None or not math.isfinite(loss) or self.curve.need_not_fall:
             return False
         return self._is_a_rise(loss) or self.is_a_jump(loss)
@@ -171,7 +171,7 @@ class Follower:
             self._write()
 
     def _note_jump(self, reading: Reading, loss: float) -> None:
-        """Record the jump if it could be a spike, or the return of one."""
+        """Record the jump if it could be a spike, or the repeat of an earlier one."""
         batch = reading.batch or Batch()
         jumps = self.curve.jumps
         is_a_return = any(loss * JUMP > jump.loss for jump in jumps)
@@ -213,7 +213,10 @@ class Follower:
         self._write(is_news=False)
 
     def _climb_to(self, reading: Reading) -> Climb | None:
-        """Cross-entropy behind a norm layer grows so slowly that float16 overflows before it counts as diverging."""
+        """How the loss and the weights grew before this non-finite reading, or None unless both have doubled.
+
+        Cross-entropy behind a norm layer grows so slowly that float16 overflows before it counts as diverging.
+        """
         curve = self.curve
         lately = list(self._recent)[-_FEWEST_RECENT:]
         has_loss_risen = min(lately) > RECORD * self._lowest_level > 0 and not curve.was_negative
@@ -243,7 +246,7 @@ class Follower:
         return [(module, factor) for module, factor in largest if factor > RECORD]
 
     def _write(self, is_news: bool = True) -> None:
-        """Without `is_news`, only a record that exists already is brought up to date."""
+        """Save the curve as evidence. Without `is_news`, only one that has been saved before is brought up to date."""
         if is_news or self._is_written:
             self._is_written = True
             self._evidence.put(f"{PREFIX}{self.curve.trial}", attrs.asdict(self.curve))

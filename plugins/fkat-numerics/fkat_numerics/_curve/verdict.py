@@ -1,4 +1,4 @@
-"""loss_diverging and loss_spike, from the record alone. A trial gets at most one of them."""
+"""Makes the findings `loss_diverging` and `loss_spike` from the saved curves. A trial gets at most one of them."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -29,7 +29,10 @@ def judge_curves(evidence: Mapping[str, Any], rank: int, is_over: bool) -> Itera
 
 
 def follows_another_rank(finding: Finding, others: Iterable[Finding]) -> bool:
-    """A bad batch's update makes the loss jump on every rank, a step later."""
+    """Whether this is a spike that comes shortly after one of the other ranks' findings.
+
+    A bad batch's update makes the loss jump on every rank, a step later.
+    """
     if finding.kind != "loss_spike":
         return False
     step = finding.step or 0
@@ -57,7 +60,7 @@ def divergence(curve: Curve) -> list[Rise]:
 
 
 def _healthy_level(curve: Curve, rises: Sequence[Rise]) -> float:
-    """The very first loss may be low by chance."""
+    """The loss before the rises, or the median of the early losses if higher, as the first may be low by chance."""
     return max(rises[0].before, curve.early_loss or 0.0)
 
 
@@ -140,8 +143,8 @@ def _spikes(curve: Curve, is_over: bool) -> list[Jump]:
 
 def _is_a_spike(jump: Jump, curve: Curve) -> bool:
     if curve.breakdown and 0 <= curve.breakdown.step - jump.step <= BATCHES_AFTER:
-        return False  # the finding about that tells of it
-    # A noisy loss must stand out from its noise by as much as that stands out from the usual.
+        return False  # the finding about the non-finite step covers it
+    # The jump must be at least as far above the recent high as that is above the median.
     noise = jump.recent_high / jump.usual if jump.usual > 0 else math.inf
     if jump.loss < max(noise, JUMP * jump.batches_a_step) * jump.recent_high:
         return False

@@ -52,18 +52,18 @@ class Claims:
             self._read_run_folder()
 
     def ranks(self, incident: Incident) -> list[int]:
-        """The ranks on which it began. None of them if it came to this rank from another."""
+        """The ranks on which the incident began, or an empty list if it came to this rank from another."""
         if any(place.key in self._known for place in _before(incident)):
             return []
         others = self._known.get(_place(incident).key, ())
         return sorted({self._run.rank, *others})
 
     def is_operation_known(self, incident: Incident) -> bool:
-        """Whether a rank has traced it to an operation, where sharding shows all ranks the same bad gradients."""
+        """Whether a rank has traced the incident to an operation. Under sharding, all see the same bad gradients."""
         return _operation_key(incident) in self._known
 
     def _read_run_folder(self) -> None:
-        """It has the claims that a job's last moments left no time to send."""
+        """Add the claims in the run folder, which has even those that a job's last moments left no time to send."""
         with contextlib.suppress(OSError, RunFolderError):
             for process in RunFolder(self._run.folder).ranks.values():
                 for event in process.events("shared"):
@@ -79,7 +79,7 @@ def _place(incident: Incident) -> _Place:
 
 
 def _before(incident: Incident) -> list[_Place]:
-    """The claims that would explain it. Only the weights carry a fault from one step to the next."""
+    """The earlier places at which a claim would explain the incident. Only the weights carry a fault across steps."""
     own = _place(incident)
     steps_back = _STEPS_TO_SPREAD if incident.first == "weights" else 0
     places = []

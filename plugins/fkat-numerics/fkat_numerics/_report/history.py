@@ -13,9 +13,9 @@ class History:
     def __init__(self, scaler_patience: Callable[[], int | None]) -> None:
         self.incidents: dict[Key, Incident] = {}
         self.is_over = False
-        """The weights are lost, and all that follows is a consequence."""
+        """The weights have become non-finite, so every later fault is a mere consequence."""
         self.faults = 0
-        """The steps that were not healthy."""
+        """How many steps had a fault."""
         self.lost: Reading | None = None
         """The first reading with non-finite weights, while neither the loss nor the gradients show it."""
         self.update_origin: tuple[Origin, int] | None = None
@@ -85,7 +85,7 @@ class History:
         self._note(incident)
 
     def _note_skip(self, incident: Incident, patience: int) -> None:
-        """An overflow is normal under a loss scaler, until lowering the scale has failed too often to ever help."""
+        """Count a step that a loss scaler skipped. That is normal, and a fault only after `patience` in a row."""
         if self._skips is None or incident.reading.step != self._skips.last_step + 1:
             self._skips = incident
         skips = self._skips
@@ -113,5 +113,5 @@ def _key(fault: Reading) -> Key:
 
 
 def _gravity(reading: Reading) -> tuple[bool, bool]:
-    """Of the batches that accumulate into one step, the first of the gravest stands for it."""
+    """How serious a reading is. Of the batches that accumulate into a step, the first of the worst stands for it."""
     return bool(reading.gradients), reading.has_bad_loss

@@ -15,7 +15,7 @@ from fkat_numerics._report.rerun import rerun_command
 
 _WAIT_FOR_CLAIMS = 1.5  # seconds in which another rank may say that it had the fault earlier
 _LOCK_TIMEOUT = 5.0
-_STEPS_UNREAD = 10  # for which a large parameter may have waited its turn
+_STEPS_UNREAD = 10  # how long a large parameter may have gone unread, waiting for its turn
 
 
 class Reporter:
@@ -39,13 +39,13 @@ class Reporter:
         self._ranks: dict[Key, list[int]] = {}
         self._states: dict[Key, tuple[object, ...]] = {}
         self._findings: dict[Key, Finding] = {}
-        self._losses: dict[Key, Finding] = {}  # as other plugins have found them, for their lines
+        self._losses: dict[Key, Finding] = {}  # other plugins' `non_finite_loss` findings, kept for their lines
         self._sent: set[Finding] = set()
         self._lock = threading.Lock()
         self._timer: Timer | None = None
 
     def notice(self) -> None:
-        """Claim the new incidents. That is all the training thread does, and a timer does the rest."""
+        """Tell other ranks of the new incidents. The training thread does no more, and a timer does the reporting."""
         for key, incident in self._history.incidents.items():
             if key in self._seen_at:
                 continue
@@ -102,7 +102,7 @@ class Reporter:
         self._timer.trigger()
 
     def _warn_of_lost_weights(self) -> None:
-        """For weights that became non-finite without the loss or the gradients ever showing it."""
+        """Warn of weights that became non-finite without the loss or the gradients ever showing it."""
         history = self._history
         if history.lost and not history.is_over:
             self._run.warn(wording.lost_weights(history.lost))
@@ -125,7 +125,7 @@ class Reporter:
             self._ranks |= {key: self._claims.ranks(incident) for key, incident in ripe.items()}
 
     def _send(self, incident: Incident, ranks: list[int]) -> None:
-        """Each incident has one finding, which gives way to that of its operation once a window has shown it."""
+        """Add or update the incident's finding. Once a window has found the operation, its finding replaces that."""
         finding = self._finding_for(incident, ranks) if ranks else None
         if finding is None:
             return
@@ -139,7 +139,7 @@ class Reporter:
         self._add(finding)
 
     def _finding_for(self, incident: Incident, ranks: list[int]) -> Finding | None:
-        """None if it is for another rank to make, or if `loss_diverging` tells of it."""
+        """The incident's finding, or None if another rank is to report it or `loss_diverging` covers it."""
         run = self._run
         has_peers = run.world_size > 1
         rerun = rerun_command(self._steps_to_trace(incident))

@@ -1,4 +1,4 @@
-"""The command that repeats this job with a window."""
+"""The command that repeats this job and traces the steps of a fault."""
 
 import contextlib
 import multiprocessing
@@ -55,7 +55,7 @@ def _ancestors() -> Iterator[list[str]]:
 
 
 def _as_typed(words: list[str]) -> list[str]:
-    """Without the interpreter before an installed command, and without a folder that the shell would find."""
+    """Shorten a command: drop the interpreter before `fkat` or `torchrun`, and a folder that the shell would find."""
     name = Path(words[0]).name
     if len(words) > 1 and name.startswith("python"):
         script = Path(words[1]).name

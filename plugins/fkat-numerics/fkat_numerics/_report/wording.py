@@ -25,7 +25,7 @@ _CURES = (
 
 
 def fault_finding(incident: Incident, rank: int, ranks: Sequence[int] | None, rerun: str) -> Finding:
-    """`ranks` are those on which it began, or None in a job of one."""
+    """The finding for a non-finite loss or gradient. `ranks` are those on which it began, or None in a job of one."""
     reading = incident.reading
     first = incident.first
     is_unknown = ranks is not None and first == "gradients" and reading.is_sharded
@@ -133,7 +133,7 @@ def with_its_effects(operation: Finding, fault: Finding) -> Finding:
 
 
 def after_a_climb(finding: Finding, climb: Climb) -> Finding:
-    """The operation that failed is then only the first to meet numbers that had grown too large."""
+    """Add the earlier growth to a finding. The failed operation was then only the first to meet too large numbers."""
     before = (
         f"Before that, the loss had risen from {climb.lowest_loss:.3g} to {climb.loss:.3g}, and the largest "
         f"weight from {climb.first_weight:.2g} to {climb.largest_weight:.2g}"
@@ -239,7 +239,10 @@ def _since(reading: Reading) -> str:
 
 
 def _modules(values: Values, out_of: int = 0) -> str:
-    """A bad gradient spreads towards the input, so the last module is the nearest to where it began."""
+    """Name the modules that these tensors belong to, or only the first and last of many.
+
+    A bad gradient spreads towards the input, so the last module is the nearest to where it began.
+    """
     modules = list(dict.fromkeys(name.rpartition(".")[0] or name for name in values))
     if len(modules) > _MAX_NAMED:
         span = f"{len(modules)} modules from {modules[0]} to {modules[-1]}"

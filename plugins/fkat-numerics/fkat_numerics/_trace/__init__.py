@@ -1,1 +1,1 @@
-"""What is on in a window: following each non-finite value from the operation that made it."""
+"""Runs only during a window, and follows each non-finite value from the operation that made it."""

@@ -76,7 +76,7 @@ class Origins:
     def __init__(self, phase: Callable[[], Phase]) -> None:
         self.sites = Sites()
         self.tested: Origin | None = None
-        """The origin of the first non-finite loss at which the job itself looked, perhaps to skip the batch."""
+        """The origin of the first non-finite loss that the job itself tested or read, perhaps to skip the batch."""
         self.latest: Origin | None = None
         """The origin of the last non-finite result, for a job that has crashed on it."""
         self._phase = phase
@@ -101,7 +101,7 @@ class Origins:
         return attrs.evolve(mark, value=value) if mark.how == "uninitialised" else mark
 
     def before(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int, Input]:
-        """The inputs that the operation is about to change, as they are now."""
+        """Note an operation that is about to run. Return the inputs that it will change, as they are now, by id."""
         self._order += 1
         self.sites.note(operator)
         name = operator.overloadpacket.__name__
@@ -205,7 +205,7 @@ class Origins:
         return mark if mark and mark.how != "uninitialised" else None
 
     def _note_collective(self, operator: Any, args: Sequence[Any]) -> None:
-        """Unless this rank sends a non-finite value, any that these tensors hold afterwards is another rank's."""
+        """Mark a collective's tensors. Unless this rank sends a bad value, any that they get is another rank's."""
         if operator.namespace == "c10d":
             origin = self._marks_of(args) or self._new(operator, "remote", math.nan)
             self._mark(_floats(args), origin)
@@ -243,7 +243,7 @@ def _is_mask(origin: Origin) -> bool:
 
 
 def _was_only_moved(origin: Origin) -> bool:
-    """A value from outside is put down to the first operation that computes with it, and not to the loader."""
+    """Whether a bad value from outside has only been loaded or copied. The first to compute with it is blamed."""
     return origin.how == "given" and (origin.phase == "input" or origin.operation in _MOVERS)
 
 
@@ -255,7 +255,7 @@ def _inputs(arguments: list[Any], written: list[Any], changed: dict[int, Input])
 
 
 def _key(tensor: Tensor) -> StorageWeakRef:
-    """It keeps no data alive, and while it exists no other storage takes this one's address."""
+    """A key for the tensor's storage. It keeps no data alive, and no other storage takes its address meanwhile."""
     return StorageWeakRef(tensor.untyped_storage())
 
 

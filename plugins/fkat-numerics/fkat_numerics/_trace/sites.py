@@ -67,20 +67,23 @@ class Sites:
         return forward._replace(is_derivative=True)
 
     def next_batch(self) -> None:
-        """Some loops' batches are known to have ended only after the next one's forward pass."""
+        """Begin a new batch, and forget all calls but those of the batch that has just ended.
+
+        Those are kept because some loops' batches are known to have ended only after the next one's forward pass.
+        """
         self._of_earlier_nodes = self._of_nodes
         self._of_nodes = {}
 
 
 def _name_of_node(node: Any) -> str:
-    """The name of its forward operation: `LogSoftmaxBackward0` is `log_softmax`."""
+    """The name of a node's forward operation: `LogSoftmaxBackward0` is `log_softmax`."""
     name = re.sub(r"Backward\d*$", "", node.name())
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
     return _RENAMED.get(name, name)
 
 
 def _name(operator: Any) -> str:
-    """As the user knows it: `_foreach_div_` is `div`."""
+    """The operator's name as the user knows it: `_foreach_div_` is `div`."""
     name = str(operator.overloadpacket.__name__).strip("_")
     name = re.sub(r"^(foreach|native)_|_forward$|_for_cpu$|_legit$", "", name)
     if name.startswith("scaled_dot_product"):

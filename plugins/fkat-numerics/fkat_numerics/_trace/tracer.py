@@ -41,7 +41,7 @@ class Tracer(Observer):
 
 
 def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
-    """We are inside the job's operator, which a tensor that cannot be read must not fail."""
+    """Call the function, and return None if it raises. A tensor that we cannot read must not fail the job."""
     try:
         with unobserved():
             return function(*arguments)

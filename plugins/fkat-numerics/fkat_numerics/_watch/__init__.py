@@ -1,1 +1,1 @@
-"""What is on in every step: reading the loss, the gradients, the weights and the batch."""
+"""Runs in every step, and reads the loss, the gradients, the weights and the batch."""

@@ -50,7 +50,7 @@ def first_short_vector(trained: Mapping[str, Any]) -> Any:
 
 
 class Plan:
-    """Reads every parameter and its gradient in each batch or, if that is too dear, the small ones and some others.
+    """Chooses the parameters that each batch reads: all or, if that costs too much, the small ones and some in turn.
 
     Little is lost by that. A non-finite gradient spreads to every layer before its own, and so to their biases and
     norms, and what the quick test finds is followed up by reading everything.
@@ -60,7 +60,7 @@ class Plan:
         costs = {name: 2 * seconds_to_read(parameter) for name, parameter in trained.items()}
         self.seconds = seconds
         self.has_large_weights = sum(map(bytes_in, trained.values())) > Budget.bytes
-        """They come to more bytes than one look reads."""
+        """The trained weights are larger than `Budget.bytes`."""
         self.always = dict(trained)
         self.in_turn: list[tuple[str, Any, float]] = []
         self._sampled: dict[str, Any] = {}
@@ -102,7 +102,7 @@ class Plan:
         self._next = earlier._next
 
     def take_turn(self) -> dict[str, Any]:
-        """Those to read now. One that costs more than a batch allows waits until that has been saved up."""
+        """The parameters to read now. One that costs more than a batch allows waits until the time is saved up."""
         chosen = dict(self.always)
         self._credit += self._income
         for _ in self.in_turn:

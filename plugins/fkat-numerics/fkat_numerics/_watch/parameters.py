@@ -30,14 +30,14 @@ class Parameters:
     def __init__(self, on_release: Callable[[], None]) -> None:
         self.trained: dict[str, Any] = {}
         self.firsts: list[Any] = []
-        """The first of each optimizer's, whose gradient tends to come last."""
+        """The first trained parameter of each optimizer. Its gradient tends to come last in a backward pass."""
         self.are_all = True
-        """False if there are more than one look covers."""
+        """False if the job trains more than `Budget.tensors` tensors, so that `trained` has only some."""
         self._on_release = on_release
         self._owners: list[weakref.ref[Any]] = []
 
     def refresh(self, bridge: Bridge) -> bool:
-        """Find them again, and return whether they have changed."""
+        """Find the trained tensors again, and return whether they have changed."""
         model = bridge.model
         optimizers = [optimizer for optimizer in bridge.optimizers if models.param_groups(optimizer)]
         # Gradients that are in no optimizer are never cleared, so a loss scaler's overflow would stay in them.
@@ -74,14 +74,14 @@ class Parameters:
         self._on_release()
 
     def frozen(self, bridge: Bridge) -> list[tuple[str, Any]]:
-        """Those of a class of their own are left out. It is how quantized weights come, whose bits are no floats."""
+        """The model's frozen weights, without tensor subclasses, which may hold quantized bits that are no floats."""
         named = _named(bridge.model)
         plain = [(name, tensor) for name, tensor in named if type(shard(tensor)) in PLAIN]
         frozen = [(name, tensor) for name, tensor in plain if not field(tensor, "requires_grad")]
         return models.first_and_last(frozen)
 
     def statistics(self, bridge: Bridge) -> list[tuple[str, Any]]:
-        """A forward pass updates these, even if the job then skips the batch."""
+        """The running means and variances of norm layers. A forward pass updates them even if the batch is skipped."""
         buffers = _named(bridge.model, "_buffers")
         return [(name, tensor) for name, tensor in buffers if name.endswith(_STATISTICS)]
 
@@ -91,7 +91,7 @@ def _first_trained(group: list[Any]) -> Any:
 
 
 def _named(model: Any, table: str = "_parameters") -> list[tuple[str, Any]]:
-    """Each tensor once, under its first name."""
+    """The model's parameters or buffers, each once, under its first name."""
     found: dict[int, tuple[str, Any]] = {}
     for name, tensor, _ in models.weights_of(models.modules_of(model), table):
         found.setdefault(id(tensor), (_plain(name), tensor))

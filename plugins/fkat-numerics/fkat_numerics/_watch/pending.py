@@ -38,7 +38,7 @@ class Pending:
 
     step: int
     scans: list[Scan]
-    """On the host, only those that failed the quick test or were asked for."""
+    """The scans of its backward passes. On the host, only of those that failed the quick test or had to be read."""
     passes: int
     is_late: bool = False
     """The scan was made after the update."""
@@ -48,9 +48,9 @@ class Pending:
     origin_of_weights: Origin | None = None
     fetch: Fetch | None = None
     gradient_sizes: Magnitudes | None = None
-    """On the host, where they were read without a scan."""
+    """The gradients' sizes, if they were read on the host without a scan."""
     updated_weights: Magnitudes | None = None
-    """On the host, where the loss stood out."""
+    """The weights' sizes after the batch. They are read only on the host, and only if the loss stood out."""
     _loss: Magnitudes | Transfer | float | None = attrs.field(init=False, default=None)
     _has_loss_arrived: bool = attrs.field(init=False, default=False)
 
@@ -101,9 +101,10 @@ class Pending:
         )
 
     def reading(self, masks: set[str], dormant: set[str]) -> Reading:
-        """`masks` gains the weights that have been infinite from their first reading on, as a CRF's may be.
+        """Make the batch's `Reading`, and add to the two sets of weights that are harmless though not finite.
 
-        `dormant` gains the frozen ones that are non-finite in a healthy batch, as packed 4-bit weights seem to be.
+        `masks` gains those that have been infinite from their first reading on, as a CRF's may be. `dormant` gains the
+        frozen ones that are non-finite in a healthy batch, as packed 4-bit weights seem to be.
         """
         loss = self._loss_value()
         if not self.scans:
@@ -156,7 +157,7 @@ class Pending:
                 dormant.update(name for name in scan.weights.non_finite() if name in scan.frozen)
 
     def _telling_scan(self, masks: set[str], dormant: set[str]) -> Scan:
-        """The first that shows a fault, or else the last."""
+        """The first scan that shows a fault, or else the last."""
         for scan in self.scans:
             if scan.gradients.non_finite() or _weights(scan, masks, dormant):
                 return scan

@@ -22,7 +22,7 @@ class Scaler:
         self._undo = contextlib.ExitStack()
 
     def look_out(self) -> None:
-        """The first sighting removes the patch, so that later steps pay nothing."""
+        """Patch GradScaler to notice its use. The first use removes the patch, so that later steps pay nothing."""
         self.remove()
         self.patience = None
         self._undo = wrap(torch.amp.GradScaler, _METHOD, self._notice)

@@ -1,4 +1,4 @@
-"""Where the batch and the optimizer come from."""
+"""Describes a batch and its samples, and finds the learning rate and the line that makes the optimizer."""
 
 import sys
 import types

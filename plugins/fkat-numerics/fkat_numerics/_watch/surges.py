@@ -15,7 +15,7 @@ class Surges:
         self.sizes: Magnitudes | None = None
         """None if they were not read in this batch."""
         self.threshold = 0.0
-        """One short gradient stands for all. Above this size, they have surged."""
+        """The gradients have surged if that of the first bias or norm, which stands for all, is larger than this."""
 
     def look(self, size: float, parameters: Mapping[str, Any]) -> None:
         """Read the sizes. It is called at a surge, and now and then to learn what is usual."""

@@ -66,7 +66,7 @@ class Watch:
         self.may_follow_up = True
         """Read everything when the quick test fails."""
         self.origin_of: Callable[[list[Any]], Origin | None] | None = None
-        """Set during a window, in which the device may be waited for."""
+        """Finds the origin of bad values in tensors. It is set only in a window, when we may wait for the device."""
         self._run = run
         self._share = share
         self._deliver = deliver
@@ -118,7 +118,7 @@ class Watch:
         self._parameters.release()
 
     def on_batch(self, batch: Any, loss: Any) -> None:
-        """A non-finite loss on the host has set `is_alert` by now."""
+        """Read a batch that has just ended. A non-finite loss on the host has set `is_alert` by now."""
         self._batches += 1
         is_routine = self._passes and self._is_on_host and self._batches < self._review_at
         if self._passes > 1:
@@ -170,7 +170,10 @@ class Watch:
 
     @never_compiled
     def _scan(self) -> None:
-        """Autograd calls this, so an error must wait for a hook of ours, where it does not reach the job."""
+        """Read the parameters after a backward pass.
+
+        Autograd calls this, so an error is kept for `on_batch` to raise, where it does not reach the job.
+        """
         try:
             self._passes += 1
             with self._run.driver.own_work(), unobserved():
@@ -268,7 +271,10 @@ class Watch:
             self._review()
 
     def _add_batch(self, pending: Pending, batch: Any, is_due: bool) -> None:
-        """A device's verdict comes when the batch is gone, so there each batch is read as far as the budget goes."""
+        """Measure the batch's own tensors, and add the result to `pending`.
+
+        On a device a fault shows only when the batch is gone, so there each batch is read as far as the budget goes.
+        """
         if pending.is_faulty():
             tensors = oddities.readable(contents(batch), oddities.BYTES_IN_MEMORY)
         else:  # padding, which may be NaN in every batch, can lie at either end
@@ -345,7 +351,7 @@ class Watch:
         self._review_at = self._batches + min(max(self._batches, 1), _LONGEST_BETWEEN_REVIEWS)
 
     def _hook_more_parameters(self) -> None:
-        """The first parameters may get no gradient. Add one that has, and a few from all through the model."""
+        """Also hook a parameter that has a gradient, and a few across the model, as the first ones may get none."""
         weights = list(self._parameters.trained.values())
         used = [weight for weight in weights if gradient_of(weight) is not None]
         stride = max(len(weights) // 3, 1)

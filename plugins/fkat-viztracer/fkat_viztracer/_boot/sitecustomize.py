@@ -1,4 +1,4 @@
-"""Found through PYTHONPATH by interpreters that start during a window with `patch`. It may be any Python."""
+"""Traces an interpreter that starts during a window with `patch`. Any Python may find this through PYTHONPATH."""
 
 import os
 import sys
