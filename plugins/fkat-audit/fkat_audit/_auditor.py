@@ -98,7 +98,7 @@ class Auditor:
     # What happens between audits
 
     def pause(self) -> None:
-        """Another stage begins inside training."""
+        """Pause the audit while another stage, such as validation, runs inside training."""
         self._is_paused = True
         self._forward.stop()
         self._study.evaluation_began()
@@ -210,7 +210,7 @@ class Auditor:
                 self._copies.then(self._post)
 
     def _follows_trail(self) -> bool:
-        """Whether this step is one of those in which a few weights are read, to learn if the replicas ever meet."""
+        """Whether to sample a few weights in this step, to learn if the ranks' weights ever become equal."""
         steps = self._run.step + 1 - self._first_step
         if self._record is None or steps >= TRAIL_STEPS:
             return False
@@ -355,7 +355,7 @@ class Auditor:
             self._weight_exchange.remove()
 
     def conclude(self) -> None:
-        """Take a last look at what was given the benefit of the doubt."""
+        """At the end of training, check any suspect parameters once more, and post the final record."""
         if is_capturing() or not self.batches:
             return
         if self._window:

@@ -29,7 +29,7 @@ class _Followed:
     epoch: Epoch
     batches: int = 0
     position: int = 0
-    """How many its iterator had yielded at the last of them."""
+    """How many batches its iterator had yielded at the last of those."""
 
 
 class DataAudit:
@@ -39,7 +39,7 @@ class DataAudit:
         self.wanted = BATCHES
         """How many more batches to look at."""
         self.has_batches = False
-        """The bridge passes them on."""
+        """Whether the bridge passes on batches that can be fingerprinted."""
         self._copies = copies
         self._record = record
         self._notebook = notebook
@@ -60,7 +60,7 @@ class DataAudit:
         self._optimizers_made += 1
 
     def see_inputs(self, tensors: list[Any]) -> None:
-        """The model's inputs stand in for the batch where the bridge has none, as in a loop with no DataLoader."""
+        """Fingerprint the model's inputs, for where the bridge has no batch, as in a loop with no DataLoader."""
         fingerprint(tensors, self._copies, self._inputs.append)
 
     def see(self, batch: Any, loss: Any, step: int, number: int) -> None:

@@ -51,14 +51,14 @@ class Exchange:
             self.notebook.begin_training(speaks_for_itself)
 
     def post(self, replica: Replica | None) -> None:
-        """An audit is over, and its facts are in the notebook."""
+        """Have the timer save the notebook and share this rank's record, as an audit is over."""
         self._replica = replica
         self._has_news = True
         if self._is_shared or self._run.trials.number <= 1:  # a short trial would be saved and judged twice
             self._timer.trigger()
 
     def conclude(self, waits: bool) -> None:
-        """At the end of training, while the ranks can still reach each other."""
+        """Exchange the last posts and save. Call it as training ends, while the ranks can still reach each other."""
         with self._lock:
             if self._is_shared and has_peers(self._run):
                 self._post(is_last=True)

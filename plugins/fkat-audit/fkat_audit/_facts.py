@@ -74,7 +74,7 @@ class ParameterFacts(NamedTuple):
     is_loaded: bool = False
     """Its weights came from `load_state_dict` or `from_pretrained`."""
     is_as_initialised: bool | None = None
-    """It is known only of a matrix that is in no optimizer."""
+    """Its values look newly initialised. That is known only of a matrix that is in no optimizer."""
 
     @property
     def is_starved(self) -> bool:
@@ -94,7 +94,7 @@ class ParameterTable:
 
 
 class GradientStreak(NamedTuple):
-    """A parameter's longest row of `updates` through which its gradient grew in place."""
+    """A parameter's longest series of `updates` through which its gradient grew in place."""
 
     name: str
     optimizer: str | None
@@ -112,7 +112,7 @@ class LearningInEval(NamedTuple):
     dropouts: list[str]
     batch_norms: list[str]
     follows_trained: list[str]
-    """Those of both that act on the output of a trainable layer."""
+    """The dropout and batch norm layers that act on the output of a trainable layer."""
     has_no_statistics: bool
     """Its batch norm has never seen a batch."""
     learnt_in_train_mode: bool
@@ -137,14 +137,14 @@ class LoaderFacts(NamedTuple):
     line: str | None
     """The line that made it."""
     length: int | None
-    """Unknown if a `__len__` of the job's own decides it."""
+    """Its number of batches, or None if a `__len__` of the job's own decides that."""
     workers: int
     is_iterable: bool
     dataset_name: str
     iteration_line: str | None
     """The first line of an iterable dataset's `__iter__`, if that is the user's."""
     replicas: int | None
-    """Among how many its DistributedSampler shares out the data."""
+    """The number of ranks among which its DistributedSampler shares out the data."""
     shuffler: str | None
     """The class of the sampler or dataset that is meant to shuffle."""
     shuffler_line: str | None
@@ -165,7 +165,7 @@ class Epoch(NamedTuple):
     advances: int = 0
     """How often it has moved on between two training batches. Twice shows that it feeds training."""
     optimizers_made: int = 0
-    """How many the job had made since training began."""
+    """How many optimizers the job had made since training began."""
 
 
 class RankGroup(NamedTuple):
@@ -188,11 +188,11 @@ class RankGroup(NamedTuple):
     """The name of the first parameter in each part of the model. Those that DDP does not wrap come last."""
     wrapped_parts: int
     steps: list[int]
-    """Those at which all have sampled their weights. Empty if their models are not of one shape."""
+    """The steps at which all ranks have sampled their weights. Empty if their models are not of one shape."""
     versions: list[list[int]]
     """For each of these steps and each part, how many different weights the ranks had."""
     changed_parts: list[int]
-    """Those that changed between the first and the last of these steps."""
+    """The parts that changed between the first and the last of these steps."""
     odd_ranks: list[list[int]]
     """For each part, the ranks that differ from most, at the last of them."""
     are_out_of_step: bool
@@ -220,7 +220,7 @@ class RankGroup(NamedTuple):
     """How many different seeds their dropout draws from."""
 
     rank_in_eval: int | None
-    """The first that began training with its dropout in eval mode, while another began with it in train mode."""
+    """The first rank that began training with its dropout in eval mode, while another had it in train mode."""
     part_in_eval: LearningInEval | None
 
     send_weights: bool = False
@@ -234,7 +234,7 @@ class Training:
     number: int
     trial: int
     speaks_for_itself: bool
-    """Otherwise it passes its findings on to rank 0, which says each thing once."""
+    """This rank reports its own findings. Otherwise it passes them on to rank 0, which says each thing once."""
     is_complete: bool = False
     """It has come to its end, and the parameters have had a last look."""
     parameters: ParameterTable | None = None

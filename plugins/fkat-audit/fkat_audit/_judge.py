@@ -19,7 +19,7 @@ from fkat_core import Finding
 
 
 def judge_evidence(evidence: Mapping[str, Any], rank: int, is_over: bool = True) -> list[Finding]:
-    """Each fault once in a trial, where it first showed."""
+    """The findings in one rank's evidence. Each fault is reported once in a trial, where it first showed."""
     found = {}
     for trial, fields in evidence.get(_storage.EARLIER_FINDINGS, ()):
         found[trial, fields["key"]] = Finding(**fields)

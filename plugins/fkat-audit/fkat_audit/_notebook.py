@@ -48,7 +48,7 @@ class Notebook:
             self.save()
 
     def line(self, frame: Frame | None) -> str | None:
-        """How facts name this line. Its text is read later, as that takes a file."""
+        """Return a frame's location, such as `train.py:41`. Its source text is read later, as that opens a file."""
         if frame is None:
             return None
         location = frame.location

@@ -26,7 +26,7 @@ class ParameterAudit:
 
     @property
     def wants_last_look(self) -> bool:
-        """Weights that have changed by the end would clear a suspicion, or withdraw a finding."""
+        """Whether to sample the weights once more at the end, as a change would clear a suspicion or a finding."""
         if self._is_settled:
             return False
         return self._verdict.has_doubts or self._verdict.finding is not None

@@ -108,7 +108,11 @@ class Audit:
         return {"learning": learning_of(folder)}
 
     def _conclude(self, is_whole: bool) -> None:
-        """After a crash, neither the device nor the other ranks can be relied on."""
+        """End the audit of the current training, if there is one.
+
+        It waits for the device and the other ranks only if training `is_whole`, as after a crash neither can be relied
+        on.
+        """
         auditor = self._auditor
         self._auditor = None
         self._counting = None

@@ -24,12 +24,12 @@ _TRAININGS_KEPT = 4
 
 
 def key_of(number: int) -> str:
-    """Trainings take turns at a few keys, so that a sweep of any length has room."""
+    """The key of a training's evidence. Trainings take turns at a few keys, so that a sweep of any length has room."""
     return f"training {number % _TRAININGS_KEPT}"
 
 
 def stored_trainings(evidence: Mapping[str, Any]) -> list[Training]:
-    """Oldest first."""
+    """The trainings that the evidence holds, oldest first."""
     keys = map(key_of, range(_TRAININGS_KEPT))
     trainings = [load_training(evidence[key]) for key in keys if key in evidence]
     return sorted(trainings, key=lambda training: training.number)
@@ -62,7 +62,7 @@ def load_training(data: dict[str, Any]) -> Training:
 
 
 def _load(kind: Any, data: Any) -> Any:
-    """Named tuples within each other, by their annotations."""
+    """Rebuild nested named tuples of this `kind` from plain data, by their annotations."""
     if type(data) is dict:
         record = next(option for option in (kind, *get_args(kind)) if hasattr(option, "_fields"))
         kinds = record.__annotations__

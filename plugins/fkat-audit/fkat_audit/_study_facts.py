@@ -75,7 +75,7 @@ class Inputs(NamedTuple):
 
 
 class Look(NamedTuple):
-    """A training batch of this `step`. Its `loss` is measured as `Targets.guess` is."""
+    """The `loss` of a sample of one training batch at this `step`, measured as `Targets.guess` is."""
 
     step: int
     loss: float
@@ -110,7 +110,7 @@ class Structure(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """For each of `Study.layers`, estimates from a sample of its largest parameter at this `step`, or None."""
+    """For each of `Study.layers`, estimates from a sample of its first matrix at this `step`, or None."""
 
     step: int
     weights: Sequence[float | None]
@@ -148,7 +148,7 @@ class Schedule(NamedTuple):
     """The number of calls that it is made for."""
     warm_up: int | None
     is_alone: bool
-    """Its optimizer has no other."""
+    """Its optimizer has no other scheduler."""
 
 
 class Evaluation(NamedTuple):

@@ -31,7 +31,7 @@ class Timetable:
             self._is_asked = True
 
     def note_eval(self, module: Any, line: Hashable) -> None:
-        """It counts only if the module is still in eval mode after the next training batch."""
+        """Note a call of `eval()`. It counts only if the module is still in eval mode after the next training batch."""
         self._evals[line] = weakref.ref(module)
 
     def audited(self, batch: int) -> None:
@@ -43,7 +43,7 @@ class Timetable:
         return min(self._regular, self._last + max(4, self._last // 8))
 
     def is_due(self, batch: int, has_doubts: bool) -> bool:
-        """If so, the caller begins an audit."""
+        """Whether an audit is due after this batch. It also advances the timetable, so the caller must act on True."""
         evals = self._evals
         self._evals = {}
         for line, reference in list(evals.items()):

@@ -41,7 +41,7 @@ class LightningBridge(Bridge):
         return int(self.trainer.current_epoch)
 
     def is_frameworks_handler(self, handler: object) -> bool:
-        """Lightning composes its handlers, which are methods of its connector, with one that the job had."""
+        """Whether a signal handler is Lightning's alone. Lightning composes its own with any that the job had."""
         parts = getattr(handler, "signal_handlers", [handler])
         owners = [getattr(part, "__self__", None) for part in parts]
         return all(type(owner).__name__ == "_SignalConnector" for owner in owners)
@@ -50,7 +50,7 @@ class LightningBridge(Bridge):
         return dict(self.trainer.callback_metrics)
 
     def save_checkpoint(self, stem: str) -> str:
-        """Raises ValueError, on every rank, for a URL at which it could not be written."""
+        """Save `stem.ckpt` and return that path. Raises ValueError on every rank for a URL that it cannot write."""
         trainer = self.trainer
         path = f"{stem}.ckpt"
         writer = trainer.strategy.checkpoint_io
@@ -95,7 +95,10 @@ class LightningBridge(Bridge):
             raise ValueError(f"cannot write the checkpoint ({first_ranks_problems[0]})")
 
     def halt(self, stop: Stop) -> None:
-        """`trainer.should_stop` will not do: only fit obeys it, after validating and after `min_epochs`."""
+        """Exit if the stop has an exit code, and otherwise end the Trainer's current loop.
+
+        `trainer.should_stop` will not do: only fit obeys it, after validating and after `min_epochs`.
+        """
         if stop.exit_code:
             raise SystemExit(self.exit_code(stop))
         if self.is_fitting:
@@ -109,7 +112,7 @@ class LightningBridge(Bridge):
             getattr(fetcher, "batches", []).clear()
 
     def exit_code(self, stop: Stop) -> int:
-        """If a rank that Lightning started itself reports a failure, the first rank is killed for it."""
+        """The stop's exit code, but 0 on a rank that Lightning started itself: its failure gets rank 0 killed."""
         if self.trainer.local_rank == 0:
             return stop.exit_code
         strategy = self.trainer.strategy

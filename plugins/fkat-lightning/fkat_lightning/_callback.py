@@ -18,7 +18,7 @@ Hook = TypeVar("Hook", bound=Callable[..., None])
 
 
 def _guarded(hook: Hook) -> Hook:
-    """An error of ours, as with a Lightning that has changed inside, ends the recording and not the job."""
+    """Wrap a hook so that our error, as with a changed Lightning, ends the recording and not the job."""
 
     @functools.wraps(hook)
     def guarded(self: "FkatCallback", *args: Any, **kwargs: Any) -> None:
@@ -116,6 +116,7 @@ class FkatCallback(Callback):
         self._forget()
 
     def _stand_down(self, error: Exception) -> None:
+        """Report an error of ours, and stop recording. The job goes on."""
         fkat_core.bridge_failed("lightning", error)
         run = self._run
         with contextlib.suppress(Exception):
@@ -148,7 +149,7 @@ class FkatCallback(Callback):
             self._spare_hooks(trainer, driver)
 
     def _spare_hooks(self, trainer: Any, driver: Driver) -> None:
-        """Lightning passes over a hook that is None, so where a cheaper join can stand in for one, it does."""
+        """Set our hooks to None, which Lightning skips, where they do nothing or a cheaper `join` can stand in."""
         precision = trainer.precision_plugin
         spared = ["on_before_zero_grad"]
         joins: dict[str, tuple[Any, str, Callable[[], None]]] = {}
@@ -239,7 +240,10 @@ class FkatCallback(Callback):
         self._end_stage()
 
     def _follow_manual_optimization(self, trainer: Any, driver: Driver) -> None:
-        """Here our hooks run inside `training_step`, which may be compiled and may step bare optimizers."""
+        """Notice updates under manual optimization, and keep our marks out of compiled code.
+
+        Our hooks then run inside `training_step`, which may be compiled and may step bare optimizers.
+        """
         if "torch._dynamo" in sys.modules:
             self._mark = sys.modules["torch"].compiler.disable(driver.mark)
 
@@ -339,7 +343,7 @@ class FkatCallback(Callback):
         loop: Any,
         undo: bool = True,
     ) -> None:
-        """Time fetches by the methods that Lightning's profiler uses. Should they go, the wait counts as "other"."""
+        """Time fetches by wrapping the methods that Lightning's profiler uses. Without them, the wait is "other"."""
         driver = self._driver
         if driver is None or not (hasattr(owner, before) and hasattr(owner, after)):
             return

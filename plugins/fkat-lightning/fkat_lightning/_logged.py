@@ -20,6 +20,7 @@ class Logged:
         return getattr(self._connector, "_callback_metrics", {})
 
     def pass_on(self, driver: Driver, is_routine: bool = False) -> None:
+        """Give the driver the values that have been logged since the last call."""
         before = self._seen
         self._seen = dict(self.latest)
         fresh = {name: value for name, value in self._seen.items() if before.get(name) is not value}

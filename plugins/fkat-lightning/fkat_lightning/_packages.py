@@ -12,7 +12,10 @@ PACKAGES = "lightning.pytorch", "pytorch_lightning"
 
 
 def callback_classes() -> tuple[type, ...]:
-    """Lightning comes as two packages. Importing the one that the script does not use would be waste."""
+    """The `Callback` class of each Lightning package that is imported or, if neither is, that is installed.
+
+    Lightning comes as two packages, and importing the one that the script does not use would be waste.
+    """
     chosen = [name for name in PACKAGES if name in sys.modules]
     if not chosen:
         chosen = [name for name in PACKAGES if importlib.util.find_spec(name.partition(".")[0])]

@@ -1,4 +1,4 @@
-"""A real function that looks like another, down to its code's names, for where Dynamo will accept nothing else."""
+"""Builds a wrapper that is a real function and looks like the original, for where Dynamo accepts nothing else."""
 
 import inspect
 import sys

@@ -17,10 +17,11 @@ _LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 
 
 class BackwardEnd:
-    """Has autograd call a function when a backward pass ends, perhaps on a device's thread. It must not raise.
+    """Has autograd call a function when a backward pass ends, perhaps on a device's thread.
 
-    The gradients are then as autograd made them: not yet clipped, nor cleared by a job that skips the update. Under
-    DDP they are still this rank's own, as DDP queues its wait for the others after our call.
+    The function must not raise. The gradients are then as autograd made them: not yet clipped, nor cleared by a job
+    that skips the update. Under DDP they are still this rank's own, as DDP queues its wait for the others after our
+    call.
     """
 
     def __init__(self, function: Callable[[], None]) -> None:
@@ -29,7 +30,11 @@ class BackwardEnd:
         self._handles: list[Any] = []
 
     def follow(self, parameters: Iterable[Any]) -> None:
-        """Notice the passes that give one of these a gradient. Each parameter costs such a pass two Python calls."""
+        """Call the function after each backward pass that gives one of these parameters a gradient.
+
+        They replace those followed so far, and each costs such a pass two Python calls. Under compiled autograd, this
+        does nothing.
+        """
         # Hooks are part of compiled autograd's graph, so a change in them would compile it again.
         if has_compiled_autograd():
             return
@@ -41,7 +46,7 @@ class BackwardEnd:
                     self._handles.append(_register_hook(parameter, self._gradient_ready))
 
     def remove(self) -> None:
-        """Follow no parameter."""
+        """Remove our hooks from all parameters."""
         while self._handles:
             self._handles.pop().remove()
 
@@ -56,7 +61,7 @@ class BackwardEnd:
 
 
 def is_trained(tensor: Any) -> bool:
-    """Whether a backward pass leaves a gradient on it. Call it inside `unobserved()`."""
+    """Whether a backward pass leaves a gradient on this tensor. Call it inside `unobserved()`."""
     is_lazy = issubclass(type(tensor), _LAZY)
     return not is_lazy and bool(field(tensor, "requires_grad") and field(tensor, "is_leaf"))
 
@@ -67,5 +72,5 @@ def in_backward() -> bool:
 
 
 def after_the_others(function: Callable[[], None]) -> None:
-    """From the function of a `BackwardEnd`: have this called once all who were queued by then have had their turn."""
+    """Queue a function to run after autograd's other end-of-backward callbacks. Call it from a `BackwardEnd`'s."""
     _queue_callback(function)

@@ -22,9 +22,9 @@ _NOT_ENTERED = (
 
 
 def contents(batch: Any) -> list[tuple[str, Any]]:
-    """Its tensors, NumPy arrays, texts and numbers, outermost first, each with an expression such as `batch["x"]`.
+    """A batch's tensors, NumPy arrays, strings and numbers, each with an expression such as `batch["x"]`.
 
-    An array of a subclass comes as a plain view.
+    The outermost come first. An array of a subclass comes as a plain view.
     """
     found = []
     for path, value in reachable([(("batch",), batch)], _parts, _MOST_VALUES):

@@ -1,4 +1,4 @@
-"""What Dynamo has noted of its own work. Reading that hooks nothing, imports nothing, and works on any thread."""
+"""Reads Dynamo's own records of its compilations. That needs no hook and no import, and works on any thread."""
 
 import re
 import sys
@@ -29,15 +29,15 @@ class Compilation(NamedTuple):
     follows_break: bool = False
     """It is the rest of the function, after a graph break."""
     operations: int = 0
-    """How many its graph has."""
+    """The number of operations in its graph."""
     guard: str = ""
     """The condition that no longer held, as in `self.scale == 2`, if it was compiled again."""
     guard_stack: tuple[Frame, ...] = ()
     """The lines that rely on that condition, outermost first, where torch says."""
     is_over_limit: bool = False
-    """Dynamo refused, and compiles this code no more."""
+    """The code has reached Dynamo's limit of recompilations, and is compiled no more."""
     is_fatal: bool = False
-    """The refusal was raised in the job, as under `fullgraph=True`."""
+    """Reaching that limit raised an error in the job, as under `fullgraph=True`."""
 
 
 class GraphBreak(NamedTuple):
@@ -46,7 +46,7 @@ class GraphBreak(NamedTuple):
     reason: str
     stack: tuple[Frame, ...]
     skips_function: bool = False
-    """It could not resume either, as in a loop, so all of the stack's first function runs eagerly."""
+    """Dynamo could not resume after the break, as in a loop, so all of the stack's first function runs eagerly."""
 
 
 class _Code(NamedTuple):
@@ -161,7 +161,7 @@ def _has_skipped_the_function(metrics: Any) -> bool:
 
 
 def _skipping_break(function: Frame, metrics: Any) -> GraphBreak:
-    """Dynamo gives the innermost line, but not the name of its function."""
+    """The break that made Dynamo skip a function. Dynamo gives its innermost line, but no function name for that."""
     innermost = Frame(metrics.fail_user_frame_filename, metrics.fail_user_frame_lineno or 0, "")
     return GraphBreak(_headline(metrics.fail_reason), (function, innermost), skips_function=True)
 

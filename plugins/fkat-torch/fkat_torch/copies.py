@@ -24,7 +24,7 @@ _DTYPES = {*HALF, torch.float32, torch.float64, torch.bool, *_INTEGERS}
 
 
 def version(tensor: Any) -> int:
-    """A number that rises with each change in place, other than through `.data`."""
+    """The tensor's version, which rises with each change in place other than through `.data`."""
     tensor = shard(tensor)
     with torch._C.DisableTorchFunction():
         return 0 if torch.Tensor.is_inference(tensor) else int(field(tensor, "_version"))
@@ -51,7 +51,10 @@ class Copies:
         then: Callable[[Samples], object],
         size: int = 64,
     ) -> None:
-        """`then` gets up to `size` elements of each, or None for what is no tensor or cannot be read."""
+        """Sample up to `size` elements of each tensor. `hand_over` later calls `then` with the list of samples.
+
+        The list has None for a value that is no tensor or cannot be read.
+        """
         samples: Samples = [None] * len(tensors)
         on_devices: dict[object, dict[int, torch.Tensor]] = defaultdict(dict)
         with unobserved():
@@ -116,5 +119,5 @@ def _view_of(tensor: Any, size: int) -> torch.Tensor | None:
 
 
 def _is_dense(tensor: Any) -> bool:
-    """Sparse tensors are left out, as their values stand for other elements each time."""
+    """Whether the tensor is not sparse. A sparse one is not sampled, as its values move between positions."""
     return field(shard(tensor), "layout") is torch.strided

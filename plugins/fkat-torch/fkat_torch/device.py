@@ -70,7 +70,7 @@ class Transfer:
             self._event = torch.cuda.current_stream(tensor.device).record_event()
 
     def has_arrived(self, wait: bool = False) -> bool:
-        """Whether the copy may be read. Set `wait` only in a window that somebody has asked for."""
+        """Whether the copy may be read. `wait` blocks until then: set it only in a window that the user asked for."""
         if self._event is not None and wait:
             self._event.synchronize()
         elif self._event is not None and not has_passed(self._event):

@@ -28,7 +28,10 @@ _NUMBER_TYPES = {
 
 
 class Observer(TorchDispatchMode):
-    """A subclass sees each operator in `observe`. It may start and stop in different frames, among the job's modes."""
+    """A dispatch mode whose subclass sees each operator in `observe`.
+
+    It may be started and stopped in different frames, whatever modes the job enters and leaves in between.
+    """
 
     supports_higher_order_operators = True
     """`observe` gets `torch.cond` and its kin too."""
@@ -51,10 +54,13 @@ class Observer(TorchDispatchMode):
         return run()
 
     def hand_on(self, operator: Any) -> None:
-        """Called instead of `observe` for a DTensor or its kin, which will come back with this rank's own tensors."""
+        """Called instead of `observe` for an operator on a DTensor or a similar subclass.
+
+        The subclass then runs operators on this rank's own tensors, and those do reach `observe`.
+        """
 
     def start(self) -> None:
-        """Observe this thread, from beneath the job's own modes. Each of those pops whatever is on top when it ends."""
+        """Start observing this thread. This goes beneath the job's modes, as each pops the top one when it ends."""
         versions.route_higher_order_operators(type(self))
         _set_stack([self, *_stack()])
         self._is_observing = True
@@ -83,7 +89,7 @@ class Observer(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Without this, a compiled function that is called under this mode would stay eager for good."""
+        """Tell torch to compile as usual. Otherwise a compiled function called under this mode stays eager for good."""
         return True
 
     @classmethod
@@ -149,7 +155,7 @@ class _Shields:
 
 
 def _differentiable_part(operator_name: str, result: Any) -> Any:
-    """The determinants return several tensors, and `slogdet` returns its sign first."""
+    """The result that has a gradient. The determinants return several tensors, and `slogdet` its sign first."""
     if operator_name == "_linalg_slogdet":
         return result[1]
     if operator_name == "_linalg_det":
@@ -173,7 +179,10 @@ def _run_unobserved(operator: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _with_tensors_for_numbers(operator: Any, args: Sequence[Any]) -> Sequence[Any]:
-    """A mode gets a number where torch had wrapped one in a tensor, and few operators take it back as such."""
+    """The arguments, with a tensor in place of each number where the operator needs one.
+
+    A mode gets a number where torch had wrapped one in a tensor, and few operators take it back as such.
+    """
     positions = [
         position
         for position in _tensor_positions(operator)
@@ -215,7 +224,7 @@ def _set_stack(modes: list[Any]) -> None:
 
 
 def _stop_in_child() -> None:
-    """A DataLoader worker that is forked during a window would be observed for its whole life."""
+    """Stop all observers after a fork, or a DataLoader worker would be observed for its whole life."""
     for mode in _stack():
         if isinstance(mode, Observer):
             mode.stop()

@@ -26,7 +26,7 @@ def has_compiled_code() -> bool:
 
 
 def would_notice_a_dispatch_mode() -> bool:
-    """Whether starting one would make the job compile again."""
+    """Whether starting a dispatch mode would make the job compile again."""
     return has_compiled_code() and versions.recompiles_for_dispatch_modes()
 
 
@@ -46,7 +46,7 @@ def is_making_a_graph() -> bool:
 
 @contextlib.contextmanager
 def giving_way(remove_hooks: Callable[[], object]) -> Iterator[None]:
-    """Inside this block, the function is called whenever Dynamo is about to compile or export anything."""
+    """Inside this block, `remove_hooks` is called whenever Dynamo is about to compile or export anything."""
 
     @never_compiled  # a compiled step compiles its backward pass while Dynamo takes up frames
     def give_way(*_: object) -> None:
@@ -66,7 +66,7 @@ def giving_way(remove_hooks: Callable[[], object]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def first_in(items: Any, item: object) -> Iterator[None]:
-    """Have an item at the front of a list that the job may change meanwhile."""
+    """Put an item at the front of a list for the length of this block. The job may change the list meanwhile."""
     try:
         items.insert(0, item)
         yield

@@ -30,9 +30,9 @@ _CANDIDATES = 16  # for those, as some may be frozen
 
 
 def fingerprint(batch: Any, copies: Copies, then: Callable[[int | None], object]) -> bool:
-    """`then` gets a number that is the same for equal batches, or None if no tensor, array or text can be read.
+    """Hash a sample of the batch, and have `copies` call `then` with the hash, which is the same for equal batches.
 
-    Returns whether the batch has any of those.
+    `then` gets None if no tensor, array or string can be read. Returns whether the batch has any of those.
     """
     parts = [value for _, value in contents(batch)]
     tensors = [part for part in parts if is_a(part, torch.Tensor)][:_MAX_PARTS]
@@ -96,7 +96,7 @@ def _torch_state() -> int:
 
 
 def _cuda_state() -> int | None:
-    """It leaves out the devices' numbers, and the devices that have drawn nothing."""
+    """A hash of the CUDA generators' states, without the devices' indices or the devices that have drawn nothing."""
     cuda = initialized_cuda()
     if cuda is None:
         return None

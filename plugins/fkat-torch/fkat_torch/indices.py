@@ -48,7 +48,7 @@ def _as_flat_indices(items: Iterable[Any]) -> tuple[int, ...]:
 
 
 def under_subsets(samples: Iterable[int], dataset: Any) -> tuple[int, ...]:
-    """Their indices in the dataset that a `Subset` is taken from, as by `random_split`. Empty if they are unknown."""
+    """Map indices in a `Subset`, as `random_split` makes, to those in the whole dataset. Empty if they are unknown."""
     indices = tuple(samples)
     while is_a(dataset, Subset):
         stored = attributes(dataset)
@@ -67,7 +67,7 @@ def under_subsets(samples: Iterable[int], dataset: Any) -> tuple[int, ...]:
 
 
 def name_in_dataset(samples: Sequence[int], dataset: Any) -> str:
-    """Such as `sample 7`, and for a `Subset` which that is in the whole dataset."""
+    """Name the samples, as in `sample 7`. For a `Subset`, add their indices in the whole dataset."""
     whole = under_subsets(samples, dataset)
     if not whole or whole == tuple(samples):
         return name_samples(samples)

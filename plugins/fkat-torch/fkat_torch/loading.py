@@ -47,7 +47,7 @@ class Fetch:
 
     def __init__(self, source: "Pass", asked: _Asked, identity: int = 0) -> None:
         self.source = source
-        """The pass that it is from."""
+        """The pass over a loader that this batch is from."""
         self.layout: Layout | None = None
         """Its shapes, unless there was no time to measure them."""
         self.identity = identity
@@ -75,7 +75,10 @@ class Fetch:
         return alive
 
     def name_rows(self, rows: "Rows") -> str | None:
-        """Such as `samples 7 and 9`, if these are some of the rows of a tensor that has one for each sample."""
+        """Name the samples in these rows, as in `samples 7 and 9`.
+
+        Returns None unless the tensor has one row for each sample, and `rows` lists all the rows that it marks.
+        """
         samples = self.samples
         if not rows or rows.height != len(samples) or len(rows.first) < rows.marked:
             return None
@@ -83,9 +86,10 @@ class Fetch:
 
 
 class Pass:
-    """Listens to one iterator of a DataLoader. `on_fetch` is called when it is read after another one has been.
+    """Listens to one iterator of a DataLoader.
 
-    It puts two functions on the iterator itself, as wrapping the class's would cost each batch five times as much.
+    `on_fetch` is called at its first read, and whenever it is read after another one has been. It puts two functions on
+    the iterator itself, as wrapping the class's would cost each batch five times as much.
     """
 
     def __init__(
@@ -132,9 +136,9 @@ class Pass:
             vars(iterator).update(_next_index=self._next_index)
 
     def start_listening(self) -> None:
-        """Call this at the first `next`, and no sooner.
+        """Put our two functions on the iterator. Call this at its first `next`, and no sooner.
 
-        Our functions do not keep the iterator alive, which `iter(loader)._next_data()` would need.
+        They do not keep the iterator alive, which `iter(loader)._next_data()` would need.
         """
         stored = vars(self.iterator())
         if is_a(stored.get("_dataset"), Subset):
@@ -230,7 +234,10 @@ class Pass:
         return batch
 
     def _measure(self, fetch: Fetch, batch: Any) -> None:
-        """Most batches are a few tensors, of the same shapes as last time. Only the others are walked."""
+        """Record the batch's shapes in `fetch`, with weak references to its tensors.
+
+        Most batches are a few tensors of the same shapes as last time. Only the others are walked, if there is time.
+        """
         kind = type(batch)
         keys = ()
         if kind is list or kind is tuple:

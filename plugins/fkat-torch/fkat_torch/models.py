@@ -1,7 +1,7 @@
 """A model's modules and parameters, and an optimizer's, read without calling any of their methods.
 
-Of a model that is too large for one look, the first and the last are taken, where its embeddings and its head are.
-If those are frozen, the ones that are trained are taken.
+One look at a model covers at most `Budget.tensors` parameters. Of a larger model, the first and the last are taken,
+where its embeddings and its head are. If those are frozen, the ones that are trained are taken.
 """
 
 from collections import defaultdict
@@ -65,7 +65,7 @@ def is_too_large(model: Any) -> bool:
 
 
 def weights_of(modules: Iterable[Submodule], table: str = "_parameters") -> list[Weight]:
-    """Their parameters or, from the table `_buffers`, their buffers. One that is shared comes once for each owner."""
+    """The modules' parameters or, from the table `_buffers`, their buffers. A shared one comes once for each owner."""
     weights = []
     for name, module, _ in modules:
         prefix = f"{name}." if name else ""
@@ -94,7 +94,7 @@ def parameters_of(model: Any) -> list[Any]:
 
 
 def within_a_look(weights: list[Weight]) -> list[Weight]:
-    """All of them or, if they are more than one look covers, the first and the last of those that are trained."""
+    """All the weights or, if there are more than `Budget.tensors`, some. Trained ones are then preferred."""
     if len(weights) <= Budget.tensors:
         return weights
     trained_ids = set(map(id, requiring_gradients(weight.tensor for weight in weights)))
@@ -103,24 +103,24 @@ def within_a_look(weights: list[Weight]) -> list[Weight]:
 
 
 def has_trained_weights(module: Any) -> bool:
-    """Whether one of its own parameters requires a gradient."""
+    """Whether one of the module's own parameters requires a gradient."""
     return bool(requiring_gradients(own_weights(module).values()))
 
 
 def requiring_gradients(tensors: Iterable[Any]) -> list[Any]:
-    """Those that are not frozen. It runs in C, so it costs a small part of what an optimizer's step does."""
+    """The tensors that are not frozen. This runs in C, so it costs a small part of what an optimizer's step does."""
     with torch._C.DisableTorchFunction():
         return list(filter(_requires_grad, tensors))
 
 
 def is_training(module: Any) -> bool:
-    """Whether it is in train mode."""
+    """Whether the module is in train mode."""
     mode = attributes(module).get("training")
     return bool(module.training if mode is None else mode)  # TorchScript keeps it elsewhere
 
 
 def accelerator_of(model: Any) -> torch.device | None:
-    """The device of its first parameter that is not on the host."""
+    """The device of the model's first parameter that is not on the host, or None."""
     if not is_a(model, nn.Module):
         return None
     with torch._C.DisableTorchFunction():
@@ -149,7 +149,7 @@ def param_groups(optimizer: Any, depth: int = 3) -> list[dict[str, Any]]:
 
 
 def optimized_by(optimizer: Any) -> list[Any]:
-    """All of its parameters. This only joins lists, so it costs a small part of what the optimizer's step does."""
+    """All of an optimizer's parameters. This only joins lists, so it costs a small part of what its step does."""
     tensors: list[Any] = []
     for group in param_groups(optimizer):
         tensors += group["params"]
@@ -157,12 +157,12 @@ def optimized_by(optimizer: Any) -> list[Any]:
 
 
 def trained_by(optimizer: Any) -> list[Any]:
-    """Those of its parameters that are not frozen."""
+    """The optimizer's parameters that are not frozen."""
     return requiring_gradients(optimized_by(optimizer))
 
 
 def first_and_last(items: list[Item]) -> list[Item]:
-    """All of these parameters or, if they are more than one look covers, those at the two ends."""
+    """All of these parameters or, if there are more than `Budget.tensors`, those at the two ends."""
     if len(items) <= Budget.tensors:
         return items
     return items[:AT_EACH_END] + items[-AT_EACH_END:]
@@ -220,7 +220,7 @@ def _walk(
     most_children: int | None = None,
     backwards: bool = False,
 ) -> Iterator[Submodule]:
-    """Each module once, and before its children, of which the last come first if it goes `backwards`."""
+    """Yield each module once, before its children. With `backwards`, the last child comes first."""
     waiting = [Submodule("", model, None)]
     seen = set()
     while waiting:

@@ -14,10 +14,10 @@ from fkat_torch.dynamo import giving_way
 
 
 class ModuleCalls:
-    """The `listener` gets each module that is called, with its arguments, on the thread that has called `start`.
+    """Calls `listener` with each module that runs, and its arguments, on the thread that has called `start`.
 
-    It hears nothing of a job that compiles, nor of tracing, nor while torch's profiler records Python's calls,
-    which ours would outnumber. If it raises, it is not called again.
+    Nothing is reported in a job that compiles, during tracing, or while torch's profiler records Python's calls, which
+    ours would outnumber. If the listener raises, it is not called again.
     """
 
     def __init__(self, listener: Callable[[Any, tuple[Any, ...]], object]) -> None:
@@ -52,7 +52,7 @@ class ModuleCalls:
             return
         try:
             self._listener(module, args)
-        except Exception as error:  # this is the job's own call, so no guard stands behind us
+        except Exception as error:  # this is inside the job's call, where the core catches no error of ours
             reraise_if_from_handler(error)
             self.stop()
 

@@ -35,7 +35,7 @@ _NOTHING: Mapping[str, Any] = types.MappingProxyType({})
 
 
 def is_a(value: object, kind: Any) -> bool:
-    """Like `isinstance`, which would ask the value for its `__class__`."""
+    """Like `isinstance`, but it does not ask the value for its `__class__`, which could run the job's code."""
     return issubclass(type(value), kind)
 
 
@@ -76,7 +76,7 @@ def unwrapped(value: Any) -> Any:
 
 
 def members(value: Any, most: int) -> list[Member]:
-    """The first so many values that it holds directly, each with its attribute's name or its subscript."""
+    """Up to `most` values that an object holds directly, each with its attribute's name or its subscript."""
     value = unwrapped(value)
     kind = type(value)
     if id(kind) in _PLAIN or issubclass(kind, _DEAD_ENDS):
@@ -120,7 +120,7 @@ def reachable(
 
 
 def expression(path: Path) -> str:
-    """As Python would have it: `batch["inputs"].mask`."""
+    """A path as a Python expression, such as `batch["inputs"].mask`."""
     return path[0] + "".join(step if step.startswith("[") else f".{step}" for step in path[1:])
 
 
@@ -168,7 +168,7 @@ def _storage_of(kind: type) -> _Storage:
 
 
 def _find_storage(kind: type) -> _Storage:
-    """Only Python's own descriptors count, as any other would run the job's code."""
+    """Work out where a class's instances keep things. Only Python's own descriptors count: others run job code."""
     namespaces = [vars(base) for base in kind.__mro__]
     bases = set(map(id, kind.__mro__))
     table = None

@@ -19,7 +19,7 @@ from fkat_torch.objects import is_a
 from fkat_torch.tensors import bounded, field, footprint, local
 
 BYTES_IN_MEMORY = 64 * Budget.bytes
-"""What is read of a batch that lies on a device, or that has spoilt a step. None of it is copied."""
+"""The limit on bytes read from a batch that has spoilt a step, or from a tensor on a device. Nothing is copied."""
 
 _MAX_TENSORS = 32
 _MOST_REMEMBERED = 100 * _MAX_TENSORS
@@ -87,7 +87,7 @@ def readable(
     most_bytes: int,
     from_the_end: bool = False,
 ) -> dict[str, Tensor]:
-    """Views of the tensors among a batch's `contents`, of so many bytes in all on the host."""
+    """Views of the tensors among a batch's `contents`, cut so that those on the host have `most_bytes` in all."""
     tensors = dict(islice(_dense_tensors(named), _MAX_TENSORS))
     rows = slice(-_MOST_ROWS_READ, None) if from_the_end else slice(_MOST_ROWS_READ)
     smallest_first = sorted(tensors, key=lambda key: footprint(tensors[key]))
@@ -134,7 +134,7 @@ def profile(tensors: Mapping[str, Tensor]) -> Profile:
 
 
 def profile_of_magnitudes(magnitudes: Mapping[str, float]) -> Profile:
-    """All that is known of a batch that could not be waited for."""
+    """A profile from each tensor's largest magnitude alone, for a batch whose device could not be waited for."""
     found = Profile(traits=[], magnitudes={}, by_row={}, ranges={})
     for key, value in magnitudes.items():
         if math.isnan(value):
@@ -229,7 +229,7 @@ def _float_traits(
     highs: Tensor,
     found: Profile,
 ) -> Iterator[Trait]:
-    """`lows` and `highs` have a number for each row. The tensor's magnitudes are noted in `found`."""
+    """Yield the traits of a tensor of floats, and note its magnitudes in `found`. `lows` and `highs` are by row."""
     largest = torch.maximum(-lows, highs)
     found.by_row[key] = largest.nan_to_num(0, 0, 0)
     found.magnitudes[key] = found.by_row[key].amax().item()
@@ -297,7 +297,7 @@ def _label_traits(
     highs: Tensor,
     found: Profile,
 ) -> Iterator[Trait]:
-    """For integers and truth values. The tensor's range is noted in `found`."""
+    """Yield the traits of a tensor of integers or truth values, and note its range in `found`."""
     low = int(lows.amin())
     high = int(highs.amax())
     found.ranges[key] = (low, high)
@@ -342,7 +342,10 @@ def _duplicates(
     highs: Tensor,
     first_with: dict[tuple[Any, ...], tuple[str, int]],
 ) -> Iterator[Trait]:
-    """Rows that agree in a few numbers are compared in full, within a tensor and across those of one shape."""
+    """Yield a trait for each row that repeats another, within a tensor or across tensors of one shape.
+
+    Only rows that agree in a few numbers are compared in full. `first_with` has the first row seen with such numbers.
+    """
     if _width(rows) < 2 or len(rows) > _MAX_ROWS:
         return
     row_shape = rows.shape[1:]

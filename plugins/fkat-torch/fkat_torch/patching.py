@@ -31,12 +31,14 @@ def wrap(
     is_traced: bool = False,
     when_traced: Callable[[], None] = lambda: None,
 ) -> contextlib.ExitStack:
-    """As `toolkit.wrap`, but nothing is heard while Dynamo traces, and it compiles neither `before` nor `after`.
+    """As `toolkit.wrap`, but Dynamo neither compiles `before` and `after` nor calls them while it traces.
 
     Set `is_traced` for a method that Dynamo can take into a graph whole, as it can `Module.train`: its guards accept
-    only a real function. If this is its first wrapper, Dynamo then traces `when_traced` after it, so a constant which
-    that stores is stored by the compiled code too. Clear `in_subclasses` for a method that pybind11 lets subclasses
-    override: it would take the wrapper for their override, and the two would call each other for ever.
+    only a real function. If this is the method's first wrapper, Dynamo then traces `when_traced` after the method, so
+    the compiled code also stores any constant that `when_traced` stores.
+
+    Clear `in_subclasses` for a method that pybind11 lets subclasses override: pybind11 would take the wrapper for their
+    override, and the two would call each other for ever.
     """
 
     @never_compiled
@@ -98,6 +100,6 @@ def caller() -> types.FrameType:
 
 @functools.cache
 def _keep_dynamo_off_the_wrapper() -> None:
-    """Only the wrapper itself is left uncompiled. What it calls is the job's, and may well be compiled."""
+    """Keep Dynamo from compiling the wrapper itself. What the wrapper calls is the job's, and may be compiled."""
     for function in WRAPPER_FUNCTIONS:
         never_compiled(function, callees=False)

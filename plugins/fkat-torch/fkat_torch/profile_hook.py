@@ -26,7 +26,7 @@ def stand_aside_if_unsafe(run: Run, window: Window) -> None:
 def before_torch_takes_it(
     function: Callable[[], object],
 ) -> contextlib.AbstractContextManager[object]:
-    """Until the result is left, call a function before torch's profiler takes the hook."""
+    """Return a context in which `function` is called just before torch's profiler takes Python's profile hook."""
     profiler = sys.modules.get("torch.autograd.profiler")
     if profiler is None:
         return contextlib.nullcontext()

@@ -26,7 +26,7 @@ class Posts:
         self._latest: dict[int, Any] = {}
 
     def begin_round(self) -> None:
-        """What was posted so far no longer counts. Every rank calls this equally often, as when training starts."""
+        """Start a new round, in which earlier posts do not count. Every rank must call this equally often."""
         self._round += 1
         self._latest = {}
 

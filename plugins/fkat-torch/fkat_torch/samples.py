@@ -72,7 +72,7 @@ class Feed:
         return next((fetch for identity, fetch in failures if identity == id(error)), None)
 
     def differences(self, fetch: Fetch) -> list[Difference]:
-        """How its shapes and types differ from those of its loader's earlier batches, or else from training's."""
+        """How a batch's shapes and types differ from its loader's earlier batches, or else from training's."""
         if fetch.layout is None:
             return []
         if fetch not in self._used:
@@ -117,7 +117,10 @@ class Feed:
 
     @never_compiled
     def _is_read(self, source: Pass) -> None:
-        """Several loaders may feed one step, as with `zip`. One that has ended or was dropped feeds none."""
+        """Note that a pass is being read, and update which passes feed the current batch.
+
+        Several loaders may feed one step, as with `zip`. One that has ended or was dropped feeds none.
+        """
         others = [other for other in self._sources if other is not source]
         for other in others:
             other.is_announced = False
@@ -159,7 +162,10 @@ class Feed:
         return any(source.has_fetched for source in self._sources)
 
     def _take_used(self, source: Pass, batch: Any) -> Fetch | None:
-        """A trainer uses each batch in turn. A plain loop may skip some, but it passes on the loader's own object."""
+        """Of several waiting fetches, remove and return the one that the batch used. None if that is unknown.
+
+        A trainer uses each batch in turn. A plain loop may skip some, but it passes on the loader's own object.
+        """
         waiting = source.waiting
         if len(waiting) == MOST_WAITING:  # the oldest have been forgotten
             source.is_lost = True

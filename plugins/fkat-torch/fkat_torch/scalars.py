@@ -17,9 +17,9 @@ _MOST_UNCOLLECTED = 32
 
 
 def number_in(value: Any) -> Any:
-    """A float for a tensor on the host, a tensor of one number without a graph for one on a device, or None.
+    """Reduce a tensor to one number: a float on the host, a detached tensor on a device, or None if it is unreadable.
 
-    A tensor of several stands for their mean. What is returned for a device may share the value's memory.
+    A tensor of several elements stands for their mean. What is returned for a device may share the value's memory.
     """
     with torch._C.DisableTorchFunction():
         if type(value) is torch.Tensor and value.is_cpu and value.numel() == 1:
@@ -36,7 +36,7 @@ def number_in(value: Any) -> Any:
 
 
 def add_up(numbers: Sequence[Any], divisor: Any = 1.0) -> Any:
-    """The sum of what `number_in` has returned, divided. If any is on a device, so is the result, in new memory."""
+    """Add up results of `number_in`, and divide by `divisor`. If any is on a device, so is the sum, in new memory."""
     on_the_host = sum([number for number in numbers if type(number) is float], 0.0)
     tensors = [number for number in numbers if type(number) is not float]
     if not tensors and type(divisor) is float:
@@ -67,11 +67,11 @@ class Scalars:
 
     @property
     def are_on_their_way(self) -> bool:
-        """Some have yet to be collected."""
+        """Whether any copies from a device have yet to be collected."""
         return bool(self._transfers)
 
     def read(self, value: Any, step: int, name: str) -> float | None:
-        """None for what cannot be read, or goes to the receiver later. A tensor of several stands for their mean."""
+        """Return the tensor's mean, or None if it cannot be read or will go to the receiver later."""
         number = number_in(value)
         if number is None or type(number) is float:
             return number
@@ -82,7 +82,7 @@ class Scalars:
         return None
 
     def collect(self) -> None:
-        """Pass on those that have arrived."""
+        """Give the receiver the numbers that have arrived from a device."""
         if not self._transfers or is_capturing():
             return
         try:

@@ -25,7 +25,7 @@ class Layout(NamedTuple):
 
 
 class Difference(NamedTuple):
-    """A `sentence` on how a batch differs. If it is too long, `overlong` names the tensor."""
+    """A `sentence` on how a batch differs. `overlong` names a tensor that is longer than ever in dimension 1."""
 
     sentence: str
     overlong: str | None = None
@@ -101,13 +101,13 @@ class UsualShapes:
                 self._seen[name].add(form)
 
     def is_short(self, layout: Layout) -> bool:
-        """Whether it has fewer samples than some earlier batch, as the last one of a pass may."""
+        """Whether this batch has fewer samples than some earlier one, as the last one of a pass may."""
         if self._samples is None or layout.samples is None:
             return False
         return layout.samples < self._samples.high
 
     def differences(self, layout: Layout, is_training: bool = True) -> list[Difference]:
-        """All that no earlier batch had. Clear `is_training` to hold an evaluation's batch against training's."""
+        """How this batch differs from all earlier ones. Clear `is_training` if it is an evaluation's batch."""
         if self.latest is None:
             return []
         others = "earlier ones" if is_training else "the training batches"
@@ -148,7 +148,7 @@ class UsualShapes:
         return found[:_MOST_NAMED]
 
     def _other_sizes(self, layout: Layout, others: str) -> list[Difference]:
-        """Tensors that differ alike, as tokens and their mask do, share a sentence."""
+        """Describe sizes outside their usual range. Tensors that differ alike, like tokens and mask, share one."""
         names_by_change: dict[_Change, list[str]] = {}
         for name, form in layout.forms.items():
             spans = self._seen[name].spans.get(len(form.shape), []) if name in self._seen else []

@@ -23,7 +23,7 @@ def release() -> tuple[int, int]:
 
 
 def complaint() -> str | None:
-    """One line for the user, if the job's torch is outside the range."""
+    """A warning for the user if the job's torch is not a supported version, and otherwise None."""
     if OLDEST <= release() <= NEWEST:
         return None
     supported = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
@@ -40,7 +40,7 @@ def record_collectives() -> None:
 
 
 def why_collectives_are_unrecorded() -> str | None:
-    """A clause for the user, or None if torch keeps its record of them."""
+    """Why torch keeps no record of collectives, as a clause for the user. None if it does keep one."""
     if release() < (2, 8) and _has_process_group() and not _uses_nccl():
         return "torch records gloo's collectives only from 2.8 on"
     size = next((os.environ[name] for name in _RECORD_SIZES if name in os.environ), None)
@@ -66,7 +66,7 @@ def recompiles_for_global_hooks() -> bool:
 
 
 def failed_guard(metrics: Any, previous_id: str) -> str:
-    """Why Dynamo compiled again, from its metrics of that. Older releases only list each time that a guard failed."""
+    """Why Dynamo compiled again, from that compilation's metrics or, in older releases, its list of failed guards."""
     reason = getattr(metrics, "recompile_reason", None)
     if reason:
         return str(reason)

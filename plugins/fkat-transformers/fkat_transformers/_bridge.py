@@ -13,7 +13,7 @@ from fkat_core.toolkit import patch
 
 
 class EvaluationStopped(SystemExit):
-    """Ends an evaluation early. Nothing else does, and partial results would be taken for whole ones."""
+    """Raised to end an evaluation early. The Trainer has no other way, and partial results would pass for whole."""
 
 
 class TrainerBridge(Bridge):
@@ -94,7 +94,7 @@ class TrainerBridge(Bridge):
             raise EvaluationStopped(0)
 
     def keep_halted(self) -> None:
-        """The Trainer would otherwise evaluate and save once more on its way out."""
+        """After `halt`, set the Trainer's flags so that it stops without evaluating and saving once more."""
         if self.is_halted:
             control = self.trainer.control
             control.should_training_stop = True

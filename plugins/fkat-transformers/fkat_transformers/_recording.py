@@ -17,7 +17,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def _guarded(method: Method) -> Method:
-    """Does nothing unless we drive. An error costs one warning, and then we drive no more."""
+    """Wrap a method so that it runs only while our bridge is attached. An error warns once and ends the recording."""
 
     @functools.wraps(method)
     def guarded(self: "Recording", *args: Any, **kwargs: Any) -> Any:
@@ -104,7 +104,7 @@ class Recording(TrainerCallback):  # type: ignore[misc]
         before: Callable[..., Any],
         after: Callable[[Any, Any], None] | None,
     ) -> None:
-        """`after` gets what `before` has returned and the result, and is left out if the call raises."""
+        """Wrap a method, if it exists. Unless it raises, `after` gets what `before` returned and the result."""
 
         def begin(args: Any, kwargs: Any) -> list[Any]:
             return [before(args, kwargs)]
@@ -132,7 +132,7 @@ class Recording(TrainerCallback):  # type: ignore[misc]
         self._driver.detach()
 
     def exit_if_terminated(self) -> None:
-        """SIGTERM may have come too late for the ranks to agree on a step."""
+        """Exit if a stop with an exit code is pending, as SIGTERM may come too late for ranks to agree on a step."""
         run = self._run
         if run and run.should_stop and run.stop_request and run.stop_request.exit_code:
             raise SystemExit(run.stop_request.exit_code)
@@ -237,7 +237,10 @@ class Recording(TrainerCallback):  # type: ignore[misc]
 
     @_guarded
     def entered(self, method: str, args: Any, kwargs: Any) -> bool:
-        """True if this call has opened a stage. Subclasses may call `evaluation_loop` without `evaluate`."""
+        """Handle the start of a Trainer's method, and return whether that has opened a stage.
+
+        Subclasses may call `evaluation_loop` without `evaluate`, so either can open one.
+        """
         opens_stage = method != "train" and not self._bridge.is_evaluating
         if opens_stage:
             description = args[1] if len(args) > 1 else kwargs.get("description")

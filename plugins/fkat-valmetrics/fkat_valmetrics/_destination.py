@@ -19,7 +19,10 @@ class Destination:
         self._fs, self._folder = fsspec.core.url_to_fs(url, **options)
 
     def add(self, name: str, path: str) -> bool:
-        """Write it once, under another name if an earlier run has left something else under this one. True if new."""
+        """Upload a file unless it is there already, and return whether it was new.
+
+        If an earlier run has left other content under `name`, the file gets the next free name.
+        """
         self._fs.invalidate_cache()
         for version in versions(name):
             try:

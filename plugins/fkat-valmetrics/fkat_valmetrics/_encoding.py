@@ -1,4 +1,4 @@
-"""Whatever was logged, as strictly valid JSON. One odd value never costs another."""
+"""Encodes whatever was logged as strictly valid JSON. A value that cannot be encoded spoils no other."""
 
 import json
 import math

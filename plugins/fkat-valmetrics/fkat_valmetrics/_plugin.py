@@ -57,7 +57,7 @@ class ValidationMetrics:
 
     @hookimpl
     def publish_artifact(self, artifact: Artifact) -> None:
-        """Copying is done as a sink, so that the core supplies the thread, retries, a deadline and `fkat sync`."""
+        """Copy one of our files to the URL. As a sink's hook, it gets a thread, retries, a deadline and `fkat sync`."""
         name = _name(artifact)
         if not (self._url and name):
             return
@@ -77,7 +77,10 @@ class ValidationMetrics:
                 self._destination.close()
 
     def _add_missing(self, run: Run, url: str) -> None:
-        """A run of version 0.1 that had no url counts as delivered, and yet `fkat sync` may be given one."""
+        """Upload the files that the URL lacks, for `fkat sync`.
+
+        A run of version 0.1 that had no url counts as delivered, and yet `fkat sync` may be given one.
+        """
         paths = {}
         for artifact in run.artifacts:
             name = _name(artifact)

@@ -1,4 +1,4 @@
-"""A reason why a model learns badly, before it is known whether this one does."""
+"""Possible reasons why a model learns badly, and what the loss must show before each is reported."""
 
 from enum import Enum, auto
 from typing import NamedTuple
@@ -15,6 +15,7 @@ class Needs(Enum):
 
 
 def is_shown(needs: Needs, curve: Curve | None) -> bool:
+    """Whether the loss shows the symptom that a cause `needs`."""
     if needs is Needs.NOTHING:
         return True
     if curve is None:
@@ -33,4 +34,4 @@ class Cause(NamedTuple):
     needs: Needs
     evidence: str = ""
     is_usual_in_benchmarks: bool = False
-    """So it is reported only for a job that has real inputs or evaluates its model."""
+    """If set, it is reported only for a job that has real inputs or evaluates its model."""

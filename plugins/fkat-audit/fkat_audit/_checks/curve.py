@@ -1,4 +1,4 @@
-"""How the loss stands beside what guessing would score. That is the symptom which doubtful findings wait for."""
+"""Compares the loss with what guessing would score. Doubtful findings are reported only if it stays high."""
 
 import math
 from collections.abc import Sequence
@@ -44,7 +44,11 @@ class Curve(NamedTuple):
 
 
 def curve_of(study: Study | None, is_complete: bool) -> Curve | None:
-    """None where the loss need not fall, has not had the time to, or was not followed because it did."""
+    """Compare the late loss with guessing.
+
+    Returns None where the loss need not fall, has not had the time to, was not followed because it did, or is
+    diverging.
+    """
     if study is None or study.steps < (FEWEST_STEPS if is_complete else PATIENCE):
         return None
     third = study.steps / 3
@@ -81,7 +85,7 @@ def share_of_guess(study: Study, looks: Sequence[Look]) -> float | None:
 
 
 def has_real_inputs(study: Study) -> bool:
-    """Smoke tests and benchmarks train on constants, or on `randn` or `rand`, from which there is nothing to learn."""
+    """Whether the inputs look like real data, and not the constants, `randn` or `rand` of a benchmark or smoke test."""
     inputs = study.inputs
     if inputs is None or not inputs.batches or inputs.are_all_the_same:
         return False
@@ -102,7 +106,7 @@ def may_be_a_benchmark(study: Study) -> bool:
 
 
 def describe(curve: Curve, study: Study) -> str:
-    """A sentence without its full stop."""
+    """Say how the loss compares with guessing, in a sentence without its full stop."""
     assert study.main_term
     measure = "mean squared error" if study.main_term.function in ("mse", "huber") else "loss"
     start = f"After {study.steps:,} steps the {measure}"

@@ -1,4 +1,4 @@
-"""Chooses what to say of how a model learns. One fault shows in several ways, so it is one finding at most."""
+"""Chooses what to say of how a model learns: each certain mistake, or else the one likeliest cause."""
 
 from collections.abc import Iterator
 
@@ -25,7 +25,10 @@ _LAST_LOOKS = 3
 
 
 def judge_learning(training: Training, is_explained: bool) -> Iterator[Finding]:
-    """If another finding is why the loss does not fall, it `is_explained`, and only certain mistakes are added."""
+    """Yield the findings on how the model learns.
+
+    `is_explained` says that another finding is why the loss does not fall. Only certain mistakes are then added.
+    """
     study = training.study
     if study is None:
         return
@@ -59,7 +62,7 @@ def is_worth_following(study: Study, has_doubts: bool) -> bool:
 
 
 def _causes(training: Training, study: Study) -> Iterator[Cause]:
-    """The likeliest first."""
+    """Yield the possible causes of poor learning, the likeliest first."""
     yield from misuses(study)
     yield from suspect_inputs(training, study)
     yield from reasons(study)

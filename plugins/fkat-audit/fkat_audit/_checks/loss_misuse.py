@@ -28,11 +28,11 @@ _RANGES = {
     "log_softmax": (-math.inf, 0),
 }
 _OVERSHOOT = 0.25
-"""Resizing leaves targets a little outside their range."""
+"""How far targets may lie outside their range, as resizing leaves them a little outside it."""
 
 
 def misuses(study: Study) -> Iterator[Cause]:
-    """For each loss function the first that fits, as the others follow from it."""
+    """Yield the first misuse found for each loss function, as any others follow from that one."""
     for term in study.terms:
         targets = study.targets.values if study.targets and term is study.main_term else None
         cause = (
@@ -207,7 +207,7 @@ def _out_of_reach(term: LossTerm, targets: Values) -> Cause | None:
 
 
 def _no_distribution(term: LossTerm, targets: Values) -> Cause | None:
-    """Cross-entropy takes targets of the output's own shape for probabilities of the classes."""
+    """Find targets that add up to well over 1, where cross-entropy takes them for probabilities of the classes."""
     if term.function != "soft_nll" or not term.shape:
         return None
     total = targets.mean * term.shape[-1]

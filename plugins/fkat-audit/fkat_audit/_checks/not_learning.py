@@ -103,7 +103,7 @@ def _structure(study: Study) -> Iterator[Cause]:
 
 
 def _initialisation(study: Study) -> Iterator[Cause]:
-    """A last layer or a branch may well begin at 0."""
+    """Find first weights that are constant, too large or too small. One layer or branch may well begin at 0."""
     line = study.structure.line if study.structure else None
     dense = [layer for layer in study.layers if layer.is_dense]
     advice = "Remove the initialisation and keep torch's own, or use nn.init.kaiming_normal_."
@@ -132,7 +132,10 @@ def _never_reached(study: Study, readings: list[Reading]) -> Iterator[Cause]:
 
 
 def _decay(study: Study, readings: list[Reading]) -> Iterator[Cause]:
-    """A usual decay shrinks the weights as much in a long run, or where there is nothing to learn."""
+    """Find a weight decay that has shrunk the weights to a fraction of their size.
+
+    A usual decay does that too in a long run, or where there is nothing to learn, so it needs stronger evidence.
+    """
     pairs = zip(readings[0].weights, readings[-1].weights, strict=True)
     left = [last / first for first, last in pairs if first and last is not None]
     if not (study.weight_decay and left and median(left) < _SHRUNK):
@@ -154,6 +157,7 @@ def _dead_layers(study: Study, reading: Reading) -> list[str]:
 
 
 def _blockage(study: Study, reading: Reading) -> str | None:
+    """A clause that names dead layers or saturated activations, or None if there are neither."""
     dead = _dead_layers(study, reading)
     if dead:
         return f"Nearly all gradients are zero in {counted(len(dead), 'layer')} ({listed(dead)})"
@@ -163,7 +167,10 @@ def _blockage(study: Study, reading: Reading) -> str | None:
 
 
 def _typical_update(reading: Reading, first: Reading) -> float:
-    """Weights that have shrunk count at their first size, as any update is large beside next to nothing."""
+    """The median size of the layers' updates, as a share of their weights.
+
+    Weights that have shrunk count at their first size, as any update is large beside next to nothing.
+    """
     shares = []
     for update, now, began in zip(reading.updates, reading.weights, first.weights, strict=True):
         if update is not None and now and began:

@@ -54,9 +54,10 @@ def _parts_that_should_agree(group: RankGroup) -> set[int]:
 
 
 def _parts_that_never_meet(group: RankGroup, is_run_over: bool) -> set[int]:
-    """Under local SGD they differ too, and may be averaged at any time up to the end.
+    """The trained parts of the model, if the ranks' weights have stayed apart to the end of the run.
 
-    A run that was cut short has to have been long, as its ranks may have been about to meet.
+    Under local SGD they differ too, and may be averaged at any time up to the end. A run that was cut short has to have
+    been long, as its ranks may have been about to average.
     """
     if not (group.is_over or is_run_over):
         return set()
@@ -71,7 +72,10 @@ def _parts_that_never_meet(group: RankGroup, is_run_over: bool) -> set[int]:
 
 
 def _are_replicas(group: RankGroup) -> bool:
-    """Without DDP, the ranks may be stages, shards, the members of an ensemble or the trials of a sweep."""
+    """Whether the ranks are meant to train one model.
+
+    Without DDP, they may be stages, shards, the members of an ensemble or the trials of a sweep.
+    """
     if group.kind == "ddp":
         return True
     if group.has_stages or not group.have_same_rates:

@@ -8,7 +8,7 @@ from fkat_audit._study_facts import Schedule, Study
 
 _SEVERAL_TIMES = 3
 _SPENT = 0.01
-"""A share of the highest learning rate."""
+"""Below this share of its highest value, the learning rate counts as used up."""
 _CYCLIC = ("CyclicLR", "CosineAnnealingWarmRestarts")
 _COUNT_THE_STEPS = (
     "Give it the number of updates that the run makes: the epochs times len(loader), divided by any accumulation. "
@@ -73,7 +73,7 @@ def _never_stepped(study: Study, schedule: Schedule) -> _Texts | None:
 
 
 def _ends_early(study: Study, schedule: Schedule) -> _Texts | None:
-    """Early stopping cuts a schedule short on purpose, but not in its warm-up."""
+    """Find a schedule that is far longer than the run. Early stopping does that on purpose, but not in the warm-up."""
     length = schedule.length
     if not length or not schedule.step:
         return None
@@ -101,7 +101,7 @@ def _ends_early(study: Study, schedule: Schedule) -> _Texts | None:
 
 
 def _goes_round(study: Study, schedule: Schedule) -> _Texts | None:
-    """A cosine whose length is a whole number of epochs is meant to go round."""
+    """Find a cosine schedule that repeats by mistake. One whose length is a whole number of epochs is meant to."""
     length = schedule.length
     if schedule.name != "CosineAnnealingLR" or not length:
         return None

@@ -10,7 +10,7 @@ from fkat_audit._study_facts import Study, Values
 
 _LARGE = 20.0
 _SMALL = 0.01
-"""Layers are initialised for numbers of about 1."""
+"""The limits of well-scaled values, as layers are initialised for numbers of about 1."""
 _UNLIKE = 3.0
 """A factor between standard deviations."""
 _MOSTLY = 0.75
@@ -83,7 +83,10 @@ def _targets(study: Study) -> Iterator[Cause]:
 
 
 def unlike_evaluation(study: Study) -> Cause | None:
-    """Inputs that vary less than the training's may just be a corner of them, unless they are plain pixels."""
+    """Find evaluation inputs that are on another scale than the training's.
+
+    Inputs that vary less may just be a corner of the training's, so they count only if they are plain pixels.
+    """
     evaluation = study.evaluation
     inputs = study.inputs
     if not (study.is_supervised and evaluation and evaluation.inputs):

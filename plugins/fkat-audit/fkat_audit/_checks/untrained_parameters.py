@@ -15,11 +15,11 @@ from fkat_core import Finding
 _FEWEST_BATCHES = 10
 _STRAY_PATIENCE = 20
 _PATIENCE = 256
-"""Steps. A warm-up, or a network whose turn has not come, looks like a fault for a while."""
+"""Steps to wait before reporting. A warm-up, or a network whose turn has not come, looks like a fault for a while."""
 _LONGEST_STEP = 16
 """So many batches count as a step, for a job in which no update ever comes."""
 _WELL_SAMPLED = 1024
-"""The samples of a larger tensor may all miss the rows of an embedding that are in use."""
+"""The largest tensor whose sample is trusted. That of a larger embedding may miss all the rows that are in use."""
 
 Parameters = list[ParameterFacts]
 
@@ -52,7 +52,7 @@ class _Suspicion:
 
 
 def judge_parameters(table: ParameterTable, is_complete: bool, curve: Curve | None = None) -> Verdict:
-    """It makes one finding at most, as one cause tends to show in several ways."""
+    """Judge whether parameters fail to learn. It gives one finding at most, as a cause shows in several ways."""
     has_doubts = False
     waits_for_a_symptom = False
     for suspicion in _suspicions(table):
@@ -159,7 +159,10 @@ def _copies_of_trained_models(everything: Parameters, trained: Parameters) -> se
 
 
 def _symptom_for(strays: Parameters, everything: Parameters) -> Needs | None:
-    """Leaving layers out of the optimizer is also a way to freeze them. None if it surely is that."""
+    """What the loss must show before parameters in no optimizer are reported, or None if they never are.
+
+    Leaving layers out of the optimizer is also a way to freeze them, and None says that it surely is that.
+    """
     trained = _trained(everything)
     if any(stray.is_in_container or stray.joined_late for stray in strays):
         return Needs.NOTHING
@@ -221,7 +224,10 @@ def _in_no_optimizer(
 
 
 def _rate_is_zero(optimizer: OptimizerFacts, members: Parameters) -> _Suspicion | None:
-    """A rate of 0 for one group among others freezes it. For all, if it is asked for, it is a way to measure speed."""
+    """Suspect an optimizer whose learning rate stays at 0 for all its parameters.
+
+    A rate of 0 for one group among others freezes it. For all, if it is asked for, it is a way to measure speed.
+    """
     idle = [tuple(member.idle_since) for member in members if member.idle_since]
     if optimizer.is_set_to_zero or len(idle) < len(members):
         return None

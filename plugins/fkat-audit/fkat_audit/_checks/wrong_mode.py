@@ -21,7 +21,7 @@ def judge_modes(training: Training) -> Iterator[Finding]:
 
 
 def judge_modes_of_ranks(group: RankGroup) -> Finding | None:
-    """Nobody means to switch dropout off in only some copies of one model."""
+    """Find dropout that is off on some ranks and on in others, which nobody does on purpose."""
     part = group.part_in_eval
     if part is None or group.kind == "unwrapped":
         return None
@@ -93,7 +93,7 @@ def _advice(part: LearningInEval) -> str:
 
 
 def judge_evaluation(study: Study | None) -> Finding | None:
-    """Finds an evaluation in train mode. Generators, teachers and policies run so on purpose."""
+    """Find an evaluation in train mode. Only supervised jobs count, as generators, teachers and policies mean it."""
     if study is None or not study.is_supervised:
         return None
     if study.main_term and study.main_term.is_chosen:

@@ -13,7 +13,7 @@ from fkat_torch.objects import attributes, is_a
 
 
 def source_of(iterator: Any) -> Any:
-    """The dataset or, if that cannot be referred to weakly, the sampler."""
+    """The object that identifies an iterator's data: its dataset or, if that takes no weak reference, its sampler."""
     candidates = (iterator._dataset, *_samplers(iterator._index_sampler), iterator)
     return next(candidate for candidate in candidates if type(candidate).__weakrefoffset__)
 
@@ -24,7 +24,7 @@ def loader_facts(
     made: Origin | None,
     line_of: Callable[[Frame | None], str | None],
 ) -> LoaderFacts:
-    """What a DataLoader's iterator shows of the loader, which was `made` there."""
+    """Describe a DataLoader from its iterator. `made` is where the job made the loader."""
     dataset = iterator._dataset
     samplers = list(_samplers(iterator._index_sampler))
     is_iterable = is_a(dataset, IterableDataset)
@@ -74,12 +74,12 @@ def _start_of_iter(dataset: Any) -> Frame | None:
 
 
 def _whole_number(value: Any) -> int | None:
-    """The job may have passed one of NumPy's, which is no plain data."""
+    """The value as a plain `int`, or None. The job may have passed a NumPy integer, which cannot be stored."""
     return int(value) if is_a(value, int) or type(value).__module__ == "numpy" else None
 
 
 def _samplers(sampler: Any, depth: int = 4) -> Iterator[Any]:
-    """This one, and those that it wraps."""
+    """Yield this sampler, and those that it wraps."""
     if sampler is not None and depth:
         yield sampler
         stored = attributes(sampler)

@@ -16,7 +16,7 @@ def compare(
     in_eval: dict[int, LearningInEval],
     is_over: bool,
 ) -> RankGroup:
-    """`in_eval` has a part that learns in eval mode, for each rank that has one."""
+    """Compare the ranks of one group. `in_eval` has a part that learns in eval mode, for each rank that has one."""
     ranks = list(by_rank)
     replicas = list(by_rank.values())
     first = replicas[0]
@@ -108,7 +108,7 @@ def _odd_ranks(ranks: list[int], digests: tuple[int, ...]) -> list[int]:
 
 
 def _are_out_of_step(weights: list[Weights], step: int) -> bool:
-    """A rank may count a step more than another, and then has the same weights under another number."""
+    """Whether a rank has, at `step`, the weights that another had at a different step, as when it counts one more."""
     latest = {tuple(own[step]) for own in weights}
     for own in weights:
         at_other_steps = {tuple(digests) for digests in own.values()} - {tuple(own[step])}

@@ -22,7 +22,7 @@ class Call:
 
     module: int
     constant_input: int | None
-    """The address of the memory of its first input, if that has floating-point numbers and is in no graph."""
+    """Identifies the storage of its first input, if that has floating-point numbers and is in no graph."""
     frame: Frame | None
 
 

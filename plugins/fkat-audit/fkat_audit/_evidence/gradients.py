@@ -37,14 +37,14 @@ class BeforeBackward:
 
     step: int
     gradients: list[Gradient]
-    """Those that exist."""
+    """Those of the watched parameters that have one."""
     frame: Frame | None
     is_exact: bool
     """No line of the script runs between this moment and the backward pass."""
 
 
 class _Watched(NamedTuple):
-    """A parameter is reached through its module, as `torch.utils.swap_tensors` refuses one with a weak reference."""
+    """A watched parameter. It is reached through its module, as `swap_tensors` refuses one with a weak reference."""
 
     name: str
     optimizer: str | None
@@ -105,7 +105,7 @@ class WatchedParameters:
         copies.read(tensors, fill)
 
     def read_weights(self, copies: Copies, then: Callable[[int], object]) -> None:
-        """`then` gets a digest of them."""
+        """Sample the watched parameters, and have `then` called with a digest of the samples."""
         tensors = [watched.tensor() for watched in self._chosen]
         copies.read(tensors, lambda samples: then(digest(samples)), size=16)
 

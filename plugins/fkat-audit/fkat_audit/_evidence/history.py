@@ -165,7 +165,7 @@ class Histories:
         self._find_cuts(snapshot)
 
     def see_last(self, snapshot: Snapshot) -> None:
-        """After training, when some of the job's objects may be gone already. Only the weights count."""
+        """Add a snapshot from after training. Only its weights count, as some of the job's objects may be gone."""
         for parameter in snapshot.parameters:
             history = self._by_key.get(parameter.key)
             if history and history.first.size == parameter.size:
@@ -173,7 +173,7 @@ class Histories:
                 history.add(attrs.evolve(history.now, weights=parameter.weights), self.now)
 
     def _find_positions(self, snapshot: Snapshot) -> None:
-        """Where no forward pass can be seen, as in a job that compiles, layers count in the order of their making."""
+        """Note each layer's place in the forward pass. If none is seen, as under compilation, use the model's order."""
         if self._has_seen_calls and not snapshot.calls:
             return
         self._has_seen_calls = bool(snapshot.calls)
@@ -185,7 +185,10 @@ class Histories:
             history.position = positions.get(now.module) if now.is_in_layer else None
 
     def _find_cuts(self, snapshot: Snapshot) -> None:
-        """An unused head gets no gradient either, but its output does not go on to a layer that does."""
+        """Note the modules that get no gradient because their output is detached before a layer that gets one.
+
+        An unused head gets no gradient either, but its output does not go on to such a layer.
+        """
         histories = self._by_key.values()
         live = {history.now.module for history in histories if history.had_gradient}
         starved = [history.now for history in histories if history.is_starved]

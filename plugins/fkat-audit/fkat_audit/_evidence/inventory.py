@@ -30,7 +30,7 @@ class Inventory:
         self.weights: list[Weight] = []
         """Frozen ones too, and some more than once. One that only an optimizer has is of no module."""
         self.is_whole = True
-        """False if the job has more than one look covers. Then nothing may be concluded from what is missing."""
+        """False if the job is too large to be read whole. Then nothing may be concluded from what is missing."""
         self.optimized = 0
         """How many tensors the optimizers have, those that are left out included."""
         self._known: set[int] = set()
@@ -138,15 +138,15 @@ class Inventory:
 
 
 def _is_fsdp(cls: type) -> bool:
-    """It is known by its methods, as importing FSDP would take a second."""
+    """Whether this is one of FSDP's classes. They are known by their methods, as importing FSDP takes a second."""
     return hasattr(cls, "summon_full_params") or hasattr(cls, "set_requires_gradient_sync")
 
 
 def _optimizers(bridge: Bridge, weights: list[Weight]) -> list[Any]:
-    """The bridge's, and then the others in the order of their making.
+    """The job's optimizers: the bridge's, and then the others in the order of their making.
 
-    One that the bridge has dropped, and that has none of these weights, is left over from an earlier model.
-    A sweep has many, as a trainer is freed only by a full garbage collection.
+    One that the bridge has dropped, and that has none of these weights, is left over from an earlier model and is left
+    out. A sweep has many, as a trainer is freed only by a full garbage collection.
     """
     found = {id(optimizer): optimizer for optimizer in bridge.optimizers}
     in_use = {id(weight.tensor) for weight in weights}

@@ -33,7 +33,10 @@ class LearningModules:
                 self._learning.add(parameter.module)
 
     def end_audit(self, parts: list[EvalPart], in_training: set[int], step: int) -> None:
-        """The audit began at `step`, and `in_training` has the ids of the modules that were in train mode."""
+        """Record the `parts` that learnt in eval mode during the audit that began at `step`.
+
+        `in_training` has the ids of the modules that were in train mode.
+        """
         # Where some parameters were left out, any module in train mode may be learning.
         may_learn = self._learning if self._has_seen_all else in_training
         is_everything = may_learn.isdisjoint(in_training)

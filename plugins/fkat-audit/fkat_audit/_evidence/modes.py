@@ -36,7 +36,7 @@ class EvalPart:
     dropouts: list[str]
     batch_norms: list[str]
     follows_trained: set[str]
-    """Those of both that act on the output of a trainable layer."""
+    """The dropout and batch norm layers that act on the output of a trainable layer."""
     origin: Origin | None
     """The call that put it in eval mode."""
     has_no_statistics: bool = False
@@ -50,7 +50,10 @@ def read_eval_parts(
     copies: Copies,
     then: Callable[[list[EvalPart]], None],
 ) -> None:
-    """`in_training` has the ids of the modules that were in train mode at any time."""
+    """Find the parts that stayed in eval mode and have dropout or batch norm, and have `then` called with them.
+
+    `in_training` has the ids of the modules that were in train mode at any time.
+    """
     owners = {id(weight.module) for weight in inventory.parameters}
     parts = []
     means = []

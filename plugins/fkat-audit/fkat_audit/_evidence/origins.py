@@ -38,7 +38,7 @@ class Origin:
     """Higher for a later call."""
     in_from_pretrained: bool = False
     is_without_gradients: bool = False
-    """For `eval()`: they were off during the call, or as the next pass over a loader began."""
+    """For `eval()`: gradients were off during the call, or as the next pass over a loader began."""
     caller_disables_gradients: bool = False
     """For `eval()`: the function that made the call uses `no_grad` or `inference_mode`."""
     is_a_statement: bool = False
@@ -115,7 +115,10 @@ class Origins:
             self._wrapped.clear()
 
     def guess_eval_call(self, module: Any) -> None:
-        """For a module found in eval mode as validation begins, as after `train(False)`. A real call outranks this."""
+        """Take the current line for the `eval()` call of a module that is in eval mode as validation begins.
+
+        That covers `train(False)`. A real call outranks this guess.
+        """
         if not self.evals.get(module):
             frame = user_frame(frames_of(sys._getframe()))
             guess = Origin(frame, is_direct=False, serial=0, is_without_gradients=True)
@@ -196,7 +199,7 @@ class Origins:
                 self.loaded.set(module, True)
 
     def _pretrained_model_made(self, model: Any) -> None:
-        """What the checkpoint lacks has been initialised in place, and the rest has never been written to."""
+        """Note which modules `from_pretrained` has loaded. Their weights were never written to, unlike new ones."""
         for weight in models.weights_of(models.modules_of(model)):
             if not version(weight.tensor):
                 self.loaded.set(weight.module, True)

@@ -21,14 +21,17 @@ class Initialisation(NamedTuple):
     high: float = math.inf
 
     def fits(self, sample: "Sample | None", version: int) -> bool:
-        """The constructor writes once and a copy never. A write through `.data` shows only in the values."""
+        """Whether a matrix with this sample and version looks newly initialised.
+
+        The constructor writes once and a copy never. A write through `.data` shows only in the values.
+        """
         if not sample or version > 1:
             return False
         return self.low < max(map(abs, sample)) <= self.high
 
 
 def initialisation_of(module: Any, tensor: Any) -> Initialisation | None:
-    """None for a bias or a scale, which tell nothing."""
+    """What torch's initialisation of this weight looks like. None for a bias or a scale, which tell nothing."""
     shape = field(tensor, "shape")
     if len(shape) < 2:
         return None

@@ -36,7 +36,7 @@ class Replica(TypedDict):
     trail: dict[str, int]
     """By step, a digest of a few parameters as the backward pass began."""
     last_weights: int | None
-    """A digest of all of them, after training."""
+    """A digest of the samples of all the modules' trainable parameters, after training."""
     batches: list[int | None]
     losses: list[int | None]
     seed: int | None
@@ -135,7 +135,7 @@ class ReplicaRecord:
 
     @property
     def needs_trail(self) -> bool:
-        """The replicas may differ for a while, so their weights have to be followed at every step."""
+        """Whether the replicas may differ for a while, so that their weights have to be sampled at every step."""
         return self.replica["kind"] in ("ddp", "unwrapped") and not self.replica["must_agree"]
 
 

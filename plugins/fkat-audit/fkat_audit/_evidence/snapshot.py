@@ -83,7 +83,7 @@ def take_snapshot(
     calls: list[Call],
     then: Callable[[Snapshot], None],
 ) -> None:
-    """`then` gets it once the samples have reached the host."""
+    """Sample all trainable parameters, and have `then` called with the snapshot once the samples are on the host."""
     optimizers = {id(optimizer): _describe_optimizer(optimizer) for optimizer in inventory.optimizers}
     is_whole = inventory.is_whole
     roots = set(inventory.roots.values())

@@ -27,7 +27,7 @@ class Streaks:
         self._longest: dict[str, GradientStreak] = {}
 
     def interrupt(self) -> None:
-        """Some backward passes went unseen."""
+        """End all current streaks, as some backward passes went unseen."""
         self._current = {}
 
     def see(self, moment: BeforeBackward) -> None:

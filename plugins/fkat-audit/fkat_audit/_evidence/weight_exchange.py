@@ -36,8 +36,8 @@ _ROUTINE_STEPS = 64
 class WeightExchange:
     """Listens to what the job sends to other ranks, and calls `then` on either of two signs that it is weights.
 
-    A tensor that is sent begins as the model's first parameter does. Or a step sends about as much as the model holds
-    and the steps before it did not, which also shows weights that are scaled, pickled or sent as differences.
+    A tensor that is sent begins as the model's first parameter does. Or a step sends at least half as much as the model
+    holds and the steps before it did not, which also shows weights that are scaled, pickled or sent as differences.
     """
 
     def __init__(
@@ -108,7 +108,7 @@ class WeightExchange:
 
 
 def _inputs_among(args: patching.Args) -> list[Any]:
-    """They are a tensor or a list of tensors, and come after the outputs."""
+    """The tensors that a collective sends. They are a tensor or a list of tensors, and come after the outputs."""
     for argument in reversed(args):
         values = argument if type(argument) is list else [argument]
         tensors = [value for value in values if type(value) in PLAIN]

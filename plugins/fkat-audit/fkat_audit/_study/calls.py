@@ -49,7 +49,7 @@ class _Call(NamedTuple):
     """One call of a module."""
 
     first_node: int
-    """The number that the next node got."""
+    """The sequence number of the first autograd node that was made after the call began."""
     kind: type
     stack: Stack
 
@@ -103,7 +103,7 @@ class Calls:
         return _named_in(stacks, _NAMES[function]) or users_line(at_backward)
 
     def line_of_activation(self, function: str, node: Any) -> Frame | None:
-        """For a module, the line that made it, as that is where it has to be taken out."""
+        """The user's line that applies an activation. For a module it is the line that made it, where it is removed."""
         call = self._call_before(node)
         if call is None:
             return None

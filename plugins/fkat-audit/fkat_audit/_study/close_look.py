@@ -49,12 +49,13 @@ class CloseLook:
         return self._structure._replace(short_lived_line=self._short_lived_line)
 
     def meet(self, inventory: Inventory) -> None:
+        """Note the model's dropout and batch norm layers."""
         for name, module, _ in inventory.entries:
             if has_dropout(module) or is_batch_norm(module):
                 self.mode_layers.set(module, name)
 
     def module_called(self, module: Any, args: tuple[Any, ...]) -> None:
-        """Of the audit's other forward passes, only the first layer's input is read."""
+        """Note a module's call in the pass that is examined. In other passes, read only the first layer's input."""
         calls = self._calls
         had_first_layer = calls.first_layer is not None
         if self.is_wanted or not had_first_layer:
@@ -63,7 +64,10 @@ class CloseLook:
             self._training_inputs.read(args[0])
 
     def backward_began(self, loss: Loss) -> Any:
-        """Returns the model's first layer, if it has just become known."""
+        """Examine the forward pass that has just ended, if one is wanted.
+
+        Returns the model's first layer, if that has just become known.
+        """
         calls = self._calls
         self._calls = Calls()
         self._look_for_short_lived_layers()

@@ -29,7 +29,7 @@ from fkat_torch.module_calls import ModuleCalls, may_hook
 from fkat_torch.objects import ByIdentity, is_a
 
 _MOST_BLOCKS = 3000
-"""Clipping and other routine work turn gradients off in every step, and each time costs a few microseconds."""
+"""After so many `no_grad` blocks we stop listening. Routine work has some in every step, at a few microseconds each."""
 _MOST_TRIES = 16
 _MOST_CALLS = 5000
 
@@ -78,7 +78,7 @@ class EvaluationWatch:
 
     @property
     def is_busy(self) -> bool:
-        """It wants to hear of the next training batch."""
+        """Whether `training_goes_on` should be called after the next training batch."""
         return not self._is_settled and (self._seen is not None or self._hook is not None)
 
     def begins_at(self, layer: Any) -> bool:
@@ -92,7 +92,7 @@ class EvaluationWatch:
             self._start(site=None)
 
     def training_goes_on(self) -> None:
-        """A pass that is not made again in the next step is no part of training."""
+        """Called after a training batch. Accept the pass that was seen as an evaluation if the next step had none."""
         self._stop()
         if self._seen is not None and self._run.step > self._seen.step + 1:
             self._is_settled = True
@@ -128,7 +128,10 @@ class EvaluationWatch:
             self._stop()
 
     def _is_inside_a_step(self) -> bool:
-        """Between a batch's arrival and its backward pass. Without a loader, all of the loop counts as that."""
+        """Whether the job is between a batch's arrival and its backward pass.
+
+        False without a loader, as all of the loop would then count as that.
+        """
         is_forward = self._run.stage == "train" and self._run.driver.phase == "forward"
         return is_forward and bool(origins.passes.items())
 
@@ -214,7 +217,7 @@ class EvaluationWatch:
             names.append(name)
 
     def _dropout_called(self, args: patching.Args, kwargs: patching.Kwargs) -> None:
-        """Whoever passes `training=True` means it."""
+        """Note an `F.dropout` that is active for lack of a `training` argument. Whoever passes one means it."""
         probability = args[1] if len(args) > 1 else kwargs.get("p", 0.5)
         is_mode_given = len(args) > 2 or "training" in kwargs
         is_left_on = not is_mode_given and type(probability) is float and probability > 0

@@ -24,7 +24,7 @@ def grid(shape: Sequence[int]) -> tuple[slice, ...]:
 
 
 def values_of(sample: Sequence[float]) -> Values | None:
-    """None if any of it is not finite."""
+    """The mean, standard deviation and range of a sample. None if it is empty, or any of it is not finite."""
     norm = math.hypot(*sample)
     if not sample or not math.isfinite(norm * norm):
         return None
@@ -34,5 +34,5 @@ def values_of(sample: Sequence[float]) -> Values | None:
 
 
 def rounded(number: float) -> float | None:
-    """As it is recorded."""
+    """The number to four significant digits, as it is recorded. None if it is not finite."""
     return float(f"{number:.4g}") if math.isfinite(number) else None

@@ -14,7 +14,10 @@ _MOST_BATCHES = 12
 
 
 def read_input(given: Any, copies: Copies, then: Callable[[Samples, int], None]) -> None:
-    """Unless it holds tokens or cannot be read, `then` gets one sample, and the number of columns in that."""
+    """Sample a layer's input, and have `then` called with the sample and its number of columns.
+
+    `then` is not called for tokens, or for an input that cannot be read.
+    """
     with unobserved():
         tensor = local(given) if type(given) in PLAIN and not given.is_sparse else None
         if tensor is None or not tensor.is_floating_point() or tensor.dim() < 2:

@@ -25,7 +25,7 @@ _LATER_READINGS = 28
 
 
 class _Followed(NamedTuple):
-    """A parameter is reached through its module, as `torch.utils.swap_tensors` refuses one with a weak reference."""
+    """A followed parameter. It is reached through its module, as `swap_tensors` refuses one with a weak reference."""
 
     name: str
     module: "weakref.ref[Any]"
@@ -48,18 +48,18 @@ class Layers:
         self._weights: Samples = []
 
     def begin_reading(self, step: int) -> None:
-        """Before this step's first backward pass."""
+        """Sample the weights. Call it before this step's first backward pass."""
         see = functools.partial(self._see_weights, step)
         self._copies.read(self._tensors(), see, _ELEMENTS)
 
     def read_gradients(self, scale: Any) -> None:
-        """As a backward pass ends, and so before anything has unscaled or clipped them."""
+        """Sample the gradients. Call it as a backward pass ends, before anything has unscaled or clipped them."""
         with torch._C.DisableTorchFunction():
             gradients = [_gradient_of(tensor) for tensor in self._tensors()]
         self._copies.read([scale, *gradients], self._see_gradients, _ELEMENTS)
 
     def end_reading(self) -> None:
-        """After the step's update."""
+        """Sample the weights again, to measure the update. Call it after the step's update."""
         self._copies.read(self._tensors(), self._see_updated, _ELEMENTS)
 
     def _tensors(self) -> list[Any]:
@@ -78,7 +78,7 @@ class Layers:
         self.readings = [*self.readings[:_FIRST_READINGS], *later, reading]
 
     def _see_gradients(self, samples: Samples) -> None:
-        """A later backward pass of the step has the last word on those that it has left a gradient on."""
+        """Put the gradients' figures in the latest reading. A later pass of the step replaces those that it has."""
         scale = samples[0][0] if samples[0] else math.nan
         reading = self.readings[-1]
         norms = list(reading.gradients)

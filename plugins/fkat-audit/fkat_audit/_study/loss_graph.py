@@ -68,7 +68,7 @@ class Loss(NamedTuple):
 
 
 def read_loss(root: Any) -> Loss:
-    """`root` is the loss's `grad_fn`."""
+    """Find the loss functions in the graph under `root`, which is the loss's `grad_fn`."""
     terms: list[Term] = []
     other_parts = []
     waiting = deque([(root, True)])
@@ -157,7 +157,7 @@ def _has_one_source(node: Any, name: str) -> bool:
 
 
 def _smooths_labels(part: Any, terms: list[Term]) -> bool:
-    """With label smoothing, cross-entropy adds the mean of the same log-probabilities that its term has."""
+    """Whether this node is label smoothing, which adds the mean of the log-probabilities that cross-entropy has."""
     log_softmaxes = set()
     for term in terms:
         for node, _ in head_of(term).activations:

@@ -17,7 +17,10 @@ class ModelCopy(NamedTuple):
 
 
 def as_copy(model: Any, trained_modules: Iterable[Any], first_layer: Any) -> ModelCopy | None:
-    """None unless `model` is built like one of the `trained_modules` that has the `first_layer`, and has modes."""
+    """Return the layers to watch if `model` is a copy of the trained one, and otherwise None.
+
+    A copy is built like one of the `trained_modules` that has the `first_layer`, and has dropout or batch norm.
+    """
     alike = [module for module in trained_modules if type(module) is type(model)]
     if not alike or any(module is model for module in alike):
         return None

@@ -42,7 +42,7 @@ _PASSES_IN_A_STEP = 4
 _MOST_LOADS = 8
 """So many loadings of weights are looked at, as a teacher may be loaded in every step."""
 _READINGS_AT = (1, 2, 4)
-"""The steps of the first audit at which the layers are read. A later audit reads them at its first."""
+"""The steps of the first audit at which the layers are read. A later audit reads them at its second."""
 
 
 class StudyRecorder:
@@ -105,14 +105,17 @@ class StudyRecorder:
             )
 
     def end_audit(self, inventory: Inventory, has_doubts: Callable[[], bool]) -> None:
-        """`has_doubts` says whether another check waits for a symptom."""
+        """End an audit, and decide whether to follow the loss. `has_doubts` says if another check needs the loss."""
         self._audit_began = None
         with self._own_work():
             self._meet(inventory)
         self._copies.then(functools.partial(self._decide_whether_to_follow, has_doubts))
 
     def before_backward(self, inventory: Callable[[], Inventory]) -> None:
-        """In an audit. A reading of the layers lasts from one step's first backward pass to the next step's."""
+        """During an audit, begin or end a reading of the layers.
+
+        A reading lasts from one step's first backward pass to the next step's.
+        """
         step = self._run.step + 1
         if step == self._reading_step or self._audit_began is None:
             return
@@ -129,7 +132,10 @@ class StudyRecorder:
                 self._layers.begin_reading(step)
 
     def after_batch(self, batches: int) -> float:
-        """Returns the batch after which it wants to be called again."""
+        """Advance the evaluation watches, and ask for a look at the loss if one is due.
+
+        Returns the batch after which this should be called again.
+        """
         busy = [watch for watch in self._watches() if watch.is_busy]
         for watch in busy:
             watch.training_goes_on()
@@ -151,7 +157,10 @@ class StudyRecorder:
             watch.stage_began()
 
     def weights_loaded(self, model: Any, trained_modules: Iterable[Any]) -> None:
-        """A copy of the model is in train mode unless it is told otherwise, whatever mode its weights were saved in."""
+        """Watch for evaluations of `model`, if it is a copy of the trained one and is in train mode.
+
+        A copy is in train mode unless it is told otherwise, whatever mode its weights were saved in.
+        """
         if self._first_layer is None or threading.get_ident() != self._thread:
             return
         if not is_training(model) or self._has_failed or self._loads >= _MOST_LOADS:
@@ -186,7 +195,7 @@ class StudyRecorder:
     # Backward passes
 
     def _backward_began(self, args: patching.Args, kwargs: patching.Kwargs) -> list[Any] | None:
-        """Returns the loss's scale, if the gradients may have to be read."""
+        """Examine the loss if a look is due. Returns its scale in a list, if the gradients may have to be read."""
         is_audited = self._audit_began is not None
         if not (self._wants_a_look or is_audited) or not self._is_training(kwargs):
             return None
@@ -212,7 +221,7 @@ class StudyRecorder:
                 self._layers.read_gradients(scale[0])
 
     def _is_training(self, kwargs: patching.Kwargs) -> bool:
-        """`torch.autograd.grad` comes here too, and so does a checkpoint's inner pass."""
+        """Whether this backward pass trains the model, unlike `torch.autograd.grad` or a checkpoint's inner pass."""
         if not kwargs.get("accumulate_grad") or threading.get_ident() != self._thread:
             return False
         return not (in_backward() or is_capturing() or is_making_a_graph())
@@ -298,7 +307,10 @@ class StudyRecorder:
 
     @contextlib.contextmanager
     def _own_work(self) -> Iterator[None]:
-        """Much of it is done inside the job's calls, where no guard stands behind us."""
+        """Charge the block's time to our budget, and end the study if it raises.
+
+        Much of our work is done inside the job's calls, where the core catches no error of ours.
+        """
         began = time.thread_time()
         try:
             yield

@@ -30,7 +30,7 @@ class Schedules:
         self._line_of = line_of
 
     def follow_first_of(self, optimizers: Sequence[Any]) -> None:
-        """A trainer's wrapper stands for the optimizer that the job made."""
+        """Follow the first optimizer, unless one is followed already. For a trainer's wrapper, take the one inside."""
         if self._optimizer is not None or not optimizers:
             return
         optimizer = optimizers[0]
@@ -42,7 +42,7 @@ class Schedules:
         self._optimizer = weakref.ref(optimizer)
 
     def _line_that_set_up(self, origin: Origin) -> str | None:
-        """The Hugging Face Trainer makes both from its arguments."""
+        """The line that made an optimizer or scheduler or, under the Hugging Face Trainer, its arguments."""
         arguments = None if origin.is_direct else line_with(_TRAINER_ARGUMENTS)
         return self._line_of(arguments or origin.frame)
 

@@ -199,7 +199,7 @@ class Scores:
 
 
 def _is_weighted(term: Term) -> bool:
-    """The model is then not meant to do well by the plain loss."""
+    """Whether the loss has weights. The model is then not meant to do well by the plain loss."""
     for name in ("weight", "pos_weight"):
         if hasattr(type(term.node), f"_raw_saved_{name}") and saved(term.node, name) is not None:
             return True
@@ -215,7 +215,7 @@ def _binary_loss(chance: float, target: float) -> float:
 
 
 def _loss_of_guessing_labels(labels: Counter[float], classes: int) -> float:
-    """Each label is guessed from how common it is among the others. With few of them, that gives ln(classes)."""
+    """The cross-entropy of guessing each label from how common it is among the others. With few, it is ln(classes)."""
     total = labels.total()
     losses = [count * math.log((total - 1 + classes) / count) for count in labels.values()]
     return sum(losses) / total

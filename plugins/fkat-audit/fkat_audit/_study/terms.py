@@ -56,7 +56,10 @@ def describe_term(term: Term, calls: Calls, at_backward: Stack, line_of: LineOf)
 
 
 def read_structure(term: Term, copies: Copies, then: Callable[[Structure], None]) -> None:
-    """What only the modules can tell is left blank."""
+    """Describe the model from the graph under a loss, and have `then` called with that.
+
+    The fields that only the modules can tell are left blank.
+    """
     head = {node for node, _ in loss_graph.head_of(term).activations}
     nodes = [node for node in islice(nodes_under(term.output), Budget.tensors) if node not in head]
     operations = [operation(node) for node in nodes]
@@ -97,7 +100,7 @@ def _softmax_over_batch(nodes: list[Any], compared: list[int]) -> list[int] | No
 
 
 def _is_linear(node: Any) -> bool:
-    """Dropout multiplies by something that has no gradient."""
+    """Whether the node is linear. A product with something that has no gradient, as in dropout, counts too."""
     return operation(node) in _LINEAR or (operation(node) == "Mul" and len(sources(node)) == 1)
 
 
