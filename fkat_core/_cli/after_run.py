@@ -165,7 +165,10 @@ def _record(launch: Launch, run_id: str, place: Place, error: dict[str, Any] | N
 
 
 def _dismiss_workers(run: RunFolder, folders: list[Path]) -> None:
-    """The command has succeeded, so workers that left no word were ended by their owner, as a pool's are."""
+    """After a successful command, close the records that its worker processes have left open.
+
+    Their owner has ended them, as a pool does, so their end is no crash.
+    """
     for process in run.processes:
         if process.folder not in folders or process.is_running or process.last_event("end"):
             continue
@@ -175,7 +178,7 @@ def _dismiss_workers(run: RunFolder, folders: list[Path]) -> None:
 
 
 def _record_exit_status(run: RunFolder, ours: list[Process], status: int) -> None:
-    """We know the exit status, which the job's own record may lack."""
+    """Add what the command's exit status tells to the job's record, if that lacks it or has it wrong."""
     children = [process for process in ours if process.info.get("parent") == os.getpid()]
     if children and (_ended_unexplained(children[-1]) or _has_caught_its_exit(children[-1], status)):
         command = children[-1]
@@ -189,7 +192,7 @@ def _record_exit_status(run: RunFolder, ours: list[Process], status: int) -> Non
 
 
 def _record_failure(ours: list[Process], status: int) -> None:
-    """The command has failed, though no record says so."""
+    """Record a crash for a command that has failed, though no process's record says so."""
     vanished = [process for process in ours if not process.last_event("end")]
     if len(vanished) > 1:
         return  # the status is a launcher's, and says nothing about any one rank
@@ -214,7 +217,10 @@ def _ended_unexplained(process: Process) -> bool:
 
 
 def _has_caught_its_exit(process: Process, status: int) -> bool:
-    """A call of `sys.exit` is overheard, but not the bare `raise SystemExit(0)` that may follow once it is caught."""
+    """Whether the record has a failing `sys.exit`, and yet the command has succeeded.
+
+    We see a call of `sys.exit`, but not the bare `raise SystemExit(0)` that may follow once the job has caught it.
+    """
     crash = process.crash
     return status == 0 and crash is not None and crash.cause == "exit" and bool(crash.exit_code)
 
@@ -233,7 +239,11 @@ def _correct(process: Process, known: Crash) -> None:
 
 
 def _speaks_for_the_job(run_folder: Path, ours: list[Process]) -> bool:
-    """Each task of `srun`, and each node, has a launcher. Rank 0's speaks, once the others have ended."""
+    """Whether this launcher is to print the summary. Each task of `srun`, and each node, has a launcher.
+
+    Rank 0's prints it, after a short wait for the other ranks to end. Another does if it alone knows why the job
+    failed.
+    """
     if not ours:
         return False
     if ours[0].rank == 0:

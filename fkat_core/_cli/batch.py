@@ -94,7 +94,7 @@ class _Attempt:
 
 
 def _has_finished(process: Process) -> bool:
-    """Whether its training has finished, whatever became of it afterwards. It must have made a step."""
+    """Whether the process made a step and finished its training, whatever became of it afterwards."""
     closing = process.last_event("closing")
     return closing is not None and closing["status"] == "finished" and bool(process.last_step)
 

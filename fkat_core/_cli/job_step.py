@@ -25,7 +25,10 @@ _POLL_SECONDS = 0.5
 
 
 def run_step(srun: list[str], patience: float, give_up: Callable[[], bool]) -> int:
-    """Returns srun's exit status. Once a task has failed, `give_up` is asked every `patience` seconds."""
+    """Run srun, and return its exit status.
+
+    Once a task has failed, `give_up` is asked every `patience` seconds whether to end the others.
+    """
     # These two are switched off, whatever the site's defaults are.
     command = [srun[0], "--wait=0", "--kill-on-bad-exit=0", *srun[1:]]
     with subprocess.Popen(command, stderr=subprocess.PIPE) as step:

@@ -70,7 +70,7 @@ def _command(words: list[str], is_module: bool) -> list[str]:
 
 
 def launch(command: list[str]) -> int:
-    """Returns the command's exit status, negative for a signal."""
+    """Run the command with fkat on, then print the summary. Returns its exit status, negative for a signal."""
     # This is a job of its own, even if another has started us.
     os.environ.pop(lineage.OWNER, None)
     os.environ[LAUNCH_FOLDER] = os.getcwd()
@@ -112,7 +112,7 @@ def end_like(status: int) -> int:
 
 
 def shell_status(status: int) -> int:
-    """An exit status as a shell gives it: 128 and the number, for a signal."""
+    """An exit status as a shell gives it, which for a signal is 128 plus its number."""
     return status if status >= 0 else 128 - status
 
 

@@ -46,7 +46,10 @@ class _CellRecorder:
         script_id.cache_clear()
 
     def before_traceback(self, args: object, kwargs: object) -> None:
-        """IPython takes seconds to format one, which would count as the job's, and go into an open profile."""
+        """End the run before IPython formats a cell's uncaught error.
+
+        That takes seconds, which would count as the job's, and go into an open profile.
+        """
         caller = sys._getframe(2)  # beyond the wrapper's own frame
         if caller.f_code.co_name == "run_code":  # and not for an error that the cell has caught
             self._end_run(sys.exception())

@@ -35,7 +35,7 @@ class _Seen:
     rank: int | None = None
     frames: list[Frame] = attrs.field(factory=list)
     other_threads: list[Thread] = attrs.field(factory=list)
-    """Those that are in the user's code."""
+    """Its other threads that are in the user's code."""
     workers: list[WorkerStack] = attrs.field(factory=list)
     """Its DataLoader workers that are busy."""
     problem: str | None = None
@@ -47,13 +47,16 @@ class _Seen:
 
     @property
     def is_helper(self) -> bool:
-        """It only waits for orders. A process that it has forked has further frames of multiprocessing's."""
+        """Whether it is a library's helper that only waits for orders, such as a fork server.
+
+        A process that such a helper has forked has the same frames, and multiprocessing's `_bootstrap` as well.
+        """
         is_started = any(frame.function == "_bootstrap" for frame in self.frames)
         return not is_started and any(frame.file.endswith(_HELPERS) for frame in self.frames)
 
     @property
     def whereabouts(self) -> object:
-        """Equal for processes that are alike."""
+        """A key that is equal for processes whose threads and workers have the same stacks."""
         threads = frozenset(tuple(thread.frames) for thread in self.other_threads)
         workers = frozenset(tuple(worker.frames) for worker in self.workers)
         return tuple(self.frames), threads, workers
@@ -86,7 +89,7 @@ def show_stacks(pid: int) -> int:
 
 
 def _group_alike(processes: Iterable[_Seen]) -> list[list[_Seen]]:
-    """Ranks come first, and of those the smallest group, as the odd one out is the likely culprit."""
+    """Group the processes by their stacks. Ranks come first, smallest group first, as the odd one out is suspect."""
     groups = defaultdict(list)
     for process in processes:
         groups[process.whereabouts].append(process)
@@ -177,7 +180,7 @@ def _text(group: list[_Seen]) -> Iterator[str]:
 
 
 def _declare_its_secrets(pid: int) -> None:
-    """Its source lines are shown, and it knows secrets that we do not."""
+    """Hide the secrets in a process's command line and environment, as its source lines are shown."""
     declare_secrets_of(_words(pid, "cmdline"), _environment(pid).items())
 
 

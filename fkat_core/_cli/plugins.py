@@ -122,6 +122,6 @@ def _as_toml(value: object, name: str) -> str:
 
 
 def _showable(character: str) -> str:
-    """TOML's escape for a character that the terminal lacks. Python's own would not read back."""
+    """The character, or TOML's escape for it if the terminal lacks it. Python's own escape would not read back."""
     can_show = character.encode(sys.stdout.encoding or "utf-8", "ignore")
     return character if can_show else f"\\U{ord(character):08X}"

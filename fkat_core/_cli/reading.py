@@ -27,7 +27,7 @@ def add_run_argument(parser: "argparse._ActionsContainer") -> None:
 
 
 def argument_type(parse: Callable[[str], object]) -> Callable[[str], object]:
-    """Make a parser fit for argparse, which drops the message of a ValueError."""
+    """Wrap a parsing function for argparse's `type`, which would otherwise drop the message of a ValueError."""
 
     def convert(text: str) -> object:
         try:

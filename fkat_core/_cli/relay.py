@@ -17,7 +17,10 @@ _PR_SET_PDEATHSIG = 1
 
 
 def run_and_relay(command: list[str], environment: dict[str, str]) -> int:
-    """The command shares our terminal and process group, so a signal to the group needs no relaying."""
+    """Run the command and pass signals on to it. Returns its exit status, negative for a signal.
+
+    The command shares our terminal and process group, so a signal to the group needs no relaying.
+    """
     earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CATCHABLE)
     # If SIGCHLD were ignored, we would never hear of the end.
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -102,7 +105,7 @@ def _stop_too(number: int, witness: Witness) -> None:
 
 
 def _die_with_parent() -> None:
-    """SIGKILL cannot be relayed, so the kernel is asked to pass it on."""
+    """In the child: have the kernel kill this process when `fkat run` dies, as SIGKILL cannot be relayed."""
     if sys.platform == "linux":
         import ctypes
 

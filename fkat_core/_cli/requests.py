@@ -124,7 +124,7 @@ def _stacks(parsed: argparse.Namespace) -> int:
 
 
 def _collect_stacks(run: RunFolder) -> dict[int, dict[str, Any]]:
-    """Each rank's `stack`. One that has answered for itself also gives its stage, step and phase."""
+    """By rank, a dict with its `stack`. A rank that has answered for itself also gives its stage, step and phase."""
     reply = _try_asking(run, {"kind": "stacks"}, _STACKS_PATIENCE) or {}
     answers = {int(rank): answer for rank, answer in reply.get("stacks", {}).items()}
     for rank, process in run.ranks.items():
@@ -141,7 +141,7 @@ def _collect_stacks(run: RunFolder) -> dict[int, dict[str, Any]]:
 
 
 def _print_stacks(answers: dict[int, dict[str, Any]]) -> None:
-    """Each different stack once, the rarest first."""
+    """Print each different stack once, the rarest first."""
     ranks_by_stack = defaultdict(list)
     for rank, answer in sorted(answers.items()):
         ranks_by_stack[answer["stack"]].append(rank)
@@ -154,7 +154,10 @@ def _print_stacks(answers: dict[int, dict[str, Any]]) -> None:
 
 
 def _dump_by_signal(process: Process) -> str:
-    """For a rank whose GIL is held. The signal goes to a thread of ours, so that it interrupts nothing."""
+    """A rank's stack as faulthandler dumps it on a signal, which works even while the GIL is held. Empty on failure.
+
+    The signal goes to a thread of ours, so that it interrupts nothing.
+    """
     started = process.last_event("plugins") or {}
     if not process.is_running or not started.get("dump_signal"):
         return ""

@@ -1,8 +1,8 @@
-"""An idle process beside `fkat run`, which sees what that cannot see for itself.
+"""An idle process beside `fkat run`, which helps it to relay signals.
 
-A signal does not say whom it was sent to. The witness is in the same process group and holds all signals pending,
-so what it has too went to the whole group. And a stopped process can do nothing, so the witness passes SIGSTOP on
-to the job, and wakes `fkat run` if the job has been continued without it.
+A signal does not say whom it was sent to. The witness is in the same process group and keeps all signals pending, so a
+signal that it has received too went to the whole group. Also, `fkat run` can do nothing while it is stopped, so the
+witness passes SIGSTOP on to the job, and wakes `fkat run` if the job has been continued without it.
 """
 
 import contextlib
@@ -53,7 +53,7 @@ class Witness:
 
 
 def _attend(launcher: int, questions: int, answers: int) -> None:
-    """The witness's life: it answers the launcher until that closes its pipe."""
+    """The witness's main loop: answer the launcher until it closes its pipe."""
     job = _read(questions)
     job_was_stopped = False
     while job is not None:

@@ -13,7 +13,7 @@ The keys in the store, each under the channel's prefix:
     1, 2, ...               the messages of the log
     N/highest, N/votes      the highest vote on message N so far, and how many ranks have voted
     N/result                the boundary that was agreed, or "void" if the vote was called off
-    members, gone           how many ranks have joined, and how many have let go of the store
+    members, gone           how many ranks have joined, and how many have stopped using the store
     stop/ROUND              how many ranks want to send that stop
     posted/KEY/RANK         a value that a rank has left for the others to collect
 """
@@ -230,7 +230,7 @@ class Agreement:
         return not self._all_have_joined and time.monotonic() - pending.since > _JOIN_PATIENCE
 
     def _is_first_to_stop(self, store: Any) -> bool:
-        """When a thousand ranks get SIGTERM at once, the first speaks for all."""
+        """Whether this rank is the first to ask for this stop. Of a thousand that get SIGTERM, only one sends it."""
         ranks_asking: int = store.add(self._key(f"stop/{self._stop_round}"), 1)
         return ranks_asking == 1
 
@@ -328,7 +328,7 @@ class Agreement:
             self._warn(f"a {kind} request was dropped, because not every rank answered.")
 
     def _forget_repeated_stops(self) -> None:
-        """Once a stop is in the log, it stands for all that this rank has submitted."""
+        """Once a stop is in the log, drop this rank's own undecided stops, as that one stands for them all."""
         with self._changed:
             if any(pending.is_stop and pending.is_in_log for pending in self._pending):
                 self._stop_is_in_log = True

@@ -57,7 +57,7 @@ class Channel:
         store.set(f"{prefix}{index}", json.dumps(message))
 
     def abandon(self, store: Any) -> None:
-        """Close a generation that some ranks never joined, so that the workers of a restart do not."""
+        """Close a generation that some ranks never joined, so that the workers of a restart do not join it."""
         if "TORCHELASTIC_RESTART_COUNT" in os.environ:
             store.add(f"{self.prefix}closed", 1)
 
@@ -84,7 +84,7 @@ class Channel:
                 self.append(store, {"kind": SUPERSEDED}, prefix)
 
     def _own_client(self, job_store: Any) -> Any:
-        """The job's client is locked while it waits in `get`, so we use a clone where we can."""
+        """A clone of the job's store client where possible, as the job's own is locked while it waits in `get`."""
         if not self._client or self._client.job_store() is not job_store:
             clone = _clone(job_store)
             self._client = _Client(weakref.ref(job_store), clone)
@@ -92,7 +92,7 @@ class Channel:
 
 
 def _clone(store: Any) -> Any:
-    """None unless it is a TCPStore, as only the clone of that is a mere client, which hosts nothing."""
+    """A clone of the store, or None unless it is a TCPStore. Only that one's clone is a client that hosts nothing."""
     innermost = store
     while type(innermost).__name__ == "PrefixStore":
         innermost = innermost.underlying_store

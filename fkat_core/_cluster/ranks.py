@@ -27,7 +27,7 @@ class Place:
 
 
 def is_sampled(place: Place) -> bool:
-    """Whether it is one of the few ranks that stand for a large job, or of a small job."""
+    """Whether this rank is among those that represent the job: all of a small job, or 0, 1 and the last of a large."""
     return place.world_size <= LARGE_JOB or place.rank in (0, 1, place.world_size - 1)
 
 
@@ -54,7 +54,10 @@ def locate() -> Place:
 
 
 def _local_rank(rank: int) -> int:
-    """Ask the innermost launcher first, as SLURM's variables may be inherited from the task that started it."""
+    """This process's rank on its node, or `rank` if no launcher says.
+
+    The innermost launcher is asked first, as SLURM's variables may be inherited from the task that started it.
+    """
     local_rank = _number("LOCAL_RANK")
     if local_rank is None:
         local_rank = _index_in_spawn()
@@ -123,12 +126,12 @@ def fresh_run_id() -> str:
 
 
 def next_run_number() -> int:
-    """Ranks start their runs in the same order, so this number means the same on each."""
+    """The next number for a run with several ranks. They start their runs in the same order, so all get the same."""
     return next(_runs_with_peers)
 
 
 def agree_on_run_id(proposal: str, run_number: int) -> str | None:
-    """The first rank to propose an id wins, and none waits. None if there is no store yet."""
+    """The run id that all ranks share: the first that any proposed. No rank waits. None if there is no store yet."""
     try:
         shared = _agents_store() or store()
         if shared:

@@ -35,7 +35,10 @@ class BatchJob(NamedTuple):
         return self._field("%T") == "RUNNING"
 
     def requeue(self, without_node: str | None) -> None:
-        """SLURM takes a new list of nodes only for a job that is pending, and holds it back long enough for that."""
+        """Requeue the job, and exclude the node `without_node` if one is given.
+
+        SLURM takes a new list of nodes only for a pending job, and holds a requeued one back long enough for that.
+        """
         excluded = self._field("%x") if without_node else ""
         _call("scontrol", "requeue", self.name)
         if without_node:

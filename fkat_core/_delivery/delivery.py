@@ -29,7 +29,7 @@ _SHARES_CURSOR = {"on_recover": "on_crash", "publish_withdrawal": "publish_findi
 
 
 class _Entry(NamedTuple):
-    """A line of the record, and the cursor behind it. It has no `arguments` if it is nothing to deliver."""
+    """A line of the record, and the cursor just past it. `arguments` is None if the line is not to be delivered."""
 
     hook: str
     arguments: dict[str, object] | None
@@ -87,7 +87,7 @@ class Delivery:
             self._file.parent.rmdir()
 
     def set_aside(self) -> None:
-        """Move the cursors into the record, as their file says that the process is still delivering."""
+        """Move the cursors from their file into the journal, as that file means that delivery is still going on."""
         self._writer.event("set_aside", sink=self.sink.name, cursors=self._cursors)
         self.forget()
 

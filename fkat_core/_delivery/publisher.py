@@ -34,7 +34,7 @@ class Publisher:
         self._rank = rank
         self._plugins = plugins
         self._patience = patience
-        self._not_for_trackers = not_for_trackers  # hooks
+        self._not_for_trackers = not_for_trackers  # the hooks that are not called on trackers
         self._closing = threading.Event()
         self._last_round = threading.Event()
         self._deadline = float("inf")
@@ -48,7 +48,10 @@ class Publisher:
         self.tag_interval = min(seconds, self.tag_interval or seconds)
 
     def start(self, done: Collection[str] = (), on_tags: TagListener | None = None) -> None:
-        """`done` are the sinks that have had everything, unless they left a cursor. `on_tags` gets trackers' tags."""
+        """Start a thread for each sink.
+
+        `done` names the sinks that have had everything, unless they left a cursor file. `on_tags` gets trackers' tags.
+        """
         self._on_tags = on_tags
         for sink in self._plugins.sinks():
             self.add(sink, already_done=sink.name in done)
@@ -58,7 +61,10 @@ class Publisher:
         self._threads[delivery] = start_thread(sink.name, self._work, delivery)
 
     def close(self, finishes: bool = True, forgets: bool = True) -> dict[str, str]:
-        """Deliver the rest. Returns, by sink, why something is still missing."""
+        """Deliver the rest. Returns, by sink, why something is still missing.
+
+        With `finishes`, the sinks' `on_finish` is called. With `forgets`, those that are done lose their cursor files.
+        """
         begun = time.monotonic()
         self._deadline = begun + self._patience
         self._finishes = finishes

@@ -1,6 +1,7 @@
 """The process in which reports are made, so that they can neither hold the trainer's GIL nor crash it.
 
-It starts once for a row of reports, and forks for each. It reads the name of a job's file, and answers with a status.
+It starts once for a series of reports, and forks for each. Each line of its input names a file that describes a report,
+and it answers with the fork's exit status.
 """
 
 import contextlib

@@ -25,7 +25,7 @@ from fkat_core._window import Capture
 
 _MAX_BACKLOG = 64
 _REPORT_TIME_LIMIT = 900.0
-_LINGER = 1.0  # for the next window, before the thread and the process end
+_LINGER = 1.0  # seconds to wait for the next window, before the thread and the process end
 _UNASKED_PATIENCE = 1.0  # at exit, for reports that nobody asked for
 _POSTPONED_FOR = 60.0  # seconds of the run, as reports take about a second of CPU for each profiler
 _LATE = "was cut short at exit, and is left for `fkat report`"
@@ -72,7 +72,10 @@ class Reporter:
                 self._enqueue(window)
 
     def take_up_postponed(self) -> None:
-        """From a timer. If the run ends first, they are salvaged, and `fkat report` makes their reports."""
+        """Queue the postponed windows once they may wait no longer. A timer calls this.
+
+        If the run ends first, `salvage` publishes their raw files, and `fkat report` makes their reports.
+        """
         if not self._postponed or self._may_postpone():
             return
         with self._lock:
@@ -80,7 +83,10 @@ class Reporter:
                 self._enqueue(self._postponed.pop(0))
 
     def _can_wait(self, window: Capture) -> bool:
-        """A short job does not pay for the reports of a default window, which nobody may ever open."""
+        """Whether this window's reports can be postponed.
+
+        A short job should not pay for the reports of a default window, which nobody may ever open.
+        """
         is_default = window.allowance is not None and not window.is_awaited
         return is_default and bool(window.reports) and self._may_postpone()
 
@@ -95,7 +101,10 @@ class Reporter:
             self._thread = self._thread or start_thread("reports", self._work)
 
     def close(self, patience: float) -> None:
-        """After the deadline, captures are published as they are, and their reports are left for `make`."""
+        """Wait for the queued reports: up to `patience` seconds if they were asked for, and briefly if not.
+
+        After that, the windows' files are published as they are, and their reports are left for a later `make`.
+        """
         self._patience = min(patience, self._patience)
         self._closed_at = time.monotonic()
         with self._lock:
@@ -111,14 +120,17 @@ class Reporter:
             (self._writer.folder / layout.CAPTURES).rmdir()
 
     def give_up(self) -> None:
-        """Safe in a signal handler."""
+        """Stop `close` from waiting for reports. It is safe in a signal handler."""
         self._patience = 0
 
     def leftovers(self) -> list[Capture]:
         return Capture.all_in(self._writer.folder / layout.CAPTURES)
 
     def salvage(self, step: int) -> None:
-        """Publish the captures of a process that died with windows open or waiting, in this training step."""
+        """Publish the raw files of the windows that were left open or waiting when the process ended or died.
+
+        `step` is the training step in which that happened.
+        """
         for window in self.leftovers():
             if window.whole is None and not window.batches and not window.steps and window.stage == "train":
                 window.last_step = max(step, window.first_step)
@@ -129,7 +141,7 @@ class Reporter:
                     self._publish(window)
 
     def make(self, window: Capture) -> None:
-        """Make as many of its reports as there is time for, and publish what it has then."""
+        """Make as many of the window's reports as there is time for, and publish the files that it has then."""
         raw = window.files()
         try:
             if window.reports:
@@ -167,7 +179,7 @@ class Reporter:
         return time.monotonic() > self._closed_at + patience
 
     def _make_report(self, window: Capture, report: dict[str, Any]) -> bool:
-        """False if it is left for later."""
+        """Make one report, and blame its plugin if it fails. False if time ran out at exit, so it is left for later."""
         self._writer.debug(f"{window.plugin} makes the report {report['function']}")
         problem = _LATE if self._is_late(window) else self._run(window, report)
         if problem:
@@ -177,7 +189,7 @@ class Reporter:
         return problem != _LATE
 
     def _run(self, window: Capture, report: dict[str, Any]) -> str | None:
-        """Returns what went wrong."""
+        """Have the report process make one report. Returns what went wrong, or None."""
         job = window.folder / ".job.json"
         output_file = window.folder / report_process.OUTPUT
         job.write_bytes(layout.encode(report))

@@ -12,14 +12,14 @@ from fkat_core._plugins.settings import load_settings
 from fkat_core._text.ignoring import kind_of
 from fkat_core._text.messages import nearest, quote
 
-_ALIKE = 0.85  # a slip of the fingers, and not a kind of the script's own or of a plugin that is off
+_ALIKE = 0.85  # this similar is a typo, and not a kind from the script itself or from a plugin that is off
 
 Catalogue = dict[str, dict[str, Explanation]]
 """By kind, and then by plugin, as several may find one kind."""
 
 
 def load_catalogue() -> Catalogue:
-    """Of all that are installed, on or off. One that cannot be imported is left out."""
+    """The explanations of all installed plugins, on or off. A plugin that cannot be imported is left out."""
     candidates = [found for found in load_settings().known.values() if found.group != discovery.BRIDGES]
     loaded = [plugin for plugin in import_plugins(candidates, {}).loaded if "explain_kinds" in plugin.hooks]
     return catalogue_of(Plugins(loaded, ShownComplaints(), {}))

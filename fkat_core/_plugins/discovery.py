@@ -69,7 +69,7 @@ def candidates(group: str) -> list[Candidate]:
 
 
 def has_command(name: str) -> bool:
-    """A reader's entry point is named after its main command."""
+    """Whether an installed reader provides this command. A reader's entry point is named after its main command."""
     return any(entry.name == name for entry in entry_points(READERS))
 
 
@@ -100,7 +100,7 @@ def import_file(path: Path, name: str) -> Any:
 
 
 def select(wanted: Iterable[str], known: Mapping[str, Candidate]) -> list[Candidate]:
-    """Apply `all`, `none`, `memray,crash` or `-memray`."""
+    """The plugins that a setting such as `all`, `none`, `memray,crash` or `-memray` selects. Raises ValueError."""
     added = set()
     removed = set()
     for word in _words(wanted):
@@ -144,5 +144,5 @@ def first_party(extra: str = "all") -> set[str]:
 
 
 def missing(extra: str) -> str:
-    """Those of them that are not installed, as a list for a message."""
+    """The plugins of `fkat-core[extra]` that are not installed, as a list for a message."""
     return ", ".join(f"fkat-{name}" for name in sorted(first_party(extra) - installed().keys()))

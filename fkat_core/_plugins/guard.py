@@ -134,7 +134,7 @@ class Plugin:
             self._complaints.warn(f"{self.name}: {reason}")
 
     def open_window(self, window: Window) -> AbstractContextManager[object] | None:
-        """Returns the plugin's context manager, already entered, if it records."""
+        """Call `on_schedule_fire`. Returns the plugin's context manager, already entered, or None if it gives none."""
 
         def fire() -> Any:
             context = self.call("on_schedule_fire", window=window)
@@ -146,7 +146,7 @@ class Plugin:
         return context
 
     def wake(self) -> bool:
-        """Try a dormant sink's `on_start` again. True if it has started."""
+        """Call `on_start` again for a sink that had no destination. True if it has started now."""
 
         def start() -> None:
             self.call("on_start")
@@ -207,7 +207,7 @@ def caller_of(service: str) -> Plugin:
 
 
 def behind_callers_guard(service: str, function: Callable[[], object]) -> Callable[[], None]:
-    """The function, to be called later as the calling plugin's, for as long as that is active."""
+    """Wrap a function to run later behind the calling plugin's guard. It is skipped once that plugin is inactive."""
     plugin = caller_of(service)
 
     def guarded() -> None:
@@ -222,7 +222,7 @@ def disable(complaints: Complaints, name: str, error: BaseException, when: str) 
 
 
 def _arguments(hook: str, function: Callable[..., Any], marks: pluggy.HookimplOpts) -> tuple[str, ...]:
-    """The names of those that the function takes."""
+    """The names of a hook implementation's positional parameters. Raises ValueError for one that we cannot call."""
     if marks.get("wrapper") or marks.get("hookwrapper"):
         raise ValueError(f"{hook} is a hook wrapper, which cannot be isolated from other plugins")
     names = []

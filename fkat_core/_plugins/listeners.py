@@ -16,17 +16,17 @@ class Listener:
 
     plugin: Plugin
     where: str
-    """What a message calls it, should it raise."""
+    """The name of the hook or service, for the message if `function` raises."""
     function: Callable[..., Any]
     pick: Callable[[Any], Any]
     """Selects its arguments from all of the event's."""
     may_rest: bool = False
-    """It may return a number of seconds, for which it is then left out."""
+    """Whether `function` may return a number of seconds, for which it is then not called."""
     due: float = -math.inf
 
 
 class Listeners:
-    """Those of one event. `all` is replaced and never changed, so any of them may leave during a call."""
+    """The listeners of one event. `all` is replaced and never changed, so any of them may leave during a call."""
 
     def __init__(self, run: object) -> None:
         self.all: tuple[Listener, ...] = ()
@@ -35,7 +35,10 @@ class Listeners:
     def add(
         self, service: str, function: Callable[..., Any], arguments: int, may_rest: bool = False
     ) -> Callable[[], None]:
-        """For the plugin whose code is running, until the result is called. It gets so many arguments after `run`."""
+        """Add a listener for the plugin whose code is running, and return a function that removes it.
+
+        `function` gets the first `arguments` of the event's arguments, not counting `run`.
+        """
         pick = operator.itemgetter(slice(1, 1 + arguments))
         added = Listener(caller_of(service), f"run.{service}", function, pick, may_rest)
         self.all += (added,)

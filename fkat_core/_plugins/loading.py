@@ -21,7 +21,7 @@ EARLY_WINDOW = Cycle(wait=1, active=2, repeat=1)
 
 @attrs.frozen
 class ScheduleOptions:
-    """What the core gives every plugin that implements `on_schedule_fire`."""
+    """The options that the core adds to every plugin that implements `on_schedule_fire`."""
 
     schedule: Schedule = option(EARLY_WINDOW, "When it fires")
     ranks: Ranks = option(None, "The ranks that follow the schedule; by default all")
@@ -29,7 +29,7 @@ class ScheduleOptions:
 
 @attrs.frozen
 class WindowOptions(ScheduleOptions):
-    """And what it gives those that record windows."""
+    """The schedule's options, and those that the core adds to plugins that record windows."""
 
     continuous: bool = option(False, "Record all the time, and cut a report whenever the schedule fires")
     max_steps: int = option(100, "A window is closed after this many steps", minimum=1)
@@ -99,7 +99,7 @@ def import_selected(settings: Settings) -> Imported:
 
 
 def import_plugins(candidates: Iterable[Candidate], given: Mapping[str, Given]) -> Imported:
-    """Those that load, and why the others cannot be imported. A bad option raises SettingsError."""
+    """Import and configure the plugins, and collect the errors of any that fail. A bad option raises SettingsError."""
     loaded = []
     broken: dict[str, BaseException] = {}
     for candidate in candidates:

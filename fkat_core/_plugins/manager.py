@@ -60,7 +60,7 @@ class Plugins:
             disable(self._complaints, plugin.name, error, "while being set up")
 
     def active(self) -> list[Plugin]:
-        """Those that were selected and are still at work. The built-in ones are left out."""
+        """The plugins that were selected and are still at work. The built-in ones are left out."""
         return [plugin for plugin in self._plugins if plugin.active and not plugin.loaded.is_built_in]
 
     def sinks(self) -> list[Plugin]:
@@ -70,7 +70,7 @@ class Plugins:
         return [plugin for plugin in self._plugins if plugin.is_dormant]
 
     def by_kind(self) -> dict[str, list[str]]:
-        """The names of those that are active, and of those among them that later processes will need."""
+        """The names of the active plugins, and of the sinks, readers and judges among them, for later processes."""
         active = self.active()
         return {
             "active": [plugin.name for plugin in active],
@@ -89,7 +89,7 @@ class Plugins:
             listeners.all = (*self._implementations_of(hook), *listeners.all)
 
     def _implementations_of(self, hook: str) -> list[Listener]:
-        """In the order in which pluggy would call them."""
+        """A listener for each active plugin that implements the hook, in the order in which pluggy would call them."""
         caller = getattr(self.hook, hook)
         by_name = {plugin.name: plugin for plugin in self._plugins}
         listeners = []

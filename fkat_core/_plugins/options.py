@@ -61,7 +61,7 @@ class Setting:
     """The folder that a relative path starts from, if not the working directory."""
 
     def error(self, problem: object, name: str = "") -> SettingsError:
-        """For a value that the option `name` cannot take."""
+        """The error to raise for a value that the option `name` cannot take. Secrets in the value are hidden."""
         value = redact_value(self.value, name)
         if isinstance(value, str) and value.lstrip().startswith("{"):
             value = "{...}"  # a table that could not be read may hold a secret anywhere
@@ -70,7 +70,7 @@ class Setting:
         return SettingsError(f"{self.source}={quote(value)}: {problem}")
 
     def name_error(self, problem: object) -> SettingsError:
-        """For a name that is no option's. Nothing says whether its value is a secret, so only plain words are shown."""
+        """The error to raise for a name that is no option's. Its value may be secret, so only plain words are shown."""
         is_plain = all(map(_PLAIN_WORD.fullmatch, re.split("[ ,]+", str(self.value))))
         return attrs.evolve(self, value=self.value if is_plain else HIDDEN).error(problem, self.source)
 
@@ -207,7 +207,7 @@ def _items(value: object) -> list[object]:
 
 
 def _table(value: object) -> dict[str, Any]:
-    """A mapping, JSON, or `name=value, name=value`."""
+    """A dict from a mapping, from JSON, or from `name=value, name=value`."""
     if isinstance(value, str) and value.startswith("{"):
         if value.count("{") + value.count("[") > 500:
             raise ValueError("it has too many nested parts")

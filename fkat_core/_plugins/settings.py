@@ -115,12 +115,12 @@ def load_recorded(process: Process, arguments: Mapping[str, object] | None, only
 
 
 def where_runs_are() -> CoreOptions:
-    """`dir` and `run_id` alone, so that a mistake in another setting keeps nobody from reading a run."""
+    """The core options with only `dir` and `run_id` read, so that a mistake in another does not stop a reader."""
     return _only(["dir", "run_id"], {})
 
 
 def ignore_rules(arguments: Mapping[str, object]) -> tuple[str, ...]:
-    """Those of whoever reads a run, which hold beside the run's own."""
+    """The setting `ignore` of whoever reads a run. Its rules apply in addition to those that the run recorded."""
     return _only(["ignore"], arguments).ignore
 
 
@@ -147,7 +147,7 @@ def _environment() -> Given:
 
 
 def _unquoted(value: str) -> str:
-    """Docker's env files and some job templates pass the quotes along."""
+    """The value without quotes around it, which Docker's env files and some job templates pass along."""
     quoted = re.fullmatch(r""" "([^"]*)" | '([^']*)' """, value, re.VERBOSE)
     return value[1:-1].strip() if quoted else value
 

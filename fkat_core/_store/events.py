@@ -74,12 +74,12 @@ def without_withdrawn(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _subject(event: dict[str, Any]) -> str:
-    """The identity of its finding. As text, because a damaged one may hold a list."""
+    """The identity of the event's finding. It is text, because a damaged event may hold an unhashable list."""
     return repr(from_event(Finding, event).identity)
 
 
 def trial_offsets(trial_events: list[dict[str, Any]]) -> list[int]:
-    """For each trial, the run's step less the trial's own."""
+    """For each trial, the number to subtract from the run's step to get the trial's own step."""
     offsets = [0]
     for event in trial_events:
         earlier_trials = max(event["number"] - 1, 0)
@@ -89,7 +89,10 @@ def trial_offsets(trial_events: list[dict[str, Any]]) -> list[int]:
 
 
 def in_its_trial(finding: Finding, offsets: list[int], current_step: int) -> Finding:
-    """The finding with its trial, which its step tells: a plugin may report it when the next trial has begun."""
+    """The finding with `trial` and `trial_step` filled in, if it belongs to a trial after the first.
+
+    The finding's step decides, as a plugin may report it when the next trial has begun.
+    """
     step = finding.step or current_step
     begun = (number for number, offset in enumerate(offsets, 1) if offset < step)
     trial = finding.trial or max(begun, default=1)

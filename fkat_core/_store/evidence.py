@@ -19,7 +19,7 @@ from fkat_core._text.units import format_bytes
 
 Merge = Callable[[Any, Any], Any]
 
-_SEGMENTS = 4  # a plugin may keep as many bytes as so many segments of steps have
+_SEGMENTS = 4  # a plugin's evidence may take as many bytes as this many segments of steps
 _FEWEST_POINTS = 8
 _SLACK = 64_000  # bytes that may be out of date, however little is kept
 

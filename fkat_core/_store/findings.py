@@ -34,12 +34,15 @@ class Findings:
         self._shown = set(self._standing)
 
     def standing(self) -> list[Finding]:
-        """Those that are not withdrawn, as the journal has them, which is without secrets."""
+        """The findings that are neither withdrawn nor ignored, with secrets hidden as in the journal."""
         findings = list(self._standing.values())
         return [from_event(Finding, fields_of(finding)) for finding in findings]
 
     def add(self, finding: Finding, world_size: int, judge: str | None = None) -> None:
-        """`judge` names the plugin whose hook of that name has returned it."""
+        """Record a finding, and show it if it is new and not ignored.
+
+        If a plugin's `judge` hook has returned the finding, `judge` is that plugin's name.
+        """
         if is_ignored(self.rules, finding.kind, finding.location, finding.source):
             # A finding with a key may have moved to a line that is ignored.
             self._withdraw_aloud(finding)

@@ -14,7 +14,7 @@ RANKS = "ranks"
 SUBPROCESSES = "subprocesses"
 REQUESTS = ".requests"
 
-# In each process's folder. Names with a leading dot are local business and are never mirrored.
+# In each process's folder. Names with a leading dot are fkat's working files, and are never mirrored.
 PROCESS_FILE = "process.json"
 STATE_FILE = "state.json"
 EVENTS_FILE = "events.jsonl"

@@ -17,7 +17,7 @@ MAX_CLOCK_SKEW = 5  # a request older than the process was meant for an earlier 
 
 
 def send(run_folder: Path, request: dict[str, Any]) -> Path:
-    """Returns the request's file, which is gone once a rank has taken it."""
+    """Leave a request for a live run. Returns its file, which is gone once a rank has taken it."""
     folder = run_folder / layout.REQUESTS
     folder.mkdir(mode=0o700, exist_ok=True)
     path = folder / f"{time.time_ns()}-{os.getpid()}.request"
@@ -30,7 +30,10 @@ def answer_to(request: Path) -> Path:
 
 
 def take(run_folder: Path, not_before: float) -> Iterator[tuple[dict[str, Any], Path]]:
-    """Each waiting request, and the file for its answer."""
+    """Remove some waiting requests, and yield each with the file for its answer.
+
+    Another user's requests are dropped, and so are those that were sent well before `not_before`.
+    """
     folder = run_folder / layout.REQUESTS
     try:
         names = sorted(name for name in os.listdir(folder) if name.endswith(".request"))
@@ -48,7 +51,7 @@ def take(run_folder: Path, not_before: float) -> Iterator[tuple[dict[str, Any], 
 
 
 def _read(path: Path) -> tuple[bytes, os.stat_result]:
-    """It follows no link, waits for no pipe, and reads nothing but a plain file."""
+    """A file's first bytes and its status. It follows no link, waits for no pipe, and reads only a plain file."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     with open(descriptor, "rb") as file:
         status = os.fstat(file.fileno())

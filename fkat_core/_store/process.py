@@ -113,7 +113,7 @@ class Process:
         self.command: list[str] = [str(word) for word in self._field("command", list, [])]
         self.in_pool: bool = self._field("in_pool", bool, False)
         self.is_subprocess: bool = self._field("is_subprocess", bool, False)
-        """The job has started it, and it is none of its ranks. So how it ends says nothing about the job."""
+        """Whether the job has started it, other than as a rank. How it ends then says nothing about the job."""
         self.opened: float = self._field("opened", float, 0.0)
         self.started: float = self._field("started", float, self.opened)
         # Asked before anything is read, so that a process which ends meanwhile is not taken for killed.
@@ -158,7 +158,7 @@ class Process:
         return [event for event in self._all_events if event["event"] in kinds]
 
     def last_event(self, *kinds: str) -> dict[str, Any] | None:
-        """The newest of those."""
+        """The newest event of these kinds, or None."""
         return next(reversed(self.events(*kinds)), None)
 
     @functools.cached_property
@@ -168,7 +168,7 @@ class Process:
 
     @property
     def alive(self) -> bool:
-        """It is running and has not closed its record."""
+        """Whether it is running and has not closed its record. On another machine, a recent sign of life counts."""
         if self.last_event("end", "dead"):
             return False
         if self.is_here:
@@ -177,7 +177,7 @@ class Process:
 
     @property
     def is_watched(self) -> bool:
-        """Its watcher is running, on this machine."""
+        """Whether its watcher process is running on this machine."""
         return self._has_running("watcher")
 
     def _has_running(self, *helpers: str) -> bool:
@@ -188,7 +188,7 @@ class Process:
 
     @property
     def awaits_watcher(self) -> bool:
-        """It has died, and the process that watched it is about to say how."""
+        """Whether it has died, and its watcher or copier is still running, and so may yet record how."""
         if self.is_running or self.last_event("end", "dead"):
             return False
         return self._has_running("watcher", "copier")
@@ -214,7 +214,7 @@ class Process:
 
     @property
     def startup_seconds(self) -> float:
-        """From its start until its first stage, or all its time if none began."""
+        """The time from its start until its first stage, or all its time if none began."""
         jumped = 0.0
         # Despite its name, `first_step` is written as the first stage begins.
         for event in self.events("clock_jump", "first_step"):
@@ -225,7 +225,7 @@ class Process:
 
     @property
     def seconds(self) -> float:
-        """From its start until it `ended`, without any jumps of the wall clock."""
+        """The time from its start until it `ended`, without any jumps of the wall clock."""
         return max(self.ended - self.started - seconds_jumped(self.events("clock_jump")), 0.0)
 
     @property
@@ -261,7 +261,7 @@ class Process:
 
     @property
     def artifacts(self) -> list[Artifact]:
-        """The last one of each key."""
+        """Its artifacts: the last one of each key, without those that were removed."""
         removed = {event["key"] for event in self.events("artifact_removed")}
         by_key = {}
         for event in self.events("artifact"):
@@ -272,12 +272,12 @@ class Process:
 
     @property
     def findings(self) -> list[Finding]:
-        """All of them in order, with those that were replaced and without those that were withdrawn."""
+        """Its findings in order, including those that were replaced, but not those that were withdrawn."""
         return [from_event(Finding, event) for event in self.events("finding")]
 
     @property
     def ignored_findings(self) -> list[Finding]:
-        """Likewise those that the job's settings, or a comment on their line, said to ignore."""
+        """Like `findings`, but those that the job's settings, or a comment on their line, said to ignore."""
         return [from_event(Finding, event) for event in self.events("ignored")]
 
     @property

@@ -31,7 +31,7 @@ class RunFolder:
         ]
         found = [Process(folder, self._damaged.add) for folder in folders]
         self.processes = sorted(found, key=lambda process: (process.opened, process.folder.name))
-        """All of them, oldest first."""
+        """All the run's processes, oldest first."""
         self.world_size = self.processes[-1].world_size if self.processes else 0
         in_world = [process for process in self.processes if process.rank < self.world_size]
         newest = {process.rank: process for process in in_world}
@@ -69,7 +69,10 @@ def _attempts(processes: list[Process]) -> list[list[Process]]:
 
 
 def _begins_attempt(process: Process, newest_by_rank: dict[int, Process], ended: float) -> bool:
-    """`newest_by_rank` has the current attempt's processes, of which the last had `ended` at that time."""
+    """Whether the process starts a new attempt.
+
+    `newest_by_rank` has the current attempt's processes, and `ended` is the time at which the last of them ended.
+    """
     predecessor = newest_by_rank.get(process.rank)
     if predecessor is None:  # it may have died before it had a record
         peer = next(iter(newest_by_rank.values()))
@@ -89,7 +92,10 @@ def _runs_beside(process: Process, earlier: Process) -> bool:
 
 
 def read_format(run_folder: Path) -> int | None:
-    """None if the run's own file is damaged."""
+    """The version of a run folder's format, or None if its run.json is damaged.
+
+    Raises RunFolderError if it is no run folder, or its format is too new.
+    """
     try:
         version = int(layout.decode((run_folder / layout.RUN_FILE).read_bytes())["format"])
     except (OSError, ValueError, KeyError, TypeError, OverflowError):

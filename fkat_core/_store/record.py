@@ -23,7 +23,7 @@ from fkat_core._text.secrets import redact_value
 MAX_NAME = 250
 MAX_NAMES = 10_000
 MAX_TAG_VALUE = 1_000_000
-_LONGEST_BETWEEN_LOOKS = 30.0  # seconds, for a shared value in the run folder
+_LONGEST_BETWEEN_LOOKS = 30.0  # seconds between two searches of the run folder for a shared value
 
 
 class Record:
@@ -71,7 +71,7 @@ class Record:
             self.writer.metrics(numbers, int(step))
 
     def add_automatic_metrics(self, values: Mapping[str, float], step: int, at: float) -> None:
-        """A name that the script or a plugin logs itself is theirs."""
+        """Record metrics that fkat has measured, except under names that the script or a plugin logs itself."""
         kept = {
             name: value
             for name, value in values.items()
@@ -87,7 +87,7 @@ class Record:
             self.last_losses.add(step, at, value)
 
     def add_tags(self, tags: Mapping[str, object], from_tracker: bool = False) -> dict[str, str]:
-        """Returns those that changed."""
+        """Record the tags, and return those whose value has changed."""
         texts = {str(name): str(value)[:MAX_TAG_VALUE] for name, value in tags.items()}
         with self._lock:
             changed = {
@@ -106,7 +106,7 @@ class Record:
         return changed
 
     def is_echo(self, name: str, value: str) -> bool:
-        """Whether a tracker's tag is one that this process set. Each setting comes back at most once."""
+        """Whether a tag read from a tracker is one that this process set. True at most once each time it is set."""
         with self._lock:
             if (name, value) not in self._sent:
                 return False
@@ -138,7 +138,10 @@ class Record:
         return self.list_artifact(key, plugin, stage, step, **more)
 
     def _is_in_place(self, source: Path, key: str) -> bool:
-        """Whether the file lies where the artifact belongs. While the record is staged, that gets a link to it."""
+        """Whether the file already lies where the artifact belongs.
+
+        If the record is staged and the file is at its place in the run folder, the staged folder gets a link to it.
+        """
         target = self.writer.artifacts / key
         in_run_folder = self.writer.run_folder / layout.ARTIFACTS / key
         if source == in_run_folder and target != in_run_folder:
@@ -164,7 +167,11 @@ class Record:
         self.writer.event("shared", key=key, value=value)
 
     def look_up(self, key: str, eagerly: bool) -> Any:
-        """Live ranks' values arrive by themselves. The folder has those of earlier attempts, and of dead ranks."""
+        """The value that was shared under this key, or None.
+
+        Live ranks' values arrive as messages. Those of earlier attempts and of a dead rank 0 are read from rank 0's
+        journals, at growing intervals unless `eagerly` is set.
+        """
         now = time.monotonic()
         first, last = self._looked_for.setdefault(key, (now, now))
         pause = min((now - first) / 2, _LONGEST_BETWEEN_LOOKS)

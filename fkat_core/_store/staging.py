@@ -90,7 +90,7 @@ def _top_of(staged: Path) -> Path:
 
 
 def catch_up(folder: Path, patience: float, flag: str = _HURRY) -> bool:
-    """Wait until all that is staged has been copied, but not for a copier that is stuck. True if it has."""
+    """Wait until all that is staged has been copied. False if that takes too long, or the copier is stuck."""
     deadline = time.monotonic() + patience
     with contextlib.suppress(OSError):  # the copier has finished, and removed it all
         if target_of(folder) != folder:
@@ -104,13 +104,16 @@ def catch_up(folder: Path, patience: float, flag: str = _HURRY) -> bool:
 
 
 def _note_progress(top: Path, copier: int) -> None:
-    """The file is overwritten in place, as the local disk may be full."""
+    """Write the copier's sign of life. The file is overwritten in place, as the local disk may be full."""
     with (top / _ALIVE).open("r+b") as file:
         file.write(_PROGRESS.pack(copier, time.monotonic(), runnable_seconds(copier)))
 
 
 def _seconds_blocked(top: Path) -> float:
-    """Since the copier last made progress. Time spent running, or waiting for a core, is not the mount's fault."""
+    """For how long the copier has been blocked since it last made progress.
+
+    Time spent running, or waiting for a core, is not the mount's fault and does not count.
+    """
     pid, noted_at, runnable_then = _PROGRESS.unpack((top / _ALIVE).read_bytes())
     if is_runnable(pid):
         return 0.0
@@ -166,7 +169,10 @@ class _Copier:
             time.sleep(_INTERVAL / 10)
 
     def _copy_changes(self, with_captures: bool) -> None:
-        """The journal is measured first and copied last, so that it never names a file that is not there."""
+        """Copy what has changed to the run folder, and remove there what has gone here.
+
+        The journal is measured first and copied after the files that it names, so it never names one that is missing.
+        """
         # A frozen mount should stop our signs of life, even when there is nothing to copy.
         self._target.stat()
 

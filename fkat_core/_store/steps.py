@@ -102,7 +102,7 @@ class StepTable:
         return values
 
     def time_spent(self) -> dict[str, float]:
-        """Seconds by part of the summary's `time`: training by phase, and any other stage under its own name."""
+        """The steps' seconds, keyed as in the summary's `time`: training by phase, and other stages by their names."""
         parts: dict[str, float] = defaultdict(float)
         stages = self.column("stage").tobytes()
         for code, stage in enumerate(STAGES):

@@ -118,7 +118,7 @@ class Writer:
     def __init__(self, folder: Path, max_disk: int = 10**15) -> None:
         self.folder = folder
         self.target = staging.target_of(folder)
-        """The process's folder in the run folder, which `folder` is unless it is staged."""
+        """The process's folder in the run folder. It equals `folder` unless the record is staged."""
         self.run_folder = self.target.parents[2]
         self.pid = os.getpid()
         self.segment_bytes = min(_SEGMENT_BYTES, max_disk // 40)
@@ -143,7 +143,7 @@ class Writer:
     def create(
         cls, run_folder: Path, process: dict[str, Any], max_disk: int, staged_in: Path | None = None
     ) -> "Writer":
-        """Raises OSError if the folder cannot be made."""
+        """Make a new process's folder, staged under `staged_in` if given. Raises OSError if it cannot be made."""
         folder = _make_process_folder(run_folder, process)
         if not staged_in:
             return cls(folder, max_disk)
@@ -162,11 +162,14 @@ class Writer:
         return self.folder.parents[2] / layout.ARTIFACTS
 
     def catch_up(self, patience: float = 2.0) -> bool:
-        """Whether the run folder has all of this record, and can be read without a long wait."""
+        """Wait up to `patience` seconds for a staged record to be copied to the run folder.
+
+        True if the run folder has all of the record, and so can be read without a long wait.
+        """
         return staging.catch_up(self.folder, patience)
 
     def is_forked(self) -> bool:
-        """Only the process that owns a record writes to it."""
+        """Whether this is a forked child of the record's owner. A child must not write, and tells the user once."""
         forked = os.getpid() != self.pid
         if forked and self.pid:
             self.pid = 0  # so that this is said once
@@ -187,7 +190,7 @@ class Writer:
             self.flush_events()
 
     def flush_events(self) -> None:
-        """Events are few and precious, so those that found no room wait in memory."""
+        """Append the waiting events to the journal. They are few and important, so on an error they wait in memory."""
         with self._lock:
             if not self._unwritten:
                 return
@@ -235,7 +238,7 @@ class Writer:
             say(f"[{time.time() % 1000:07.3f} rank {self.folder.parent.name}] {message[:limit]}")
 
     def warn(self, message: str, is_vital: bool = False) -> None:
-        """Tell the user once, and keep it for the summary. A flood of others leaves room for one that `is_vital`."""
+        """Tell the user once, and keep it for the summary. The limit on warnings spares one that `is_vital`."""
         if (is_vital or self._warnings < _MAX_WARNINGS) and self._first_time(message):
             self._warnings += 1
             say(message)
@@ -253,7 +256,7 @@ class Writer:
             self.event("plugin_error", plugin=plugin, message=redact(message)[:1000], stack=stack)
 
     def _is_new_fault(self, plugin: str, message: str) -> bool:
-        """Messages that differ only in their numbers are one fault."""
+        """Whether the fault is new, and among the plugin's first few. Messages that differ only in numbers are one."""
         wording = re.sub(r"0x\w+|\d+", "", message)[:80]
         if not self._first_time(f"{plugin} {wording}"):
             return False
@@ -268,7 +271,10 @@ class Writer:
             self.warn(f"{problem} {outcome} will have gaps.", is_vital=True)
 
     def admit_artifact(self, size: int) -> bool:
-        """Artifacts leave part of the cap to the steps, and that part is also open to a crash's evidence."""
+        """Count an artifact's bytes against `max_disk`. False, with a warning, if there is no room for them.
+
+        Artifacts leave a share of `max_disk` to the steps. After a crash they may use that too, for its evidence.
+        """
         allowed = self._max_disk * (1 if self._has_crashed else _ARTIFACT_SHARE)
         if size > allowed:
             most = format_bytes(allowed)
@@ -317,12 +323,15 @@ class Writer:
                 shutil.rmtree(self.run_folder)
 
     def _release_reserve(self) -> None:
-        """Make room for the last words on a full disk."""
+        """Delete the reserve file, so that a full disk has room for the event of a crash or of the end."""
         with contextlib.suppress(OSError):
             (self.folder / layout.RESERVE).unlink()
 
     def close(self, patience: float | None = None) -> None:
-        """With `patience`, nobody will write after us, and what is staged gets that long to arrive."""
+        """Stop writing steps and metrics.
+
+        Give `patience` if nobody will write after us. A staged record then gets that many seconds for its last copy.
+        """
         with self._lock:
             self.closed = True
             for series in (*self.steps.values(), self._metrics):

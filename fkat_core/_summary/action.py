@@ -38,7 +38,10 @@ _BY_SIGNAL = {
 
 
 def with_action(crash: Crash, earlier: Sequence[Crash]) -> Crash:
-    """`earlier` are the culprits of the attempts before. An action that a plugin has chosen stands."""
+    """The crash with its `action` and `advice`, unless a plugin has already chosen an action.
+
+    `earlier` are the culprits of the attempts before.
+    """
     if crash.action:
         return crash
     action, advice = _by_cause(crash)

@@ -14,7 +14,7 @@ from fkat_core._store.process import Process
 from fkat_core._store.steps import StepTable
 from fkat_core._summary.status import first_stop, newest_of, status
 
-_WORTH_SAYING = 0.8  # of what was lost, which another interval has to stay under
+_WORTH_SAYING = 0.8  # another interval is suggested only if it would lose at most this share of what was lost
 
 Row = dict[str, Any]
 """An entry of the summary's `attempts`."""
@@ -62,7 +62,7 @@ class _Work:
 
     @property
     def resumed_from(self) -> int | None:
-        """The step after which it went on. None if it counts from 1 only because nothing has told it better."""
+        """The step after which this attempt resumed. None if it recorded no resume and did not start above step 1."""
         for process in self.processes:
             for event in process.events("resume"):
                 return int(event["step"])
@@ -71,7 +71,7 @@ class _Work:
         return None
 
     def time_of(self, step: int) -> float:
-        """When it had reached this step."""
+        """The time at which this attempt had completed this step."""
         reached = self.began
         for process in self.processes:
             for table in process.steps():
@@ -175,7 +175,8 @@ def _better_interval(
 ) -> dict[str, float] | None:
     """An interval between checkpoints that would have lost clearly less time, if there is one.
 
-    It is Young's: the root of twice a checkpoint's cost times the mean time between the failures that lost work.
+    It follows Young's formula: the square root of twice a checkpoint's cost times the mean time between the failures
+    that lost work.
     """
     saves = [checkpoint.seconds for work, _ in trained for checkpoint in work.checkpoints]
     failures = sum(1 for _, row in trained if row["lost_steps"])

@@ -145,19 +145,23 @@ def _most_suspect_first(stuck: list[Crash]) -> list[Crash]:
 
 
 def _led_to(death: Crash, first: Crash) -> bool:
-    """A launcher answers a death with SIGTERM faster than its time can be told. An abort may be a victim's."""
+    """Whether `death`, though dated a little later, caused the SIGTERM that ended `first`.
+
+    A launcher answers a death with SIGTERM faster than the watcher can date the death. SIGABRT does not count, as a
+    victim may abort too.
+    """
     is_abrupt = death.cause in ("signal", "oom") and death.signal not in (None, "SIGABRT")
     was_told_to_end = first.cause == "terminated" and not first.stuck
     return is_abrupt and was_told_to_end and death.time < first.time + _WATCHERS_DELAY
 
 
 def is_waiting(crash: Crash) -> bool:
-    """The rank is stuck in a call that other ranks have to join."""
+    """Whether the rank is stuck in a call that other ranks have to join."""
     return crash.stuck and _whereabouts(parse_stack(crash.stack)) != _Whereabouts.OWN_CODE
 
 
 def suspects(first: Crash, missing_ranks: Sequence[int]) -> list[int]:
-    """If even the first crash is a victim's, the cause lies with the ranks of which there is no record."""
+    """The ranks that have no record, if even the first crash only followed from another rank's. Otherwise empty."""
     is_a_victim = first.lost_a_peer or is_waiting(first)
     is_explained = first.collective or first.action == "replace_node"
     return list(missing_ranks) if is_a_victim and not is_explained else []

@@ -29,7 +29,7 @@ class _Notes:
 
 
 def load_readers(run: RunFolder, summary: dict[str, Any], arguments: Mapping[str, object]) -> Plugins:
-    """The plugins that add to the summary, which they and their complaints go into."""
+    """Load the plugins that add to the summary. Their warnings and errors go into `summary`."""
     notes = _Notes(summary)
     loaded, broken = import_plugins(discovery.candidates(discovery.READERS), {})
     own = _plugins_of(run, arguments, notes)
@@ -50,7 +50,10 @@ def add_contributions(plugins: Plugins, summary: dict[str, Any]) -> dict[str, An
 
 
 def _plugins_of(run: RunFolder, arguments: Mapping[str, object], notes: _Notes) -> Imported:
-    """The folder only names them. What is imported is what is installed or configured here."""
+    """Import the run's plugins that add to the summary.
+
+    The run folder only names them. What is imported is what is installed or configured here.
+    """
     lead = next(iter(run.ranks.values()), None)
     if lead is None:
         return Imported([], {})

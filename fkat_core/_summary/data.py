@@ -125,7 +125,7 @@ def _phases_without_time(summary: dict[str, Any]) -> list[str]:
 
 
 def _readers_rules(settings: dict[str, Any], warnings: list[dict[str, Any]]) -> tuple[str, ...]:
-    """What the reader wants ignored. A mistake in the settings keeps nobody from reading a run."""
+    """The reader's setting `ignore`. A mistake in the settings only adds a warning, so the run can still be read."""
     try:
         return ignore_rules(settings)
     except SettingsError as problem:
@@ -208,7 +208,7 @@ def _profilers_near(run: RunFolder, crash: Crash) -> list[str]:
 
 
 def _termination(stop: dict[str, Any] | None) -> list[Crash]:
-    """A clean stop after SIGTERM is shown as a crash, as the job has not finished."""
+    """A crash that stands for a clean stop after SIGTERM, as the job has not finished. Empty for any other stop."""
     if not stop or stop.get("signal") != "SIGTERM":
         return []
     heard_at = stop.get("heard_at")

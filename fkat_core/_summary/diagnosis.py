@@ -87,7 +87,10 @@ def _judges_of(process: Process) -> set[str]:
 
 
 def _load_judges(run: RunFolder, arguments: Mapping[str, object]) -> list[Plugin]:
-    """The folder only names them. What is imported is what is installed or configured here."""
+    """Load the installed readers, and the run's own plugins, that implement `judge`.
+
+    The run folder only names its plugins. What is imported is what is installed or configured here.
+    """
     names = {name for process in run.processes for name in _judges_of(process)}
     settings = load_recorded(current_processes(run)[0], arguments, names)
     for name in sorted(names - settings.known.keys()):

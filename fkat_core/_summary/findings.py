@@ -17,7 +17,7 @@ Entry = dict[str, Any]
 
 
 def findings_of(run: RunFolder, has_trials: bool, rules: Sequence[str]) -> dict[str, list[Entry]]:
-    """The summary's two lists. The reader's `rules` may ignore more than the job did."""
+    """The summary's `findings` and `ignored_findings`. The reader's `rules` may ignore more than the job did."""
     counted = {}
     ignored = {}
     for process in run.processes:
@@ -33,7 +33,7 @@ def apart_from_ignored(
     findings: Iterable[Finding],
     rules: Sequence[str],
 ) -> tuple[list[Finding], list[Finding]]:
-    """The latest word on each: those that count, and those that are ignored."""
+    """The latest version of each finding, in two lists: those that count, and those that are ignored."""
     counted = []
     ignored = []
     for finding in latest_of(findings).values():
@@ -45,7 +45,7 @@ def apart_from_ignored(
 
 
 def merge_findings(by_process: dict[Process, list[Finding]], has_trials: bool) -> list[Entry]:
-    """The latest word on each finding, with the ranks that it is about, and the costliest first."""
+    """The latest version of each finding, with the ranks that it is about, and the costliest first."""
     entries: dict[object, Entry] = {}
     reporters: dict[object, set[int]] = defaultdict(set)
     for process, findings in by_process.items():
@@ -73,7 +73,7 @@ def costliest_first(finding: Entry) -> tuple[bool, float]:
 
 
 def trials_of(process: Process) -> list[dict[str, int]]:
-    """The models that it trained one after another. Empty if there was only one."""
+    """The steps of each trial, if the process trained several models one after another. Otherwise empty."""
     spans = [_Span(offset=0)]
     for event in process.events("trial"):
         if event["number"] > len(spans):

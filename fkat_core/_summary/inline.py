@@ -24,7 +24,7 @@ _COLOURS = ("#0b62a4", "#b34700", "#1a7f37", "#8250df", "#57606a")
 
 
 def show_in_notebook(folder: Path, rank: int) -> None:
-    """Anywhere else it does nothing, and neither does it in a child of the kernel."""
+    """Show the run if this is rank 0 in a notebook's kernel. Elsewhere, as in a child of the kernel, do nothing."""
     if rank == 0 and cells.is_in_kernel() and not _is_multiprocessing_child():
         show(folder)
 
@@ -49,7 +49,7 @@ def show(folder: Path) -> None:
 
 
 def _curves(run: RunFolder, names: list[str]) -> dict[str, Curve]:
-    """The finite values. Nothing is worth drawing unless one of them has two."""
+    """The finite values of these metrics on the lowest rank. Empty unless some curve has two points to draw."""
     curves: dict[str, Curve] = defaultdict(list)
     for metrics in run.ranks[min(run.ranks)].metrics():
         for name in names:
@@ -93,7 +93,7 @@ def _chart(curves: dict[str, Curve]) -> str:
 
 
 def _thinned(curve: Curve) -> Curve:
-    """The highest of each stretch, so that a spike stays."""
+    """At most _MOST_POINTS of the curve's points: the highest of each stretch, so that spikes stay visible."""
     length = math.ceil(len(curve) / _MOST_POINTS)
     stretches = (curve[start : start + length] for start in range(0, len(curve), length))
     return [max(stretch, key=lambda point: point[1]) for stretch in stretches]

@@ -80,7 +80,10 @@ def _row(path: str, folders_by_rank: list[list[str]], rules: Sequence[str]) -> d
 
 
 def _outcome_from_journals(journals: list[Journal]) -> _Outcome | None:
-    """The quick way. None if a rank has not closed its record, or if a culprit has to be found among several."""
+    """The outcome from the journals alone, which is quick.
+
+    None if a rank has not closed its record, or if a culprit has to be found among several.
+    """
     ends = []
     for journal in journals:
         end = _first_event(journal, "end")

@@ -17,7 +17,7 @@ _PATIENCE = 3.0  # how long a watcher may take to report, once another has
 
 
 def settled(run: RunFolder) -> RunFolder:
-    """The run, once the watchers of processes that have just died have had their say."""
+    """The run, read again until the watchers of processes that have just died have reported, for up to 3 s."""
     deadline = time.monotonic() + _PATIENCE
     while any(process.awaits_watcher for process in run.ranks.values()):
         if time.monotonic() >= deadline:
@@ -97,7 +97,10 @@ def _is_deadlock(processes: Sequence[Process], idle: list[Crash]) -> bool:
 
 
 def _is_too_early(processes: Sequence[Process], first: Crash) -> bool:
-    """In a hang the rank at fault may not have reported yet, and a victim must not be named in its place."""
+    """Whether it is too early to name the culprit of a hang.
+
+    The rank at fault may not have reported yet, and a victim must not be named in its place.
+    """
     if first.cause != "hang" or first.collective or not blame.is_waiting(first):
         return False
     reports = (process.last_event("crash", "idle") for process in processes)
@@ -133,7 +136,10 @@ def _vanished(process: Process) -> Crash | None:
 
 
 def _deserter(processes: Sequence[Process], first: Crash) -> Crash | None:
-    """If even the first crash is a victim's, a rank that had left by then, however calmly, is the cause."""
+    """A crash for the first rank that exited while others still needed it, however cleanly, or None.
+
+    Such a rank is the cause only if even the `first` crash is that of a rank that waited for a peer or lost one.
+    """
     if not (first.lost_a_peer or blame.is_waiting(first)):
         return None
     message = "it left while other ranks still needed it"

@@ -48,7 +48,7 @@ def _cells(row: Sequence[str]) -> list[str]:
 
 
 def _table_row(row: list[str], widths: list[int]) -> list[str]:
-    """The last cell, which is often a line of code, is wrapped if its column is wide enough for that."""
+    """The lines for a row. The last cell, often a line of code, is wrapped if its column is wide enough, or cut."""
     *first_cells, last_cell = row
     padded = [cell.ljust(width) for cell, width in zip(first_cells, widths, strict=False)]
     start = "".join(f"  {cell}" for cell in padded) + "  "

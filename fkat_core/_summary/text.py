@@ -65,7 +65,7 @@ def summary_text(summary: dict[str, Any]) -> str:
 
 
 def findings_text(findings: list[dict[str, Any]], world_size: int) -> str:
-    """What `fkat diagnose` prints: all of them, each as in the summary."""
+    """What `fkat diagnose` prints: all the findings, each as in the summary."""
     blocks = ["\n".join(_finding(alike, world_size)) for alike in _group_alike(findings)]
     return printable("\n\n".join(blocks or ["No findings."])) + "\n"
 
@@ -105,7 +105,7 @@ def _work_done(summary: dict[str, Any]) -> str:
 
 
 def _amounts_of_work(summary: dict[str, Any]) -> list[str]:
-    """Its steps or, if it has none, its batches of each stage."""
+    """The run's number of steps as text or, if it has none, its number of batches in each stage."""
     steps = summary["steps"]
     if steps:
         return ["1 step" if steps == 1 else f"{steps:,} steps"]
@@ -114,7 +114,7 @@ def _amounts_of_work(summary: dict[str, Any]) -> list[str]:
 
 
 def loss_names(metrics: dict[str, Any]) -> list[str]:
-    """`loss` or, as with a GAN, those that stand in its place, and then the validation's."""
+    """The metrics to show as losses: `loss` or, as in a GAN, those in its place, and then the validation loss."""
     names = [name for name in metrics if "loss" in name.lower().split("_")]
     of_validation = [name for name in names if name.startswith(("val_", "eval_"))]
     of_training = [name for name in names if name not in of_validation]
@@ -169,7 +169,7 @@ def _when(crash: dict[str, Any], has_trained: bool) -> str:
 
 
 def _is_preemption(crash: dict[str, Any]) -> bool:
-    """A preemption is no rank's fault, unlike a signal that only one of them got."""
+    """Whether the whole job was told to end. That is no rank's fault, unlike a signal that only one of them got."""
     causes_of_victims = {victim["cause"] for victim in crash["victims"]}
     was_told_to_end = crash["cause"] == "terminated" and not crash["stuck"]
     return was_told_to_end and causes_of_victims != {"exception"}
@@ -204,7 +204,7 @@ def _other_ranks(crash: dict[str, Any]) -> Iterator[str]:
 
 
 def _group_alike(findings: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
-    """Put together those that differ only in their rank and their figures."""
+    """Group the findings that differ only in their rank and their figures."""
     groups = defaultdict(list)
     for finding in findings:
         subject = (finding["kind"], finding.get("key"), finding["location"], finding.get("trial"))
@@ -235,7 +235,7 @@ def _finding(alike: list[dict[str, Any]], world_size: int) -> Iterator[str]:
 
 
 def _message_with_kind(finding: dict[str, Any]) -> list[str]:
-    """The kind goes at the end of the message's last line, if there is room."""
+    """The lines of a finding's message, with its kind at the end of the last one if there is room, or else below."""
     lines = list(wrapped(finding["message"]))
     label = list(wrapped(f"[{finding['kind']}]", limit=3))
     if lines:

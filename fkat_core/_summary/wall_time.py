@@ -43,7 +43,7 @@ def unprofiled(table: StepTable, column: str) -> "array[float]":
 
 
 def _seconds_in(record: Mapping[str, Any], key: str) -> float:
-    """0 if the record lacks them, or is damaged."""
+    """The seconds under this key, or 0 if they are missing or damaged."""
     seconds = record.get(key)
     return seconds if isinstance(seconds, float) and 0 < seconds < math.inf else 0.0
 
@@ -111,7 +111,10 @@ class _Totals:
         self.parts["fkat"] += seconds
 
     def _seconds_counted_before(self, process: Process, ended: float) -> float:
-        """After `exec`, one process has two records, and both count from its start."""
+        """How many of this record's seconds an earlier record of the same process has counted.
+
+        After `exec`, one process has two records, and both count from its start.
+        """
         identity = (process.host, process.pid)
         counted_until = max(process.started, self._counted_until.get(identity, 0))
         self._counted_until[identity] = ended
@@ -127,7 +130,7 @@ class _Totals:
             self.step_seconds.add(unprofiled(table, "seconds"))
 
     def _add_time_stuck(self, process: Process, seconds_since_last_step: float) -> None:
-        """A step that never ends leaves no record."""
+        """Give the time since the last step to the part in which the process is stuck, as that step has no record."""
         crash = process.crash
         if crash and crash.stuck:
             part = crash.phase if crash.stage == "train" else crash.stage

@@ -33,7 +33,7 @@ def device_of(model: Any = None) -> Any:
 
 
 def is_capturing() -> bool:
-    """This thread is capturing a CUDA graph. A launch would become part of the graph, and a query would break it."""
+    """Whether this thread is capturing a CUDA graph, which a launch would become part of, and a query would break."""
     cuda = sys.modules.get("torch.cuda")
     if cuda is None:
         return False

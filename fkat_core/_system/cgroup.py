@@ -140,7 +140,7 @@ def _lines(path: Path) -> list[str]:
 
 
 def _number(path: Path, index: int = 0) -> int | None:
-    """None for "max", -1 and a missing file."""
+    """The number that is the file's word at `index`. None for "max", -1 and a missing file."""
     words = " ".join(_lines(path)).split()
     return int(words[index]) if len(words) > index and words[index].isdecimal() else None
 

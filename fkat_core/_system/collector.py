@@ -9,7 +9,7 @@ _MANY_OBJECTS = 200_003  # and no number that a job would choose
 
 @contextlib.contextmanager
 def collections_put_off() -> Iterator[None]:
-    """For a block that makes thousands of objects, as imports and a look at every parameter do.
+    """Put off garbage collection during a block that makes thousands of objects, such as an import.
 
     Python collects the youngest objects after some hundreds of new ones, and the whole heap after about a hundred
     such rounds. This block counts as one round at most. The collector stays on, so a process that another thread

@@ -93,7 +93,10 @@ def _starts_a_worker() -> bool:
 
 
 def answer_for_stacks(path: str) -> None:
-    """In a worker. Signals go to a thread of ours, so that they interrupt none of the worker's calls."""
+    """In a DataLoader worker: arrange to write its stack to `path` when a signal asks for it, or when it crashes.
+
+    The asking signals go to a thread of ours, so that they interrupt none of the worker's calls.
+    """
 
     def serve(main: int) -> None:
         all_others = signal.valid_signals() - {_ASK_SIGNAL, DUMP_SIGNAL}
@@ -106,7 +109,10 @@ def answer_for_stacks(path: str) -> None:
                 os.write(descriptor, f"Worker {os.getpid()}:\n{stack}\n".encode(errors="replace"))
 
     def set_handlers(set_torchs: Callable[[], None]) -> None:
-        """torch's would replace ours if they came later. This way, ours hand on to them."""
+        """Install torch's signal handlers, then faulthandler's, which hand on to them.
+
+        In the other order, torch's would replace faulthandler's.
+        """
         set_torchs()
         if not faulthandler.is_enabled():
             faulthandler.enable(descriptor, all_threads=False)
@@ -155,7 +161,7 @@ def busy_workers(process_folder: Path, pid: int) -> list[WorkerStack]:
 
 
 def _ask_workers(rank_pid: int, path: Path) -> dict[int, int]:
-    """Ask each for its stack. Returns our thread in those that were reached, by the worker's id."""
+    """Ask each worker for its stack. Returns the id of our thread in each that was reached, by the worker's id."""
     threads = {worker: _our_thread(worker, path) for worker in descendants(rank_pid)}
     asked = {}
     for worker, thread in threads.items():
@@ -187,12 +193,12 @@ def _dump_by_signal(thread: int, path: Path) -> list[Frame]:
 
 
 def is_busy(frames: list[Frame]) -> bool:
-    """Whether a worker, whose own frames these are, does anything but wait for an index."""
+    """Whether a worker does anything but wait for an index. `frames` are as `within_worker` returns them."""
     return len(frames) > 1 and "multiprocessing" not in frames[1].file
 
 
 def fatal_stack(process_folder: Path) -> list[Frame]:
-    """Of the last worker that a segfault, a bus error or an abort has ended."""
+    """The stack of the last worker that a segfault, a bus error or an abort has ended. Empty if there is none."""
     with contextlib.suppress(OSError):
         text = (process_folder / FILE).read_text(errors="replace")
         _, is_fatal, rest = text.rpartition("Fatal Python error")
@@ -203,7 +209,7 @@ def fatal_stack(process_folder: Path) -> list[Frame]:
 
 
 def _last_dump(text: str) -> list[Frame]:
-    """The main thread's, which faulthandler writes last. From Python 3.14 on, its native stack follows."""
+    """The main thread's stack, which faulthandler writes last. From Python 3.14 on, a native stack follows it."""
     text = text.replace("C stack trace (most recent call first):", "")
     last_thread = text.rpartition("(most recent call first):")[2]
     return parse_dump(f"Current thread 0x0:\n{last_thread}", None)
@@ -216,7 +222,10 @@ def within_worker(frames: list[Frame]) -> list[Frame]:
 
 
 def _our_thread(pid: int, path: Path) -> int:
-    """Our thread in a worker. 0 for a process that is no worker of this rank, and would die of the signal."""
+    """The id of our thread in a worker.
+
+    0 for a process that is suspended, or that is no worker of this rank and would die of the signal.
+    """
     with contextlib.suppress(OSError):
         if is_suspended(pid) or not _has_open(pid, path):
             return 0
@@ -232,7 +241,7 @@ def _has_open(pid: int, path: Path) -> bool:
 
 
 def _has_our_mask(task: Path) -> bool:
-    """Only our thread takes _ASK_SIGNAL and blocks the signal after it."""
+    """Whether this thread is ours, which is the only one that takes _ASK_SIGNAL and blocks the next signal."""
     if not _ASK_SIGNAL:
         return False
     status = (task / "status").read_text(errors="replace")
@@ -250,7 +259,7 @@ def _send(pid: int, number: int | None) -> bool:
 
 
 def _watch_file(path: Path, start: int) -> Iterator[str]:
-    """What the file has from `start` on, again and again for a moment."""
+    """Yield the file's text from `start` on, every 20 ms, for up to _PATIENCE seconds."""
     deadline = time.monotonic() + _PATIENCE
     while time.monotonic() < deadline:
         time.sleep(0.02)

@@ -15,7 +15,10 @@ _KINDS = {
 
 
 def open_files() -> Counter[str]:
-    """How many are open of each kind, by `kind_of_file`. Of very many it counts the newest. Empty away from Linux."""
+    """How many files of each kind are open, by `kind_of_file`. Empty outside Linux.
+
+    Only the 4,096 highest descriptors are counted.
+    """
     kinds: Counter[str] = Counter()
     with contextlib.suppress(OSError):
         for descriptor in sorted(map(int, os.listdir(_FOLDER)))[-_MOST_READ:]:

@@ -29,7 +29,10 @@ _START_PATIENCE = 10.0
 
 
 def start_detached(command: Sequence[str]) -> socket.socket:
-    """Returns a socket to the command, which gets its end's number as a last argument, and has to send a byte on it."""
+    """Start the command as no child of ours, and return a socket that is connected to it.
+
+    The command gets the descriptor of its end as a last argument, and has to send a byte on it once it has started.
+    """
     ours, theirs = connected_pair()
     with theirs:
         theirs.set_inheritable(True)
@@ -68,7 +71,7 @@ def _run_in_clone(libc: ctypes.CDLL, line: str) -> None:
 
 @contextlib.contextmanager
 def _signals_blocked() -> Iterator[None]:
-    """The clone inherits the job's handlers, and must not run them."""
+    """Block all signals on this thread. The clone inherits the job's handlers, and must not run them."""
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -79,7 +82,7 @@ def _signals_blocked() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _adopting_no_orphans(libc: ctypes.CDLL) -> Iterator[None]:
-    """A job that is a subreaper would get our process back as its child."""
+    """Stop being a subreaper during the block, as a job that is one would get our process back as its child."""
     is_subreaper = ctypes.c_int()
     libc.prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(is_subreaper))
     try:

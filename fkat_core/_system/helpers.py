@@ -24,12 +24,14 @@ _UNKNOWN_STATUS = 255
 
 
 class Helper:
-    """A process of ours. It runs in the launch folder, and leads a group that signals to the job's do not reach.
+    """A helper process. It runs in the launch folder, in its own process group, so signals to the job's group miss it.
 
-    `descriptors` maps the numbers that it is to have to ours. With `has_pipes` we get its `stdin` and `stdout`, and
-    its other standard streams are /dev/null. One that gives way to training by its `niceness` must stay in our
-    session: Linux's autogroups give each session an equal share, and an OpenMP team that loses a core that way takes
-    thirty times as long over a small step.
+    `descriptors` maps descriptor numbers in the helper to descriptors of ours. With `has_pipes`, `stdin` and `stdout`
+    are pipes to it. Any other standard stream is /dev/null.
+
+    A helper that is to give way to training by its `niceness` must not have its `own_session`. Linux's autogroups give
+    each session an equal share, and an OpenMP team that loses a core that way takes thirty times as long over a small
+    step.
     """
 
     def __init__(
@@ -43,7 +45,7 @@ class Helper:
         own_session: bool = False,
     ) -> None:
         self.status: int | None = None
-        """Once `wait` has seen its end. Negative for a signal."""
+        """Its exit status once `wait` has seen it end, negative for a signal."""
         self._waiting = threading.Lock()
         given = dict(descriptors or {})
         with contextlib.ExitStack() as on_failure:
@@ -69,7 +71,7 @@ class Helper:
         self.pid = pid
         """Its process id."""
         self.mark = birth_mark(pid)
-        """What tells it from a later process with the same id."""
+        """Its start time, which tells it from a later process with the same id."""
         own_cpu.add(self, functools.partial(cpu_seconds, pid))
 
     def wait(self, timeout: float | None = None) -> int | None:
@@ -86,7 +88,7 @@ class Helper:
         return self.status
 
     def end(self) -> None:
-        """Kill it and its group if it is still running, and let go of it."""
+        """Kill the helper and its process group if it is still running, and close our connections to it."""
         own_cpu.settle(self)
         if is_alive(self.pid, self.mark):
             with contextlib.suppress(OSError):
@@ -95,7 +97,7 @@ class Helper:
         self.leave()
 
     def leave(self) -> None:
-        """Let go of it, and let it run on."""
+        """Close our connections to the helper, and let it run on."""
         own_cpu.settle(self)
         with contextlib.suppress(OSError):
             self._ours.close()
@@ -114,7 +116,7 @@ class Helper:
         return {0: its_input, 1: its_output}
 
     def _receive_number(self) -> int | None:
-        """None if the keeper has gone."""
+        """Read a process id or an exit status from the channel. None if the keeper has gone."""
         data = self._channel.recv(keeper.NUMBER.size, socket.MSG_WAITALL)
         return keeper.NUMBER.unpack(data)[0] if data else None
 

@@ -30,7 +30,7 @@ class Keeper:
         self._channels: dict[int, socket.socket] = {}
 
     def serve(self) -> None:
-        """Until the job wants no more helpers, and the last one has ended."""
+        """Take requests until the job wants no more helpers, then wait for the last helper to end."""
         woken = _wake_on_signals()
         while True:
             ready = select.select([self._requests.fileno(), woken], [], [])[0]
@@ -44,7 +44,7 @@ class Keeper:
             self._collect(0)
 
     def _take_request(self) -> bool:
-        """False if there will be no more."""
+        """Read one request, and start its helper. False if there will be no more requests."""
         try:
             descriptors = socket.recv_fds(self._requests, 1, _MOST_DESCRIPTORS)[1]
         except ConnectionError:
@@ -116,7 +116,7 @@ def _wake_on_signals() -> int:
 
 
 def _let_go_of_the_job(requests: int) -> None:
-    """Leave its process group, and close whatever it has handed down."""
+    """Leave the job's process group, and close inherited descriptors but for the standard three and `requests`."""
     os.setpgid(0, 0)
     os.set_inheritable(requests, False)
     for descriptor in map(int, os.listdir("/dev/fd")):
@@ -126,7 +126,10 @@ def _let_go_of_the_job(requests: int) -> None:
 
 
 def _adopt_orphans() -> None:
-    """What a helper leaves behind would go to a container's first process, which may be the job."""
+    """Become the parent of processes that a helper leaves behind.
+
+    They would otherwise go to a container's first process, which may be the job.
+    """
     if sys.platform == "linux":
         import ctypes
 

@@ -36,7 +36,7 @@ class LastLosses:
             _LOSS.pack_into(self._memory, next(self._offsets), step, time, loss)
 
     def note_written(self, until: float) -> None:
-        """The record needs no loss from before this time."""
+        """Note that the run folder already has the losses up to this time, so that the watcher skips them."""
         if not self._memory.closed:
             _WRITTEN_UNTIL.pack_into(self._memory, 0, until)
 

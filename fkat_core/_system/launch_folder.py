@@ -15,7 +15,10 @@ def launch_folder() -> Path:
 
 
 def _earliest_known_folder() -> Path:
-    """Python has joined the script's name to the first working directory, which the script may have left by now."""
+    """The working directory in which Python started if that can be told, or else the current one.
+
+    Python joins a script's relative name to that directory in `__file__`, and the script may have left it by now.
+    """
     script = getattr(sys.modules.get("__main__"), "__file__", None) or ""
     for word in sys.orig_argv[1:]:
         if script.endswith(os.sep + word) and sys.argv[:1] == [word]:

@@ -37,7 +37,10 @@ class Lifeline:
             libc.pthread_mutex_lock(self._mutex)
 
     def release(self) -> None:
-        """Only its holder can unlock it. For any other thread, its page has to stay."""
+        """Close the descriptor, and unlock and unmap the mutex if this thread holds it.
+
+        Only the holder can unlock it, so on any other thread its page has to stay mapped.
+        """
         os.close(self.descriptor)
         if sys.platform == "linux" and self._holder is threading.current_thread():
             ctypes.CDLL(None).pthread_mutex_unlock(self._mutex)

@@ -25,7 +25,7 @@ _LONGEST_POLL = 2**31 - 1  # milliseconds
 
 
 def await_readable(descriptor: int, timeout: float | None) -> bool:
-    """False if nothing has come within `timeout` seconds, and the other end is still open."""
+    """Wait until the descriptor can be read or its other end is closed. False if `timeout` seconds pass first."""
     poll = select.poll()
     poll.register(descriptor, select.POLLIN)
     return bool(poll.poll(None if timeout is None else min(1000 * timeout, _LONGEST_POLL)))
@@ -37,7 +37,7 @@ def set_helper_variable(name: str, value: str) -> None:
 
 
 def child_environment() -> dict[str, str]:
-    """For a process of our own: it finds the same modules, and is not itself observed."""
+    """The environment for a helper process, with which it finds the job's modules and is not itself observed."""
     environment = {name: value for name, value in os.environ.items() if name != LAUNCH_ID}
     environment |= secrets_as_variables() | _helper_variables
     script_folder = ""
@@ -64,14 +64,20 @@ def exit_with_parent(parent: int, linger: float = 0.0) -> None:
 
 
 def reserve_standard_descriptors() -> None:
-    """If one is closed, a file of ours would take its number and get the job's output. Writing still fails."""
+    """Open /dev/null in place of any of the descriptors 0, 1 and 2 that is closed.
+
+    Otherwise a file of ours would take its number and get the job's output. It is read-only, so writing still fails.
+    """
     while (descriptor := os.open(os.devnull, os.O_RDONLY)) <= 2:
         pass
     os.close(descriptor)
 
 
 def kill_daemonic_children() -> None:
-    """As multiprocessing would at a normal exit. A DataLoader worker that is stuck never misses its parent."""
+    """Kill multiprocessing's daemonic children, which multiprocessing itself would end at a normal exit.
+
+    A DataLoader worker that is stuck would never notice that its parent has gone.
+    """
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing:
         for child in multiprocessing.active_children():
@@ -80,7 +86,10 @@ def kill_daemonic_children() -> None:
 
 
 def own_pidfd() -> int | None:
-    """By the system call's number, as conda's Pythons are built without `os.pidfd_open`."""
+    """A new pidfd for this process, or None where the system has none.
+
+    The system call is made by its number, as conda's Pythons are built without `os.pidfd_open`.
+    """
     if sys.platform != "linux":
         return None
     import ctypes
@@ -90,7 +99,7 @@ def own_pidfd() -> int | None:
 
 
 def machine() -> str:
-    """The same for two processes exactly when they see the same process ids."""
+    """An identifier that is the same for two processes exactly when they see the same process ids."""
     parts = [socket.gethostname()]
     with contextlib.suppress(OSError):
         parts += [
@@ -107,7 +116,7 @@ class _Stat(NamedTuple):
     parent: int
     start_ticks: int
     cpu_ticks: int
-    """With those of the children that it has waited for."""
+    """Its CPU time, including that of the children that it has waited for."""
 
 
 def _stat(pid: int) -> _Stat | None:
@@ -127,7 +136,7 @@ def _state(pid: int) -> bytes | None:
 
 
 def birth_mark(pid: int) -> int | None:
-    """Tells a process from a later one with the same id."""
+    """A process's start time in clock ticks, which tells it from a later one with the same id. None if unknown."""
     stat = _stat(pid)
     return stat.start_ticks if stat else None
 
@@ -148,7 +157,7 @@ def is_alive(pid: int, mark: int | None = None) -> bool:
 
 
 def parent_of(pid: int) -> int:
-    """0 if it is not known."""
+    """The id of a process's parent, or 0 if it is not known."""
     stat = _stat(pid)
     return stat.parent if stat else 0
 
@@ -173,12 +182,12 @@ def is_suspended(pid: int, by_debugger: bool = True) -> bool:
 
 
 def is_runnable(pid: int) -> bool:
-    """Whether it is running, or lacks nothing but a core."""
+    """Whether the process is running, or is only waiting for a core."""
     return _state(pid) == b"R"
 
 
 def cpu_seconds(pid: int) -> float:
-    """Of a process and the children that it has waited for. 0 if it is not known."""
+    """The CPU time of a process and of the children that it has waited for. 0 if it is not known."""
     stat = _stat(pid)
     return stat.cpu_ticks / os.sysconf("SC_CLK_TCK") if stat else 0.0
 
@@ -190,7 +199,7 @@ def running_seconds(thread: int) -> float:
 
 
 def runnable_seconds(pid: int) -> float:
-    """For how long its first thread has run or waited for a core. A wait is only added once it is over."""
+    """For how long a process's main thread has run or waited for a core. A wait only counts once it is over."""
     return sum(_scheduled_seconds(pid))
 
 

@@ -35,7 +35,10 @@ class Unreadable(Exception):
 
 
 def find_py_spy() -> str | None:
-    """Where its package has put it. That need not be on the PATH, nor beside this Python if packages are shared."""
+    """The path of py-spy, or None. It is looked for where its package has put it, and then on the PATH.
+
+    The package's copy need not be on the PATH, nor beside this Python if packages are shared.
+    """
     folders = []
     for distribution in importlib.metadata.distributions(name="py-spy"):
         files = distribution.files or ()
@@ -44,7 +47,7 @@ def find_py_spy() -> str | None:
 
 
 def threads_of(py_spy: str, pid: int) -> list[Thread]:
-    """There are none in a process that is not Python, or has ended. Raises Unreadable."""
+    """The Python threads of a process, which are none if it is not Python or has ended. Raises Unreadable."""
     command = [py_spy, "dump", "--json", "--nonblocking", "--full-filenames", f"--pid={pid}"]
     for _ in range(_ATTEMPTS):
         try:

@@ -60,7 +60,10 @@ def _is_object_store(filesystem: Any) -> bool:
 
 
 def _rename(filesystem: Any, scratch: str, target: str) -> bool:
-    """False if the target is in the way. Onto an existing file, a rename raises on SMB, and does nothing on WebHDFS."""
+    """Rename `scratch` to `target`. False if an existing target is in the way.
+
+    Onto an existing file, a rename raises on SMB, and does nothing on WebHDFS.
+    """
     if "local" in filesystem.protocol:
         os.replace(scratch, target)  # fsspec's mv reads "[" and "*" in a local name as a pattern
     else:
@@ -86,10 +89,11 @@ def connect(
     url: str,
     storage_options: Mapping[str, Any],
 ) -> T:
-    """`cls(url, storage_options)` in a process of its own, as a remote client's retries draw from the job's `random`.
+    """Make `cls(url, storage_options)` in a process of its own, and return a proxy for it.
 
-    Its methods take and return JSON values, and `close` ends it. It stays here if the filesystem is local, or exists
-    only inside the job.
+    In the job, a remote client's retries would draw from the job's `random`. The proxy's methods take and return JSON
+    values, and `close` ends the process. The object is made in this process if the filesystem is local or exists only
+    inside the job, or if the options are not JSON values.
     """
     from fsspec.config import conf
     from fsspec.registry import known_implementations
@@ -156,7 +160,7 @@ def _open(
     classes: dict[str, str],
     paths: list[str],
 ) -> Any:
-    """Make the object, once fsspec has been told what the job has told its own."""
+    """Make the object, after giving this process the job's import path, fsspec configuration and protocols."""
     import fsspec
 
     sys.path += [path for path in paths if path not in sys.path]

@@ -17,7 +17,7 @@ _AMPLE_ADDRESS_SPACE = 64 * 2**30  # of which our threads' arenas take 1%
 
 
 def host_memory() -> float:
-    """What is free when the job is at its peak, on the machine and within its cgroup."""
+    """The bytes that stay free when the job is at its peak, on the machine and within its cgroup."""
     free = processes.memory_figure("meminfo", "MemAvailable") or math.inf
     limit = Cgroup().memory()
     if limit is not None:
@@ -27,7 +27,7 @@ def host_memory() -> float:
 
 
 def device_memory(gpu: Any) -> float:
-    """Likewise on a GPU that the job uses. Raises RuntimeError if the device has failed."""
+    """The bytes of a GPU that stay free when the job is at its peak. Raises RuntimeError if the device has failed."""
     cuda = sys.modules["torch.cuda"]
     free, _ = cuda.mem_get_info(gpu)
     return float(free + cuda.memory_reserved(gpu) - cuda.max_memory_allocated(gpu))
@@ -46,7 +46,10 @@ def address_space() -> float:
 
 
 def spare_address_space() -> None:
-    """glibc reserves 64 MB of addresses for each thread that allocates. Under `ulimit -v`, have new threads share."""
+    """Under a low `ulimit -v`, have new threads share one malloc arena.
+
+    glibc would otherwise reserve 64 MB of addresses for each thread that allocates.
+    """
     if _address_limit() < _AMPLE_ADDRESS_SPACE and "MALLOC_ARENA_MAX" not in os.environ:
         mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
         if mallopt is not None:

@@ -70,12 +70,18 @@ class SharedState:
         self._memory[_NUMBERS:] = innermost.ljust(STACK_BYTES, b"\n")
 
     def presume_idle(self, is_idle: bool) -> None:
-        """From a look at the training thread's stack, which the next look or batch may undo. The driver knows best."""
+        """Record a guess, from the training thread's stack, at whether the job is idle.
+
+        The next guess or batch may undo it. If the driver has said that the job is idle, that stands.
+        """
         if self.values[IDLE] != 1:
             self.values[IDLE] = _IDLE_BY_ITS_STACK if is_idle else 0
 
     def watch_signals(self, numbers: Iterable[int]) -> None:
-        """Forget those caught so far. Of the rest, which include any that the job handles, these ask for a stop."""
+        """Forget the signals caught so far, and record which signal numbers ask for a stop.
+
+        The bytes that arrive from now on also include any other signal that the job handles.
+        """
         os.ftruncate(self.descriptor, _SIZE)
         self.values[STOP_SIGNALS] = sum(1 << number for number in numbers)
 
@@ -83,7 +89,7 @@ class SharedState:
         return os.pread(self.descriptor, 1 << 24, _SIZE + skip)
 
     def close(self) -> None:
-        """`values` can still be written afterwards, to no effect."""
+        """Release the shared memory. `values` can still be written afterwards, but no other process sees it."""
         shared = self.values
         self.values = memoryview(bytearray(shared.tobytes())).cast("d")
         shared.release()

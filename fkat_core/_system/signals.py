@@ -42,7 +42,10 @@ def call_at_exit(callback: Callable[[], None]) -> None:
 
 
 def reraise_if_from_handler(error: BaseException) -> None:
-    """Call it where an error is caught on the training thread: what the job's signal handlers raise is the job's."""
+    """Raise the error again if it came out of a signal handler, as it then belongs to the job.
+
+    Call this wherever an error is caught on the training thread.
+    """
     outermost = error.__traceback__
     if outermost and outermost.tb_next is None and outermost.tb_frame is sys._getframe(1):
         return  # it was raised where it is caught, and asking for all the handlers is slow
@@ -56,7 +59,11 @@ def reraise_if_from_handler(error: BaseException) -> None:
 
 @contextlib.contextmanager
 def sigterm_put_off(hurry: Callable[[], None]) -> Iterator[None]:
-    """Around our wait at a run's end. Without that wait, the script might have ended before a SIGTERM came."""
+    """Delay a SIGTERM that comes during the block, and call `hurry` when it comes.
+
+    This is for our wait at a run's end, without which the script might have ended before the signal came. It does
+    nothing off the main thread, or if SIGTERM does not have its default action.
+    """
     if not _is_main_thread() or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
         yield
         return
@@ -97,7 +104,10 @@ class _IgnoreSigtermWhenDropped:
 
 @functools.cache
 def _outlast_sigterm_in_teardown() -> None:
-    """atexit drops its handlers' arguments after the last has run, when only the interpreter is left to end."""
+    """Have SIGTERM ignored once the last `atexit` handler has run, when only the interpreter is left to end.
+
+    That is the moment at which `atexit` drops its handlers' arguments.
+    """
     atexit.register(id, _IgnoreSigtermWhenDropped())
 
 
@@ -124,7 +134,10 @@ class StackDumps:
         faulthandler.dump_traceback(self._descriptor)
 
     def dump_when_fatal(self) -> None:
-        """Python has one file for that, and the job's choice of it goes first, whenever it is made."""
+        """Dump the stacks on a fatal signal, unless the job enables `faulthandler` itself, now or later.
+
+        `faulthandler` has only one file for such dumps, and the job's choice of file goes first.
+        """
         if faulthandler.is_enabled():
             return
         faulthandler.enable(self._descriptor)
@@ -260,7 +273,10 @@ class Signals:
             self._request_stop(name, name)
 
     def hold(self) -> None:
-        """Before a fork. A signal that reached the child before it has disarmed would be lost, and taken for ours."""
+        """Block the signals that we handle, from before a fork until `release`.
+
+        One that reached the child before it had disarmed would be lost there, and taken for a signal to the parent.
+        """
         already_blocked = signal.pthread_sigmask(signal.SIG_BLOCK, self._displaced)
         self._held[threading.get_ident()] = self._displaced.keys() - already_blocked
 
@@ -310,7 +326,10 @@ class Signals:
                 signal.pthread_sigmask(signal.SIG_BLOCK, [number])
 
     def _trainer_catches(self, number: int, patience: float) -> bool:
-        """Whether the trainer gets the signal too. In a stage it has longer, as giving up would cost the checkpoint."""
+        """Whether the training process gets the signal too, within `patience` seconds.
+
+        While it is in a stage we wait longer, as giving up would cost the checkpoint.
+        """
         began = time.monotonic()
         while number not in self._shared.signals():
             longest = _SLOWEST_TRAINER if self._trainer_is_in_a_stage() else patience

@@ -40,7 +40,7 @@ def own_modules() -> dict[str, str]:
 
 @functools.lru_cache(maxsize=1)
 def _find_own_modules(_ids_of_all: tuple[int, ...]) -> dict[str, str]:
-    """A job has thousands of modules, so they are gone through again only after an import."""
+    """The work of `own_modules`. A job has thousands of modules, so the result is cached until they change."""
     modules = sys.modules.copy()
     installed = {name for name, module in modules.items() if "." not in name and "-packages" in _file_of(module)}
     files = {name: _file_of(module) for name, module in modules.items() if name.partition(".")[0] not in installed}
@@ -52,7 +52,7 @@ def _is_own(file: str) -> bool:
 
 
 def _users_files() -> set[str]:
-    """Those that are not installed, and those of an installed package that is running the training."""
+    """The loaded source files that are the user's own, or belong to an installed package that runs the training."""
     running = {frame.file for frame in frames_of(sys._getframe())}
     packages = tuple(installed_package(file) for file in running if whose(file) == "installed")
     loaded = running.union(map(_file_of, list(sys.modules.values())))
@@ -61,7 +61,7 @@ def _users_files() -> set[str]:
 
 
 def _file_of(module: object) -> str:
-    """Read so that a lazy module is not woken."""
+    """A module's `__file__`, or "". It is read in a way that does not make a lazy module load."""
     if not issubclass(type(module), ModuleType):
         return ""
     file = object.__getattribute__(module, "__dict__").get("__file__")

@@ -122,7 +122,10 @@ def _callers_of(frames: Iterable[FrameType]) -> Iterator[FrameType]:
 
 
 def let_own_imports_end(patience: float = 20.0) -> None:
-    """A child forked while one of our threads imports a module would wait for ever to import it too."""
+    """Before a fork, wait up to `patience` seconds until none of our threads is importing a module.
+
+    A child that is forked during such an import would wait for ever to import that module too.
+    """
     deadline = time.monotonic() + patience
     while _is_own_thread_importing() and time.monotonic() < deadline:
         time.sleep(0.01)
@@ -151,7 +154,10 @@ def stack_of(thread: int) -> list[Frame]:
 
 
 def _with_backward_pass(stack: list[Frame], others: Iterable[list[Frame]]) -> list[Frame]:
-    """Autograd starts a thread for each GPU. It has a stack only while it is in Python: in a hook, or compiling."""
+    """If the stack waits for a backward pass, append the stack of autograd's thread, found among `others`.
+
+    Autograd starts a thread for each GPU. It has a stack only while it is in Python: in a hook, or compiling.
+    """
     innermost = next((frame for frame in reversed(stack) if not is_ours(frame)), None)
     if innermost is None or innermost.function != "_engine_run_backward":
         return stack
@@ -193,7 +199,7 @@ class _DumpedThread(NamedTuple):
 
 
 def _dumped_threads(text: str) -> Iterator[_DumpedThread]:
-    """From the end of the text to its start."""
+    """The threads in faulthandler's dumps, from the end of the text to its start."""
     end = len(text)
     for header in reversed(list(_THREAD.finditer(text))):
         title, ident = header.groups()
@@ -203,7 +209,7 @@ def _dumped_threads(text: str) -> Iterator[_DumpedThread]:
 
 
 def _unescape(text: str) -> str:
-    """faulthandler writes only ASCII."""
+    """Restore the characters that faulthandler has escaped, as it writes only ASCII."""
     return _ESCAPE.sub(lambda escape: chr(int(escape[escape.lastindex or 0], 16)), text)
 
 
@@ -231,7 +237,7 @@ def without_ours(frames: Iterable[Frame]) -> list[Frame]:
 
 
 def is_ours(frame: Frame) -> bool:
-    """Whether it lies in fkat's core or in one of its plugins."""
+    """Whether the frame lies in fkat's core or in one of its plugins."""
     return bool(_OURS.search(frame.file) or _INSTALLED_PLUGIN.search(frame.file))
 
 
@@ -248,7 +254,10 @@ def _folder_of_commands() -> str:
 
 @functools.lru_cache(maxsize=4096)
 def whose(file: str) -> str:
-    """`own`, `library` for Python's, ours and the frameworks', or `installed` for any other package's."""
+    """Whose code a file is.
+
+    `own` is the user's, `library` is Python's, fkat's or a framework's, and `installed` is any other package's.
+    """
     installed = _INSTALLED.search(file)
     if installed:
         return "library" if _FRAMEWORKS.match(installed[1]) else "installed"

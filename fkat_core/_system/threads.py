@@ -24,7 +24,7 @@ _resume_hooks = _takes_thread_state(("PyThreadState_LeaveTracing", ctypes.python
 
 
 class _OwnThread(threading.Thread):
-    """A thread of ours, which its class tells from the job's."""
+    """A thread that fkat has started. Its class is how we tell it from the job's threads."""
 
     def __init__(self, name: str, work: Callable[[], object], is_profiled: bool) -> None:
         super().__init__(name=name, daemon=True)
@@ -32,9 +32,10 @@ class _OwnThread(threading.Thread):
         self._is_profiled = is_profiled
 
     def run(self) -> None:
-        """The job's profilers set their hook on every thread.
+        """Do the work and count its CPU time, with profile and trace hooks suspended unless the thread is profiled.
 
-        Before 2.8, torch's fails in the job if a wait that began under one of its sessions ends under the next.
+        The job's profilers set their hook on every thread. Before 2.8, torch's profiler fails in the job if a wait that
+        began under one of its sessions ends under the next.
         """
         state = _thread_state()
         if not self._is_profiled:
@@ -52,9 +53,9 @@ class _OwnThread(threading.Thread):
 def start_thread(
     name: str, function: Callable[..., object], *arguments: object, is_profiled: bool = False
 ) -> threading.Thread:
-    """Start a daemon thread named `fkat-NAME`. A signal that the job has blocked stays pending, as without it.
+    """Start a daemon thread named `fkat-NAME`. It blocks signals, so one that the job has blocked stays pending.
 
-    No profile hook is called on it unless it `is_profiled`. One that starts a profiler must be.
+    No profile hook is called on the thread unless `is_profiled` is set, which a thread that starts a profiler needs.
     """
     spare_address_space()
     thread = _OwnThread(f"fkat-{name}", functools.partial(function, *arguments), is_profiled)
@@ -68,12 +69,15 @@ def start_thread(
 
 
 def own_threads() -> list[threading.Thread]:
-    """Those from `start_thread`. During a run, `threading.enumerate` leaves them out, as scripts join what it lists."""
+    """The live threads from `start_thread`.
+
+    During a run, `threading.enumerate` leaves them out, because scripts join the threads that it lists.
+    """
     return [thread for thread in _all_threads() if isinstance(thread, _OwnThread)]
 
 
 def hide_own_threads() -> contextlib.ExitStack:
-    """From `threading.enumerate` and `threading.active_count`, until the result is closed."""
+    """Leave our threads out of `threading.enumerate` and `threading.active_count`, until the result is closed."""
     undo = contextlib.ExitStack()
     undo.enter_context(wrap(threading, "enumerate", after=lambda *_: Result(_jobs_threads())))
     counting = wrap(threading, "active_count", after=lambda *_: Result(len(_jobs_threads())))
@@ -89,7 +93,10 @@ _wanted: list[float] = []  # the job's own switch interval, then ours
 
 
 def switch_interval(seconds: float) -> contextlib.ExitStack:
-    """Set Python's switch interval until the result is closed. Of several, the longest holds. The job's own stands."""
+    """Set Python's switch interval until the result is closed. Of several requests, the longest holds.
+
+    If the job sets an interval of its own meanwhile, closing the result leaves that in place.
+    """
 
     def withdraw() -> None:
         is_ours = abs(sys.getswitchinterval() - max(_wanted[1:])) < 2e-6

@@ -106,7 +106,7 @@ class _Lane:
             last.join(patience)
 
     def replace_thread(self) -> None:
-        """The old one ends when its call does."""
+        """Hand the timers to a new thread. The old thread ends when its current call returns."""
         with self._lock, contextlib.suppress(RuntimeError):  # no more threads are to be had
             self._start_thread()
             self.busy_since = math.inf
@@ -175,7 +175,10 @@ class Timers:
         return Timer(name, interval, guarded, self._woke, None if own_thread else self._shared)
 
     def free_shared_thread(self, at_once: bool = False) -> bool:
-        """Whether the shared thread is in a call. If it is the same call as last time, the others get a new thread."""
+        """Move the shared timers to a new thread if one call holds up theirs. Returns whether it was in a call.
+
+        A call holds it up if it was already running when this was last called. With `at_once`, any call does.
+        """
         before = self._busy_since
         self._busy_since = self._shared.busy_since
         is_busy = self._busy_since < math.inf

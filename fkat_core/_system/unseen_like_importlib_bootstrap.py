@@ -125,7 +125,10 @@ def _conclude(
     waiting: list[tuple[Callable[[Any, Any], object], Any]],
     outcome: object,
 ) -> Result | None:
-    """Those who heard of the call first hear of its end last. They all do, even if one of them raises."""
+    """Call the waiting `after` functions, last first, and return the first `Result` that one gives.
+
+    All are called, even if one of them raises.
+    """
     after, token = waiting.pop()
     try:
         answer = after(token, outcome)

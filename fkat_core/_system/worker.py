@@ -48,7 +48,7 @@ class Worker:
         return answer["result"]
 
     def finish(self, method: str, *arguments: object) -> None:
-        """If it is running, make a last call and wait for it to end."""
+        """If the process is running, make a last call and wait for its end. Raises ChildProcessError if it fails."""
         process = self._take_process()
         if process:
             with contextlib.suppress(BrokenPipeError), process.stdin:
@@ -60,7 +60,7 @@ class Worker:
                 raise ChildProcessError(f"{self._module} ended with status {status}")
 
     def kill(self) -> None:
-        """End it at once. The next call starts it again."""
+        """End the process at once. The next call starts another."""
         process = self._take_process()
         if process:
             process.end()

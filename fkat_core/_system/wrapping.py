@@ -1,4 +1,4 @@
-"""Hearing of the calls of a function that is not ours. Each has one wrapper, however many listen."""
+"""Runs callbacks around the calls of a function that is not ours. A function gets one wrapper, which they all share."""
 
 import contextlib
 import functools
@@ -54,7 +54,7 @@ def wrap(
 def around_teardown(
     surround: Callable[[], AbstractContextManager[object]],
 ) -> AbstractContextManager[object]:
-    """While the result is open, `destroy_process_group` lets go of the default group inside `surround()`."""
+    """Until the result is closed, `destroy_process_group` drops the default process group inside `surround()`."""
     module = sys.modules.get("torch.distributed.distributed_c10d")
     if not hasattr(module, "_update_default_pg"):
         return contextlib.nullcontext()
@@ -101,7 +101,10 @@ def _install(
 
 
 def _aliases(module: types.ModuleType, function: Any) -> list[tuple[types.ModuleType, str]]:
-    """Its other names in its package. pickle must find the same `torch.save` in `torch.serialization`."""
+    """The function's names in this module, and its own name in related modules, as (module, name) pairs.
+
+    All are patched, because pickle must find the same `torch.save` in `torch.serialization`.
+    """
     package = module.__name__.partition(".")[0]
     home = getattr(function, "__module__", None)
     name = getattr(function, "__name__", "")

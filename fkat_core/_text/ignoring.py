@@ -10,7 +10,7 @@ _COMMENT = re.compile(r"#\s*fkat\s*:\s*ignore\s*\[(?P<kinds>[^\]]*)\]", re.IGNOR
 
 
 def parse_rule(value: object) -> str:
-    """`KIND`, `KIND@FILE` or `KIND@FILE:LINE`, in its usual spelling."""
+    """Check a rule of the form `KIND`, `KIND@FILE` or `KIND@FILE:LINE`, and return it in its standard spelling."""
     rule = _RULE.fullmatch(value.strip()) if isinstance(value, str) else None
     if rule is None:
         examples = "as in input_bound, or one with its place: slow_step@train.py:41"
@@ -56,7 +56,7 @@ def _split(location: str) -> tuple[str, str | None]:
 
 
 def _is_same_file(wanted: str, file: str) -> bool:
-    """A rule may give just the end of a path, or the whole of one that the finding has shortened."""
+    """Whether a rule's path names a finding's file. It may be just the end of that path, or its absolute form."""
     if os.path.isabs(wanted) and not os.path.isabs(file):
         return wanted.endswith(f"/{file}")
     return file == wanted or file.endswith(f"/{wanted}")

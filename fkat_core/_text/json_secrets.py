@@ -26,7 +26,10 @@ _SHORTEST_COPY = 6  # a shorter string may equal a secret by chance, as "X" does
 
 
 def redact_json(text: bytes, in_lists: bool = True) -> bytes:
-    """A piece of JSON, cut between two strings, without secrets. Leaving out strings `in_lists` is thrice as fast."""
+    """A piece of JSON without its secrets. The piece must not begin or end inside a string.
+
+    With `in_lists=False`, strings in lists are not examined, which is three times as fast.
+    """
     search = _Search(in_lists)
     search.read(text)
     return search.hide(text)
@@ -122,7 +125,7 @@ class _Search:
 
 
 def _chunks(path: Path) -> Iterator[bytes]:
-    """Cut between events and not at the ends of lines, as some traces are one line."""
+    """The file in pieces, which are cut between events and not at the ends of lines, as some traces are one line."""
     rest = b""
     with path.open("rb") as file:
         while more := file.read(_CHUNK):

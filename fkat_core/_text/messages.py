@@ -53,7 +53,10 @@ def say(message: str) -> None:
 
 
 def write_to_stderr(text: str) -> None:
-    """Not through logging: a script's own log set-up must neither hide nor repeat our few lines."""
+    """Write to standard error, and ignore any failure.
+
+    It avoids `logging`, as a script's own log set-up must neither hide nor repeat our few lines.
+    """
     with contextlib.suppress(OSError, ValueError, AttributeError, RuntimeError):
         stream = sys.__stderr__
         if stream is not sys.stderr or stream is None:
@@ -109,7 +112,7 @@ def unknown(kind: str, word: str, choices: Iterable[str]) -> str:
 
 
 def list_ranks(ranks: Iterable[int]) -> str:
-    """`0-2,5`."""
+    """The ranks as ranges, such as `0-2,5`."""
     present = set(ranks)
     firsts = sorted(rank for rank in present if rank - 1 not in present)
     lasts = sorted(rank for rank in present if rank + 1 not in present)

@@ -23,7 +23,10 @@ _CYCLE_WORDS = ("wait", "warmup", "warm_up", "active", "repeat", "frequency")
 
 
 def parse(text: str, classes: Mapping[str, Callable[..., Any]]) -> Any:
-    """`classes` has the class of each term, by its name. The terms are joined with `&`, `|` and `~`."""
+    """Build a schedule from its text. Raises ValueError.
+
+    `classes` has the class of each term, by its name. The terms are joined with `&`, `|` and `~`.
+    """
     if len(text) > MAX_LENGTH:
         raise ValueError(f"a schedule may have {MAX_LENGTH:,} characters, and this has {len(text):,}")
     parser = _Parser(text, classes)
@@ -33,7 +36,7 @@ def parse(text: str, classes: Mapping[str, Callable[..., Any]]) -> Any:
 
 
 def parse_ranks(text: str) -> list[int]:
-    """`0,3` or `0-7`."""
+    """The ranks in a text such as `0,3` or `0-7`."""
     parser = _Parser(text[:MAX_LENGTH].strip(" ,[]"), {})
     ranks = parser.ranks()
     parser.expect_end()

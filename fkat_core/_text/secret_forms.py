@@ -1,4 +1,4 @@
-"""What a secret looks like: by its own form, by its place in a URL, or by the telling name that it stands under.
+"""Recognizes a secret by its own form, by its place in a URL, or by a name such as `password` before it.
 
 Like `secrets`, this module has to run on Python 3.8 with only the standard library.
 """
@@ -195,7 +195,7 @@ def _values_after(name: str, lead: str, text: str, position: int) -> Iterator[tu
 
 
 def _is_code(name: str, match: re.Match[str]) -> bool:
-    """As in `token=tokens[0]`, `token=token` and `token=args.token`."""
+    """Whether the matched value is source code, as in `token=tokens[0]`, `token=token` and `token=args.token`."""
     if "code" not in match.re.groupindex:
         return False
     return bool(match["code"]) or match["value"].rpartition(".")[2] == name
@@ -206,7 +206,10 @@ def _is_prose(name: str, rest: str) -> bool:
 
 
 def _is_path(value: str) -> bool:
-    """One base64 key in 64 begins with a slash too. The path itself is not tried, as its disk may be a dead mount."""
+    """Whether the value looks like an absolute path. A slash is not enough, as one base64 key in 64 begins with one.
+
+    The path itself is not tried, as its disk may be a dead mount.
+    """
     if not value.startswith("/"):
         return False
     return value.split("/")[1] in _top_folders() or bool(_FILE_NAME.fullmatch(value))

@@ -42,8 +42,8 @@ class _Argument(NamedTuple):
 def redact(text: str) -> str:
     """The text without passwords and tokens.
 
-    They are known by their place in a URL, by a telling name before them, by their own form, or as the value
-    of a telling variable or argument of this process.
+    They are recognized by their place in a URL, by a name such as `password` before them, by their own form, or as the
+    value of a variable or argument of this process that has such a name.
     """
     return _redact(text, held_secrets())
 
@@ -113,7 +113,7 @@ def declare_secrets_in(value: object, name: str) -> None:
 
 
 def declare_secrets_of(command: Sequence[str], variables: Iterable[tuple[str, str]]) -> None:
-    """Declare those that another process holds."""
+    """Declare the secrets in another process's command line and environment."""
     _declared.update(_in_command(command), _in_named_values(variables))
 
 
@@ -125,7 +125,7 @@ def held_secrets() -> tuple[str, ...]:
 
 
 def secrets_as_variables() -> dict[str, str]:
-    """For the environment of a process of our own: it inherits neither our arguments nor what was declared."""
+    """Our secrets as environment variables for a helper process, which has neither our arguments nor `_declared`."""
     secrets = _declared | _in_command(sys.argv) | _given_at_start()
     numbered = enumerate(secrets)
     return {f"_FKAT_SECRET_{number}": secret for number, secret in numbered if secret.isprintable()}
@@ -145,7 +145,7 @@ def secrets_in(name: str, value: str) -> Iterator[str]:
 
 
 def is_distinctive(secret: str) -> bool:
-    """Whether it can be looked for in any text. A short or plain word would be found in much that is no secret."""
+    """Whether a secret is long enough to search any text for. A short or plain word would match too much else."""
     return len(secret) >= (_SHORTEST_OF_LETTERS if secret.isalpha() else _SHORTEST)
 
 
@@ -174,7 +174,10 @@ def _arguments(command: Sequence[str]) -> Iterator[_Argument]:
 
 
 def _split_argument(word: str, named: re.Match[str]) -> _Argument:
-    """In `--cookie=id=1` the first name is the telling one, and in `--env=HF_TOKEN=1` the last."""
+    """Split a word after the name that says whether its value is secret.
+
+    In `--cookie=id=1` that is the first name, and in `--env=HF_TOKEN=1` the last.
+    """
     first_name, _, rest = word.partition("=")
     if is_secret(first_name, rest):
         return _Argument(f"{first_name}=", first_name, rest)
@@ -194,7 +197,10 @@ def _in_named_values(pairs: Iterable[tuple[str, str]]) -> set[str]:
 
 @functools.lru_cache(maxsize=1)
 def _given_at_start() -> frozenset[str]:
-    """A careful script takes a secret out of `os.environ` or `sys.argv` as it reads it."""
+    """The secrets in the environment and command line with which this process started.
+
+    A careful script takes a secret out of `os.environ` or `sys.argv` as it reads it.
+    """
     try:
         with open("/proc/self/environ", "rb") as file:
             entries = os.fsdecode(file.read()).split("\0")
@@ -230,7 +236,7 @@ def _parts(secret: str) -> Iterator[str]:
 
 
 def _spellings(secret: str) -> set[str]:
-    """As it is, in a URL or out of one, in a Python literal and in JSON."""
+    """The ways in which a secret may be written: as it is, URL-encoded or decoded, in a Python literal and in JSON."""
     in_url = quote(secret, safe="", errors="replace")
     in_path = in_url.replace("%2F", "/")
     in_python = repr(secret)[1:-1]

@@ -32,7 +32,7 @@ _AMOUNT = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*([a-z]+)\s*")
 
 
 def parse_seconds(value: object) -> float:
-    """`90`, `90s`, `1.5m`, `2 min`, `1h30m` or `01:30:00`."""
+    """The seconds in a duration such as `90`, `90s`, `1.5m`, `2 min`, `1h30m` or `01:30:00`."""
     if isinstance(value, timedelta):
         value = value.total_seconds()
     if isinstance(value, str) and ":" in value:
@@ -51,7 +51,7 @@ def _parse_clock(text: str) -> float:
 
 
 def parse_bytes(value: object) -> int:
-    """`4096`, `500MB` or `2 GiB`."""
+    """The bytes in a size such as `4096`, `500MB` or `2 GiB`."""
     return int(_amount(value, _SIZE_UNITS, "a size such as 500MB or 2GiB"))
 
 
@@ -90,7 +90,7 @@ def format_bytes(count: float) -> str:
 
 
 def format_date(seconds: float) -> str:
-    """In the reader's time zone."""
+    """A timestamp as `2027-01-31 14:05` in the local time zone, or `unknown` if it is out of range."""
     try:
         return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
     except (ValueError, OverflowError, OSError):

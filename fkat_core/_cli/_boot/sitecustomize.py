@@ -54,7 +54,7 @@ def call(target):
 
 
 def _tell_launcher_of_error():
-    """An exception may come before any bridge has started a run."""
+    """At exit, report an uncaught exception to `fkat run`, as it may have come before any bridge started a run."""
     error = getattr(sys, "last_value", None)
     if not isinstance(error, Exception):
         return
@@ -79,7 +79,7 @@ def _tell_launcher_of_error():
 
 
 def _load_redact():
-    """From the launcher's own files, as this Python may lack fkat."""
+    """Import `redact` from the launcher's own files, as this Python may not have fkat installed."""
     core = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     package = os.path.join(core, "_text", "__init__.py")
     spec = importlib.util.spec_from_file_location("_fkat_text", package)
