@@ -60,7 +60,7 @@ class Accelerator:
         self._stage_began = self.record()
 
     def ask(self, question: Callable[[], Answer]) -> Answer | None:
-        """Make queries, unless now is no time for them."""
+        """Call `question`, which queries the device. None during a graph capture, after a fault, or once closed."""
         with self._captures.held_off() as is_allowed:
             if not (is_allowed and self._is_usable):
                 return None

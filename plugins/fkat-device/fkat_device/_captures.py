@@ -35,7 +35,7 @@ class Captures:
 
     @contextlib.contextmanager
     def held_off(self) -> Iterator[bool]:
-        """For our own threads. Gives whether the device may be queried, and no capture begins meanwhile."""
+        """Keep graph captures from beginning, and yield whether the device may be queried. For our own threads."""
         if not vars(self._thread):
             self._thread.is_prepared = True
             _spare_native_captures()
@@ -58,7 +58,7 @@ class Captures:
 
 
 def _spare_native_captures() -> None:
-    """A library may capture without torch. CUDA lets a thread declare that its calls concern no other's capture."""
+    """Tell CUDA that this thread's calls concern no other thread's capture, as a library may capture without torch."""
     with contextlib.suppress(OSError, AttributeError):
         driver = ctypes.CDLL("libcuda.so.1")
         driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED)))

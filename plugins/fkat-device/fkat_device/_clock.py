@@ -92,7 +92,7 @@ class Clock:
         return self._accelerator.ask(self._read) or []
 
     def _next_step(self, step: int, mark: _Mark) -> None:
-        """One step ends, and the next may be timed."""
+        """Queue the step that has ended for reading, and begin timing the next unless a pause is due."""
         accelerator = self._accelerator
         marks = self._marks
         self._marks = []

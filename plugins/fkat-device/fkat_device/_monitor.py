@@ -1,4 +1,4 @@
-"""Looks at the device on a timer, reads the clock, and leaves the figures in the run folder."""
+"""Samples the device's state on a timer, collects the timed steps, and leaves the figures in the run folder."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ from fkat_device._clock import Clock
 from fkat_device._summary import FILE
 from fkat_device._totals import Look, Totals
 
-_QUICKEST = 0.008  # seconds between looks, for the first so many
+_QUICKEST = 0.008  # mean seconds between looks, for the first _QUICK_LOOKS
 _SLOWEST = 0.1
 _QUICK_LOOKS = 1500
 _FIRST_REPORT = 1.0

@@ -1,7 +1,7 @@
-"""Adds up timed steps and looks at the device.
+"""Adds up the timed steps, and the samples of whether the device is idle, which are called looks.
 
-Events show how long the device took to get through a phase, but not whether it worked or waited for the host
-meanwhile. Looks at random moments show that.
+Events show how long the device took to get through a phase, but not whether it worked or waited for the host meanwhile.
+Looks at random moments show that.
 """
 
 import math
@@ -69,7 +69,7 @@ class Totals:
         on_device: dict[Phase, float],
         on_host: dict[Phase, float],
     ) -> dict[Phase, float]:
-        """The idle seconds of each phase. A device that has run dry is at the host's phase, so they belong there."""
+        """Estimate the idle seconds of each phase. An idle device has caught up, so they belong to the host's phase."""
         idle = {}
         for phase, seconds in on_device.items():
             idle[phase] = min(on_host[phase] * self._by_phase[phase].share, seconds)

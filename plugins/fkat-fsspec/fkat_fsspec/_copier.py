@@ -31,7 +31,11 @@ class _Version(NamedTuple):
 
 
 class Copier:
-    """Sends what has changed in one process's record. It remembers what it sent, and asks the mirror only in doubt."""
+    """Sends what has changed in one process's record.
+
+    It remembers what it sent, and lists the mirror only when in doubt: after a failure, or when acting for another
+    process.
+    """
 
     def __init__(self, destination: Destination, run: Run, interval: float) -> None:
         self._destination = destination
@@ -57,9 +61,10 @@ class Copier:
         self._is_in_doubt = None in self._listings.values()
 
     def _copy(self) -> None:
-        """The journal names the artifacts and the state points into the metrics, so both are read first and sent last.
+        """Send each file that has changed.
 
-        The paths are not those of `run.files()`, which may lag behind on a network filesystem.
+        The journal names the artifacts and the state points into the metrics, so both are read first and sent last. The
+        paths are not those of `run.files()`, which may lag behind on a network filesystem.
         """
         run = self._run
         folder = run.process_folder
@@ -83,7 +88,7 @@ class Copier:
         self._send_journal(folder / _JOURNAL, journal_size)
 
     def _send_file(self, name: str, path: Path, may_differ: bool = False) -> None:
-        """For a file that is replaced whole, possibly by another of the same size."""
+        """Send a file that is replaced whole, possibly by another of the same size, unless the mirror has it."""
         version = _version(path)
         if version is None:
             return
@@ -164,7 +169,7 @@ class Copier:
         return all(event.get("event") in _ROUTINE_EVENTS for event in _events(path, sent))
 
     def _extend(self, name: str, path: Path, size: int) -> None:
-        """For a file that only ever grows."""
+        """Bring a file that only ever grows up to `size` bytes in the mirror, by appending where that is possible."""
         sent = self._size_there(name)
         if self._can_append and sent and sent < size:
             self._destination.append(name, str(path), sent, size)
@@ -173,7 +178,7 @@ class Copier:
         self._sizes[name] = size
 
     def _artifacts_since_last_copy(self) -> set[object]:
-        """The mirror has each artifact as its own journal has it. Any that was logged later may be a new version."""
+        """The keys of the artifacts that were logged after the end of the mirror's journal, and may be new versions."""
         sent = self._size_there(f"{self._own_folder}/{_JOURNAL}") or 0
         events = _events(self._run.process_folder / _JOURNAL, sent)
         return {event.get("key") for event in events if event.get("event") == "artifact"}
@@ -183,7 +188,10 @@ class Copier:
         return self._is_in_doubt and None not in self._listings.values()
 
     def _size_there(self, name: str) -> int | None:
-        """None for a file that is missing. Where the mirror cannot be asked, it has only what we have sent."""
+        """The file's size in the mirror, or None if it is missing.
+
+        This goes by what we have sent, unless that is in doubt and the mirror can be listed.
+        """
         folder, file = posixpath.split(name)
         if self._asks_mirror and folder not in self._listings:
             self._listings[folder] = self._destination.sizes(folder)

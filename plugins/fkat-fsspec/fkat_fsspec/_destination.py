@@ -26,7 +26,7 @@ class Destination:
         return bool(_APPENDING.intersection([protocol] if isinstance(protocol, str) else protocol))
 
     def sizes(self, folder: str) -> dict[str, int] | None:
-        """Of the folder's files, by name. None if it cannot be listed, as without S3's ListBucket."""
+        """The sizes of the folder's files, by name. None if it cannot be listed, as without S3's ListBucket."""
         self._fs.invalidate_cache()
         try:
             entries = self._fs.ls(self._at(folder), detail=True)
@@ -37,7 +37,7 @@ class Destination:
             return None
 
     def holds(self, name: str, path: str) -> bool:
-        """Whether it is known to have the same bytes as this small file."""
+        """Whether the mirror's file `name` is known to have the same bytes as the small local file at `path`."""
         try:
             with self._fs.open(self._at(name), "rb") as file:
                 return bool(file.read() == Path(path).read_bytes())
@@ -51,7 +51,7 @@ class Destination:
         upload(self._fs, self._at(name), text.encode())
 
     def put_ranges(self, path: str, ranges: Sequence[tuple[str, int, int]]) -> None:
-        """Each name gets the file's bytes from a start to an end."""
+        """For each name, start and end in `ranges`, write those bytes of the local file under that name."""
         contents = {self._at(name): _read(path, start, end) for name, start, end in ranges}
         if len(contents) > 1 and self._fs.async_impl:
             first = next(iter(contents))
@@ -74,7 +74,7 @@ class Destination:
         self.put_ranges(path, [(name, 0, end)])
 
     def close(self) -> None:
-        """Only one in another process has anything to end."""
+        """Does nothing here. The stand-in for a destination in another process ends that process."""
 
     def _at(self, name: str) -> str:
         return posixpath.join(self._root, name)

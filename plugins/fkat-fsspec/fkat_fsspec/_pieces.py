@@ -44,7 +44,7 @@ def cut(segment: Path, size: int) -> list[Piece]:
 
 
 def _next_line_starts(segment: Path, offsets: list[int], size: int) -> list[int]:
-    """For each offset, where the first line begins that does so there or later."""
+    """For each offset, the start of the first line at or after it."""
     starts = []
     with segment.open("rb") as file:
         for offset in offsets:
@@ -55,7 +55,10 @@ def _next_line_starts(segment: Path, offsets: list[int], size: int) -> list[int]
 
 
 def renumber_state(text: str) -> str:
-    """state.json says where in the metrics a reader goes on. Any earlier line gives the same last values."""
+    """Rewrite state.json's pointer into the metrics, so that it names a piece and not a segment.
+
+    It may then point to an earlier line, from which a reader gets the same last values.
+    """
     state = json.loads(text)
     index, offset = state["read_on"]
     if index:

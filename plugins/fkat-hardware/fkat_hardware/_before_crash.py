@@ -33,7 +33,10 @@ class _Report(NamedTuple):
 
 
 def events(folder: RunFolder, crash: Mapping[str, Any]) -> list[dict[str, Any]] | None:
-    """Every rank's faults, as the rank that fails first need not have the bad GPU. None if no GPU was watched."""
+    """The GPU faults of every rank, and the crashed rank's other Xids. None if no GPU was watched.
+
+    All ranks count, as the rank that fails first need not have the bad GPU.
+    """
     found = []
     for rank, process in folder.ranks.items():
         for report in _of_rank(process, with_xids=rank == crash["rank"]):
@@ -52,7 +55,10 @@ def events(folder: RunFolder, crash: Mapping[str, Any]) -> list[dict[str, Any]] 
 
 
 def blame_the_gpu(processes: Sequence[Process], crashes: Sequence[Crash]) -> list[Crash] | None:
-    """A GPU that failed shortly before, on any rank, is likelier the cause than whatever error came of it."""
+    """The crashes with a new culprit and action if a GPU failed shortly before, on any rank, and otherwise None.
+
+    Such a fault is a likelier cause than whatever error came of it.
+    """
     if crashes[0].cause in ("terminated", "interrupted"):
         return None
     since = crashes[0].time - _RECENT
@@ -126,7 +132,10 @@ def _passing_xid(process: Process, since: float) -> _xids.Xid | None:
 
 
 def _faults(process: Process) -> dict[str, Mapping[str, Any]]:
-    """The newest finding for each key. A sample may have seen a memory error before the Xid that calls it contained."""
+    """The process's newest `device_fault` finding for each key.
+
+    Memory faults are left out if an Xid called the error contained, as a sample may have seen it before that Xid came.
+    """
     excused = MEMORY_FAULTS if _xids.CONTAINED_MEMORY_ERROR in recorded_xids(process) else ()
     findings = (event for event in process.events("finding") if event["kind"] == KIND)
     return {event.get("key") or "": event for event in findings if event.get("key") not in excused}

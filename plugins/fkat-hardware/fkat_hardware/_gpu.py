@@ -119,7 +119,7 @@ class Gpu:
         return _nvml.by_position(nvml, seen.position)
 
     def await_xids(self) -> None:
-        """Call this after an error, whose Xid may still be on its way."""
+        """Wait briefly for any Xid that is still on its way. Call it after an error."""
         if self._listener:
             self._listener.catch_up()
 
@@ -158,7 +158,10 @@ class Gpu:
                 self._listener = XidListener(folder, card.index, self._health.hear_xid)
 
     def _follow_on_from_record(self) -> None:
-        """For a rank that is dead or stuck. Its own metrics say which card it had, and how that card began."""
+        """Take over the health checks of a rank that is dead or stuck, and report the Xids that it missed.
+
+        The rank's recorded metrics say which card it had, and what that card's counters were at the start.
+        """
         process = Process(self._run.process_folder)
         index = process.latest_metrics().get(_INDEX)
         if index is None:

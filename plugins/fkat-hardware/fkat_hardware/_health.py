@@ -33,7 +33,7 @@ _THROTTLES = {
 
 
 def recorded_xids(process: Process) -> dict[int, float]:
-    """When each code was last recorded."""
+    """The time at which each Xid code was last recorded in the process's metrics."""
     if XID_METRIC not in process.latest_metrics():
         return {}
     rows = (row for row in process.metrics() if XID_METRIC in row.values)
@@ -92,7 +92,10 @@ class Health:
         self._run.log_metrics({XID_METRIC: code})
 
     def hear_missed_xids(self, logged: Mapping[int, float], recorded: Mapping[int, float]) -> None:
-        """Hear the Xids that the rank did not live to record. Both mappings have the last time for each code."""
+        """Report the Xids that the listener `logged`, but that the rank did not live to record in its metrics.
+
+        Both mappings have the last time for each code.
+        """
         self._xids_heard.update(logged)
         for code, logged_at in logged.items():
             if logged_at > recorded.get(code, 0):

@@ -140,7 +140,7 @@ def _cpu_seconds(process: psutil.Process) -> float:
 
 
 def _children(parent: psutil.Process) -> list[psutil.Process]:
-    """psutil reads every process on the node to answer this, which the kernel's own list spares us."""
+    """The process's children, from the kernel's list if there is one. psutil reads every process on the node."""
     found = []
     with contextlib.suppress(psutil.Error):
         lists = list(Path(f"/proc/{parent.pid}/task").glob("*/children"))

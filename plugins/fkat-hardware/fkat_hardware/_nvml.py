@@ -128,7 +128,7 @@ def by_index(nvml: Any, index: int) -> Card:
 
 
 def by_uuid(nvml: Any, uuid: str) -> Card:
-    """CUDA takes any unique beginning of a UUID, and torch reports one without "GPU-"."""
+    """The card or MIG slice with this UUID. As in CUDA, a card's may be cut short. torch's lacks the "GPU-"."""
     wanted = uuid.lower().removeprefix("gpu-")
     for index in range(nvml.nvmlDeviceGetCount()):
         with contextlib.suppress(nvml.NVMLError):  # a neighbour may be lost, or not ours to read
@@ -141,7 +141,10 @@ def by_uuid(nvml: Any, uuid: str) -> Card:
 
 
 def by_position(nvml: Any, position: int) -> Card | None:
-    """A guess at CUDA's numbering. NVML ignores CUDA_VISIBLE_DEVICES, and may order devices differently."""
+    """A guess at the card that has this index in CUDA, or None if no card is visible.
+
+    NVML ignores CUDA_VISIBLE_DEVICES, and may order devices differently.
+    """
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = _every_index(nvml) if listed is None else listed.split(",")
     visible = []

@@ -46,7 +46,7 @@ class Peak:
         self._at_start = self._read()
 
     def window_opened(self, plain_steps: int, follows_first_step: bool) -> None:
-        """`plain_steps` have run with no window since the last one."""
+        """Note the job's own peak as a profiler starts. `plain_steps` have run unprofiled since the last window."""
         usage = self._read()
         if usage and plain_steps:
             self._own = self._without_windows(usage)

@@ -1,4 +1,4 @@
-"""When to sample, and what."""
+"""The plugin's options and hooks, which decide when to sample and what."""
 
 import threading
 import time
@@ -49,7 +49,7 @@ class Hardware:
         self._sources: list[Callable[[], dict[str, float]]] | None = None
         self._lock = threading.Lock()
         self._peaks: dict[str, Peak] = {}
-        self._peaks_lock = threading.Lock()  # the other is held while workers and NVML are read
+        self._peaks_lock = threading.Lock()  # `_lock` is held while workers and NVML are read
         self._has_begun = False
         self._awaits_second_step = False
 
@@ -166,7 +166,7 @@ class Hardware:
             run.log_metrics({f"hardware/{name}": value for name, value in values.items()})
 
     def _open_gpu(self, run: Run) -> Gpu:
-        """An instance that acts for a dead rank gets no `on_start`."""
+        """The `Gpu`, made on first use, as an instance that acts for a dead rank gets no `on_start`."""
         self._gpu = self._gpu or Gpu(run, self._options.gpu, self._options.throttle_patience)
         return self._gpu
 
@@ -174,7 +174,7 @@ class Hardware:
         from fkat_hardware._host import Node, ProcessTree
 
         sources: list[Callable[[], dict[str, float]]] = [self._open_gpu(run).read, self._read_peaks]
-        if not run.reopened:  # or it would be the watcher that is measured
+        if not run.reopened:  # or this would measure the watcher process
             sources.append(ProcessTree().read)
         if run.local_rank == 0:
             node = Node(self._options.root)

@@ -63,7 +63,7 @@ class XidListener:
 
 
 def logged_xids(process_folder: Path, is_dead: bool) -> dict[int, float]:
-    """When each code last came. For a dead rank it waits until the log is complete."""
+    """The time of each Xid code's last entry in the log. For a dead rank it waits briefly for the log to end."""
     deadline = time.monotonic() + _PATIENCE
     try:
         with open(process_folder / _LOG, errors="replace") as log:

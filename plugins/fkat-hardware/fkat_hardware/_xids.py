@@ -119,7 +119,7 @@ class Xid(NamedTuple):
 
     @property
     def blame(self) -> Blame:
-        """Only `hardware` is a reason to leave the node."""
+        """Whose fault the Xid is. Only `hardware` is a reason to leave the node."""
         if self.code in _CAUSED_BY_PROGRAMS:
             return "application"
         if self.remedy in _NEEDS_AN_OPERATOR:

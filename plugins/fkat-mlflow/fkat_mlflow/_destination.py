@@ -64,7 +64,10 @@ class Destination:
         return self._has_logger or may_have_run(self._run)
 
     def look_for_jobs_run(self) -> None:
-        """Uses no network and reads no file, as the training thread calls it. Only rank 0 knows a run's id."""
+        """Join the job's MLflow run, if it has one. Only rank 0 knows a run's id, and shares it with the others.
+
+        This uses no network and reads no file, as the training thread calls it.
+        """
         run = self._run
         logger = _logger(run)
         if logger:
@@ -95,7 +98,7 @@ class Destination:
 
     @contextlib.contextmanager
     def noticing_deletion(self, target: Target) -> Iterator[None]:
-        """Goes around requests about a run. A run that turns out to be deleted gets no more of them."""
+        """Wrap requests about a run. If the server says that it is deleted, note that, so that it gets no more."""
         try:
             yield
         except Refused as refusal:
@@ -161,7 +164,10 @@ class Destination:
         )
 
     def _own_run(self, uri: str) -> Target:
-        """Every process finds it by its tag, so a requeue on other nodes does too."""
+        """Find or create the run that fkat makes for this job. Raises StandAside while it waits for rank 0 to do so.
+
+        Every process finds the run by its tag, so a requeue on other nodes does too.
+        """
         run = self._run
         client = self._client(_uri.public(uri))
         find_run = functools.partial(client.find_run, self._experiment, _ID_TAG, _names.key(run.id))
@@ -200,7 +206,7 @@ class Destination:
         return self._clients[address]
 
     def _with_credentials(self, address: str) -> str:
-        """The fullest spelling that this process knows of a shared address."""
+        """The address that rank 0 has shared, with its credentials put back if this process knows them."""
         known = list(self._uris)
         with contextlib.suppress(KeyError, ValueError):
             known.append(_uri.absolute(os.environ["MLFLOW_TRACKING_URI"]))
@@ -209,7 +215,7 @@ class Destination:
 
 
 def _entry_at(joined: list[dict[str, Any]], when: float) -> dict[str, Any]:
-    """What came before the job's first run belongs to that too."""
+    """The entry of the run that was in use at that time. Anything before the first run belongs to that run."""
     begun = [entry for entry in joined if entry["since"] <= when]
     return begun[-1] if begun else joined[0]
 

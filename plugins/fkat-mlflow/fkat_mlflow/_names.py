@@ -18,7 +18,7 @@ def key(name: str) -> str:
 
 
 def artifact_path(name: str) -> str:
-    """The server reads some characters of a path as parts of a URL."""
+    """The path, without the characters that the server would read as parts of a URL. If changed, it gets a checksum."""
     allowed = re.sub(r"[#%?\x00-\x1f\ud800-\udfff]", "_", name)
     folder, file = posixpath.split(allowed)
     if posixpath.join(folder, file) == name:
@@ -37,7 +37,7 @@ def whole_tag_path(name: str) -> str:
 
 
 def shortened(text: str, whole: str) -> str:
-    """Both ends are kept, as a traceback has its point at the bottom."""
+    """Cut the middle from a long tag, and name the artifact that has it `whole`. A traceback needs its end."""
     gap = f"\n[... the whole text is in the artifact {whole} ...]\n"
     half = (MAX_TAG - len(gap)) // 2
     return text[:half] + gap + text[-half:]

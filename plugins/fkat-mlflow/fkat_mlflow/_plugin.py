@@ -189,7 +189,7 @@ def _points(metrics: Metrics) -> list[dict[str, Any]]:
 
 
 def _upload_text(target: Target, text: str, path: str) -> list[Refused]:
-    """Returns the refusal, if there is one that should not hold up the tags behind it."""
+    """Upload the text as an artifact. A permanent refusal or a 403 is returned, so that it holds up no later tags."""
     with tempfile.NamedTemporaryFile() as file:
         file.write(text.encode())
         file.flush()
@@ -203,7 +203,7 @@ def _upload_text(target: Target, text: str, path: str) -> list[Refused]:
 
 
 def _end(target: Target, status: str) -> None:
-    """A status that is already final stands, unless a rank fails after another has finished our own run."""
+    """Set the run's final status. One that is already final stands, unless a rank fails after our own run finished."""
     present = target.client.describe(target.run_id)["status"]
     has_failed_late = target.is_ours and present == "FINISHED" and status == "FAILED"
     if present == "RUNNING" or has_failed_late:
@@ -211,7 +211,7 @@ def _end(target: Target, status: str) -> None:
 
 
 def _final_status(run: Run, is_ours: bool) -> str | None:
-    """What this process has to say about how the MLflow run ended, if anything."""
+    """The status that this process should give the MLflow run, or None to leave it alone."""
     if run.status != "failed" and not (is_ours and run.rank == 0):
         return None
     # The run folder may lag behind this process's own record, and lie elsewhere.

@@ -13,7 +13,7 @@ _BAD_CONTENT = (400, 413, 414, 415, 422)
 _MAY_PASS = re.compile(
     r"ExpiredToken|InvalidToken|TokenRefresh|RequestTimeout|Throttl|Deadlock|(Operational|Interface|Integrity)Error"
 )
-# The first is said of what can still be restored. JSON may spell its quotes as escapes.
+# The first message is about something that can still be restored. JSON may spell its quotes as escapes.
 _DELETED = re.compile(r"must be in (the )?\S*active\S* (state|lifecycle)|\bRun (with id=\w+|\S+) not found")
 
 
@@ -42,7 +42,7 @@ class Refused(Exception):
 
 
 def require_active(lifecycle_stage: str) -> None:
-    """Refuses a deleted experiment as the server would, which tells only those who try to write to it."""
+    """Raise Refused for a deleted experiment. The server itself would do so only on a write."""
     if lifecycle_stage == "deleted":
         raise Refused(400, "The experiment must be in the 'active' state.")
 
@@ -74,7 +74,10 @@ class RateLimit:
 
 
 def send_all(send: Callable[[Sequence[T]], object], items: Sequence[T], size: int) -> list[Refused]:
-    """Returns the refusals of single items. A refused request is halved, as the rest of it may be welcome."""
+    """Send the items in requests of `size`, and return the permanent refusals of single items.
+
+    A request that is refused for its content is halved and sent again, as the rest of it may be accepted.
+    """
     refusals = []
     for start in range(0, len(items), size):
         part = items[start : start + size]
@@ -91,7 +94,10 @@ def send_all(send: Callable[[Sequence[T]], object], items: Sequence[T], size: in
 
 
 def insist(function: Callable[[], object], patience: float) -> None:
-    """Try again while the server is busy or away. This is for a run's last call, which the core makes only once."""
+    """Call `function`, and retry for up to `patience` seconds while the server is busy or away.
+
+    This is for a run's last call, which the core makes only once.
+    """
     give_up_at = time.monotonic() + patience
     while True:
         try:

@@ -99,7 +99,7 @@ class RestClient:
         self._library.close()
 
     def _find_experiment(self, name: str, create: bool) -> Any:
-        """Its id, or None if there is no such experiment."""
+        """The experiment's id. If there is none, it is made if `create` is set, and otherwise the result is None."""
         try:
             answer = self._call("GET", "experiments/get-by-name", params={"experiment_name": name})
             found = answer["experiment"]
@@ -152,7 +152,7 @@ class RestClient:
 
 
 def _timeouts() -> tuple[int, int]:
-    """Seconds to connect, and between two bytes."""
+    """The timeouts in seconds: for connecting, and between two bytes of the answer."""
     seconds = _whole_number("MLFLOW_HTTP_REQUEST_TIMEOUT")
     return (seconds, seconds) if seconds else (_TIME_TO_CONNECT, _TIME_TO_ANSWER)
 
@@ -171,7 +171,7 @@ def _whole_number(variable: str) -> int | None:
 
 
 def _access(login: tuple[str, str] | None) -> dict[str, Any]:
-    """Arguments for `requests`. They are read for each request, as tokens and passwords are renewed during a job."""
+    """The login and TLS arguments for `requests`. They are read each time, as logins are renewed during a job."""
     verify: bool | str = os.environ.get("MLFLOW_TRACKING_SERVER_CERT_PATH") or True
     if os.environ.get("MLFLOW_TRACKING_INSECURE_TLS", "").lower() in ("true", "1"):
         verify = False

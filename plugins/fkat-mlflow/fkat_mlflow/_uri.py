@@ -1,4 +1,4 @@
-"""Tracking URIs: their one spelling, and their credentials."""
+"""Normalises tracking URIs, and separates their credentials from them."""
 
 import os
 import re
@@ -17,7 +17,7 @@ def from_settings(value: object) -> str:
 
 
 def absolute(value: object, base: str | Path = os.curdir) -> str:
-    """A URI's one spelling. Paths are resolved now, as the script or `fkat sync` may have another directory later."""
+    """Normalise a URI. Paths are resolved now, as the script or `fkat sync` may have another directory later."""
     uri = str(value)
     if re.fullmatch(r"(.*@)?[\w.-]+:\d+(/.*)?", uri) and "://" not in uri:
         raise ValueError("a server's address begins with http:// or https://")

@@ -53,7 +53,7 @@ class Client:
         return {"status": run.info.status, "tags": run.data.tags}
 
     def log_metrics(self, run_id: str, points: list[dict[str, Any]]) -> None:
-        """MLflow keeps one of the points that agree in key, step, timestamp and value."""
+        """Log the points. MLflow keeps only one of those that agree in key, step, timestamp and value."""
         from mlflow.entities import Metric
 
         metrics = [Metric(**point) for point in points]

@@ -27,7 +27,7 @@ class Claim:
         self._keeper: threading.Thread | None = None
 
     def take(self, folder: Path) -> bool:
-        """False while another process holds it. Raises OSError if the folder cannot be written."""
+        """Try to take the lease. False while another process holds it. Raises OSError if the folder is not writable."""
         folder.mkdir(exist_ok=True)
         last = max(folder.glob("claim-*"), default=None)
         if last and not self._is_abandoned(last):
@@ -57,7 +57,7 @@ class Claim:
         self._keeper = None
 
     def _is_abandoned(self, path: Path) -> bool:
-        """By our own clock, as the holder's may differ."""
+        """Whether the claim is released, or has long been unchanged by our own clock, as the holder's may differ."""
         beat = path.read_bytes()
         if self._seen != (path, beat):
             self._seen = (path, beat)

@@ -44,7 +44,10 @@ class Dispatcher:
         self._relayed: Entry | None = None
 
     def dispatch(self, occurrence: Occurrence, decide: Callable[[], Decision | None]) -> None:
-        """Raises StandAside while another process is at it, so that we take over if that one dies."""
+        """If the occurrence is news, take the claim, ask `decide` what to say, and send that.
+
+        Raises StandAside while another process has the claim, so that we take over if that one dies.
+        """
         self.retry()
         self._view.avoid_frozen_mount()
         last = self.latest(occurrence.subject)
@@ -74,7 +77,10 @@ class Dispatcher:
         return self._ledger.latest(subject, self._view.first, self._view.last)
 
     def is_news(self, occurrence: Occurrence) -> bool:
-        """For the holder of the claim, who also listens to the nodes that have folders of their own."""
+        """Whether the occurrence has yet to be dealt with, here or on a node with a run folder of its own.
+
+        It is for the holder of the claim.
+        """
         view = self._view
         heard = self._run.shared(f"notify {occurrence.subject}") if view.is_partial else None
         if heard:
@@ -91,7 +97,10 @@ class Dispatcher:
         return occurrence.is_news_after(self.latest(occurrence.subject))
 
     def retry(self) -> None:
-        """The claim is kept while a destination is down, or every rank would try it in turn."""
+        """Send the pending message to the channels that have not had it, then note it and release the claim.
+
+        The claim is kept while a channel is down, or every rank would try it in turn.
+        """
         decision = self._decision
         if not decision:
             return

@@ -43,9 +43,9 @@ class Entry(Occurrence):
     last: float = attrs.field(converter=float)
     rank: int | None = None
     is_ours: bool = True
-    """It was this folder's to tell, and not another node's."""
+    """Whether sending it was up to the ranks in this run folder, and not to another node."""
     needs_relay: bool = False
-    """A watcher told it, which cannot let the other nodes know."""
+    """Whether a watcher sent it. A watcher cannot let the other nodes know, so a live rank does that."""
     name: str = attrs.field(factory=lambda: f"told-{time.time_ns()}-{os.getpid()}.json")
 
 
@@ -67,7 +67,7 @@ class Ledger:
                 write_atomically(folder / entry.name, json.dumps(attrs.asdict(entry)).encode())
 
     def latest(self, subject: str, first: float, last: float) -> Entry | None:
-        """In the attempt whose processes opened their records between these times."""
+        """The newest entry on this subject, in the attempt whose processes opened their records between these times."""
         entries = [
             entry
             for entry in self._entries.values()

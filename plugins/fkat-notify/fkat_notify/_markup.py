@@ -27,7 +27,10 @@ def inert(text: object, limit: int) -> str:
 
 
 def compose(run_id: str, headline: str, rows: Mapping[str, object]) -> str:
-    """Only the `headline` is trusted. The whole stays within Discord's 2,000 characters."""
+    """A message's text: the headline, and the rows in a code block, within Discord's 2,000 characters.
+
+    Only the `headline` is trusted. The rest is redacted and escaped.
+    """
     first_line = f"Run `{inert(run_id, 100)}`{headline}"
     lines = []
     for label, text in rows.items():
@@ -40,7 +43,7 @@ def compose(run_id: str, headline: str, rows: Mapping[str, object]) -> str:
 
 
 def without_entities(text: str) -> str:
-    """A composed text, for a service that would show `&lt;` as it is. A `<` still opens no mention and no link."""
+    """Unescape a composed text, for a service that would show `&lt;` as it is. A `<` still opens no mention or link."""
     return html.unescape(text).replace("<", f"<{_BREAK}")
 
 

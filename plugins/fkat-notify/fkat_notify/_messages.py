@@ -1,4 +1,4 @@
-"""The words. The first line is all that a phone's lock screen shows, so it has the rank and the step."""
+"""The wording of each message. A phone's lock screen shows only the first line, so that has the rank and the step."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -79,7 +79,7 @@ def _about_culprit(
     event: Event,
     crash: Mapping[str, Any],
 ) -> tuple[str, dict[str, object]]:
-    """The headline's end and the rows."""
+    """The headline's end and the rows, where the rank at fault is known."""
     if crash["cause"] == "hang":
         verb = "is stuck" if event == "hang" else "was stuck"
     else:

@@ -72,14 +72,18 @@ class Notifier:
         return Decision(occurrence, _messages.failure(run, occurrence.event, verdict), turn.is_ours)
 
     def _is_a_crash_of_the_job(self, verdict: Verdict) -> bool:
-        """Our hang is one if we wait for a dead rank, or if we speak for another node when all is over."""
+        """Whether to report a crash, and not a hang.
+
+        Our own hang counts as a crash if we wait for a dead rank, or if the job has failed and the fault is on another
+        node.
+        """
         if not verdict.crash["stuck"]:
             return True
         is_over = self._run.closing and self._run.status == "failed"
         return is_over and (verdict.is_victims or verdict.rank not in self._view.ranks)
 
     def _wait(self, occurrence: Occurrence, until: float) -> bool:
-        """False as soon as another node has told it."""
+        """Wait `until` that time and return True, or return False as soon as another node has sent the message."""
         while self._dispatcher.is_news(occurrence):
             left = until - time.monotonic()
             if left <= 0:
@@ -94,7 +98,7 @@ class Notifier:
             self._dispatcher.dispatch(occurrence, lambda: self._all_clear(occurrence))
 
     def _all_clear(self, occurrence: Occurrence) -> Decision | None:
-        """None if other ranks stay stuck. The last of them to move on gets here too."""
+        """The message that the job has recovered. None while other ranks stay stuck: the last to move on sends it."""
         deadline = time.monotonic() + _verdict.PATIENCE * self._settle
         while self._is_stuck_since_before(occurrence):
             if time.monotonic() > deadline:
@@ -111,7 +115,7 @@ class Notifier:
         return bool(crash and crash["stuck"] and crash["time"] < occurrence.time)
 
     def found(self, finding: Finding) -> None:
-        """Once, whichever ranks have it and however its figures change. Not at all if it is withdrawn by now."""
+        """Report a finding once, whichever ranks have it and however its figures change, unless it is withdrawn."""
         subject = _subject(attrs.asdict(finding))
         if subject not in map(_subject, self._view.own().events("finding")):
             return
@@ -126,7 +130,7 @@ class Notifier:
         self._dispatcher.dispatch(occurrence, decide)
 
     def withdrawn(self, finding: Finding) -> None:
-        """If it was told, and no rank has it any more."""
+        """Report that a finding is withdrawn, if it was reported and no rank has it any more."""
         occurrence = Occurrence("withdrawn", _subject(attrs.asdict(finding)), time.time())
 
         def decide() -> Decision | None:
@@ -137,7 +141,7 @@ class Notifier:
         self._dispatcher.dispatch(occurrence, decide)
 
     def ended(self, is_sync: bool) -> None:
-        """What the end of this process means, though no hook has said it."""
+        """Report what no hook does: that the job has finished, was stopped, or has died in a hang."""
         if is_sync and not self._view.ledger_folder.exists():
             return  # a mirror, which does not show what was sent
         run = self._run
@@ -162,7 +166,7 @@ class Notifier:
 
 
 def _subject(finding: Mapping[str, Any]) -> str:
-    """The same for all ranks' copies of a finding."""
+    """A finding's subject in the ledger, which is the same for all ranks' copies of it."""
     key = finding.get("key") or finding.get("location")
     trial = finding.get("trial") or 1
     return f"finding {finding['kind']} {key} {trial}"

@@ -12,7 +12,7 @@ from fkat_core.toolkit import declare_secret, set_helper_variable
 
 Choice = Literal["crash", "hang", "recovered", "finding", "stopped", "finished"]
 Event = Literal[Choice, "withdrawn"]
-"""Whoever asks for findings gets their withdrawals too."""
+"""What a message can be about. Whoever asks for findings gets their withdrawals too."""
 
 _URL = "_FKAT_NOTIFY_URL"
 _COMMAND = "_FKAT_NOTIFY_COMMAND"
@@ -20,7 +20,7 @@ _COMMAND = "_FKAT_NOTIFY_COMMAND"
 
 @attrs.frozen
 class Secret:
-    """Reads as the core's mark for a hidden value, so it is neither shown nor recorded."""
+    """A value that prints as `***`, the core's mark for a hidden value, so that it is neither shown nor recorded."""
 
     value: str = attrs.field(repr=False)
 
@@ -93,6 +93,6 @@ class Destination:
         return bool(self.url or self.command)
 
     def hand_down(self) -> None:
-        """To the watcher that is about to start."""
+        """Pass the URL and the command to the watcher that is about to start, through its environment."""
         set_helper_variable(_URL, self.url or "")
         set_helper_variable(_COMMAND, self.command or "")

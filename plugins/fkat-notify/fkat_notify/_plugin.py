@@ -82,7 +82,7 @@ class Notify:
 
     @hookimpl
     def flush_sink(self, run: Run) -> None:
-        """The end is told from here, as `on_finish` is not tried again."""
+        """Retry any unsent message, and report the job's end. That is done here, as `on_finish` is not tried again."""
         if "_notifier" in vars(self):
             self._notifier.retry()
         is_wanted = self._has_failed or (run.rank == 0 and run.status in self._events)

@@ -15,7 +15,7 @@ Json = dict[str, Any]
 
 
 def _for_google_chat(message: Json) -> Json:
-    """It refuses any key that it does not know."""
+    """Only the text, as Google Chat refuses any key that it does not know."""
     return {"text": without_entities(message["text"])}
 
 
@@ -25,7 +25,10 @@ def _for_discord(message: Json) -> Json:
 
 
 def _for_teams(message: Json) -> Json:
-    """Its workflow accepts anything, but posts only a card. Other workflows have such URLs, and read our own keys."""
+    """The message with a card added, as a Teams workflow accepts anything but posts only a card.
+
+    Our own keys stay, as other workflows have such URLs too, and read them.
+    """
     headline, rows = plain_parts(message["text"])
     body = [_paragraph(headline, weight="Bolder")]
     body += [_paragraph(row, fontType="Monospace") for row in rows]
@@ -44,7 +47,7 @@ def _for_teams(message: Json) -> Json:
 
 
 def _paragraph(text: str, **style: str) -> Json:
-    """A card's TextBlock would read the text as Markdown, which a TextRun does not."""
+    """One line of a Teams card. It is a TextRun, as a TextBlock would read the text as Markdown."""
     inline = {"type": "TextRun", "text": text, **style}
     return {"type": "RichTextBlock", "spacing": "Small", "inlines": [inline]}
 
@@ -57,7 +60,7 @@ _SHAPES: dict[str, Callable[[Json], Json]] = {
 
 
 def shaped_for(url: str, body: bytes) -> bytes:
-    """`body` is the documented JSON, which Slack, Mattermost and any other webhook get as it is."""
+    """The request's body for the service at this URL. Slack, Mattermost and others get the documented JSON as it is."""
     path = urllib.parse.urlsplit(url).path
     for ending, shape in _SHAPES.items():
         if re.search(f"{ending}/?$", path):

@@ -24,7 +24,11 @@ class Turn(NamedTuple):
 
 @attrs.frozen
 class Verdict:
-    """`crash` is as in the summary. If it `is_victims`, the fault lies with one of the `silent` ranks."""
+    """Who is to blame. `crash` is as in the summary.
+
+    `is_victims` means that this crash is only a victim's, and the fault lies with one of the `silent` ranks, which have
+    reported nothing.
+    """
 
     crash: Mapping[str, Any]
     is_victims: bool = False
@@ -61,7 +65,7 @@ def _waits_for_others(crash: Mapping[str, Any]) -> bool:
 
 
 def own_turn(view: View, world_size: int) -> float:
-    """For a node other than the first. Several may have the same to say, so each gets a moment of its own."""
+    """How many times `settle` a node other than the first waits. Each has its own, as several may say the same."""
     return _OTHER_NODE + 2 * min(view.ranks) / world_size
 
 

@@ -45,7 +45,7 @@ class View:
         return Process(self._run.process_folder)
 
     def avoid_frozen_mount(self) -> None:
-        """A frozen mount is a common cause of hangs. Then the local copy of this rank's record has to do."""
+        """Use this rank's local copy of the record while the run folder's mount is frozen, a common cause of hangs."""
         local = self._run.process_folder.parents[2]
         if local != self._run.folder and time.monotonic() >= self._probe_at:
             answers = _answers(self._run.folder)
@@ -54,7 +54,10 @@ class View:
             self._probe_at = time.monotonic() + pause
 
     def refresh(self) -> RunFolder:
-        """This reads every rank's record, so only the holder of the claim calls it."""
+        """Read the run folder again, and return it as of this process's attempt.
+
+        This reads every rank's record, so only the holder of the claim calls it.
+        """
         folder = RunFolder(self._root)
         for number, attempt in enumerate(folder.attempts):
             peers = _peers(attempt, self._run.rank, self._run.process_folder.name)
@@ -69,7 +72,10 @@ class View:
         return folder
 
     def summary(self) -> dict[str, Any]:
-        """`summarize` would wait for the watchers too, but then read the newest attempt."""
+        """The summary of this process's attempt, after a short wait for dead ranks' watchers to report.
+
+        `summarize` would wait for the watchers too, but then read the newest attempt.
+        """
         folder = self.refresh()
         deadline = time.monotonic() + _WATCHER_PATIENCE
         while _awaits_a_watcher(folder) and time.monotonic() < deadline:
@@ -88,7 +94,10 @@ def _awaits_a_watcher(folder: RunFolder) -> bool:
 
 
 def _peers(attempt: list[Process], rank: int, name: str) -> list[Process]:
-    """The records that go with the one named. A rank has several if its script makes several runs with one id."""
+    """Each rank's record from the same run as the process `name`.
+
+    A rank has several records in one attempt if its script makes several runs with one id.
+    """
     records = defaultdict(list)
     for process in attempt:
         records[process.rank].append(process)
@@ -99,7 +108,7 @@ def _peers(attempt: list[Process], rank: int, name: str) -> list[Process]:
 
 
 def _answers(folder: Path) -> bool:
-    """From a process, as a thread that is stuck in a mount can keep the job from ending."""
+    """Whether a file can be touched in the folder. A process tries, as a thread stuck in a mount can block the exit."""
     try:
         return run_command(["touch", folder / ".notify-probe"], _PROBE_PATIENCE).returncode == 0
     except subprocess.TimeoutExpired:

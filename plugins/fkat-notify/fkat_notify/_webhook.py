@@ -18,7 +18,7 @@ _LONGEST_PAUSE = 3600.0
 
 
 class Unavailable(OSError):
-    """The core tries again, but not within `retry_after` seconds."""
+    """The webhook is down or busy. The core tries again, but not within `retry_after` seconds."""
 
     def __init__(self, problem: str, retry_after: float = 0.0) -> None:
         super().__init__(problem)
@@ -26,7 +26,7 @@ class Unavailable(OSError):
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would follow with a GET, and lose the message."""
+    """Refuses redirects, which urllib would follow with a GET, and so lose the message."""
 
     def redirect_request(self, *arguments: object, **more: object) -> None:
         return None

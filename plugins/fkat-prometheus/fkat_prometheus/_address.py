@@ -9,7 +9,7 @@ _PARTS = re.compile(r"(?:(?P<scheme>[a-zA-Z][\w+.-]*)://)?(?:(?P<credentials>.*)
 
 
 def gateway_url(value: object) -> str:
-    """With a scheme, and with its credentials escaped, so that the core knows them for a secret."""
+    """Normalise the URL. It gets a scheme, and its credentials are escaped so that the core sees them as a secret."""
     text = str(value)
     parts = _PARTS.fullmatch(text)
     assert parts
@@ -25,7 +25,7 @@ def gateway_url(value: object) -> str:
 
 
 def check(url: str) -> None:
-    """Raises ValueError, with no part of the URL in it."""
+    """Raise ValueError unless this is a valid gateway address. The error quotes no part of the URL."""
     try:
         parts = urlsplit(url)
         is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

@@ -1,4 +1,4 @@
-"""A process among the others that have had its rank, before and after a restart."""
+"""Finds the processes that have had this rank before and after a restart."""
 
 from fkat_core import Process, Run
 

@@ -7,7 +7,7 @@ _LOST_PEER = "lost_peer"
 
 
 def current_crash(run: Run, process: Process) -> list[Group]:
-    """The process's as its journal has it now, or the crash that led to it. Empty if there is none."""
+    """The group for the process's current crash, or for another rank's crash that led to it. Empty if there is none."""
     crash = process.crash
     if crash is None:
         return []
@@ -21,7 +21,7 @@ def current_crash(run: Run, process: Process) -> list[Group]:
 
 
 def withdrawn_crashes(process: Process) -> list[Group]:
-    """Empty groups, for the causes that the process has got over. The current crash may fill one again."""
+    """Empty groups, which delete the causes that the process has recovered from. The current crash may refill one."""
     current = process.crash
     earlier = process.events("crash")
     if current:

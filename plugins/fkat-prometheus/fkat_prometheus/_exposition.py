@@ -29,7 +29,7 @@ def to_text(samples: Iterable[Sample]) -> bytes:
 
 
 def from_text(text: str) -> list[Sample]:
-    """Those that are ours. Raises ValueError if it is not in the format."""
+    """Parse the text, and return fkat's samples in it. Raises ValueError if it is not in the format."""
     samples = []
     for family in text_string_to_metric_families(text):
         for sample in family.samples:

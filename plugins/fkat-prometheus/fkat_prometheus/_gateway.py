@@ -15,7 +15,7 @@ _TEMPORARY = (404, 408, 429)  # an ingress answers 404 while the gateway behind 
 
 
 class Refused(Exception):
-    """The same request would be refused again."""
+    """The gateway has refused a request, and would refuse it again."""
 
 
 def push(url: str, job: str, group: Group) -> None:
@@ -53,5 +53,5 @@ def _failure(gateway: str, answer: urllib.error.HTTPError) -> Exception:
 
 
 def _encoded(value: str) -> str:
-    """The only form in which any text gets through a URL's path, and the proxies on its way."""
+    """A label's value in base64, the only form in which any text gets through a URL's path and its proxies."""
     return base64.urlsafe_b64encode(value.encode()).decode()

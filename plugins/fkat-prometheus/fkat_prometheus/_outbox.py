@@ -1,4 +1,4 @@
-"""The newest of each group that has yet to arrive, and the process that takes them there."""
+"""Holds the groups of samples that have yet to be sent, and runs the process that sends them."""
 
 from collections.abc import Iterable
 
@@ -21,7 +21,7 @@ class Outbox:
         self._waiting |= {str(group.labels): group for group in groups}
 
     def send(self) -> None:
-        """If it raises, all of them are sent again next time, which does no harm."""
+        """Send the waiting groups. After a failure that may pass, all are sent again next time, which does no harm."""
         if not self._waiting:
             return
         run = self._run

@@ -91,7 +91,10 @@ class PrometheusSink:
         self._crash_has_changed = False
 
     def _repeat(self, run: Run) -> None:
-        """Repeats bring costs up to date, and refill a gateway that has restarted. The more ranks, the rarer."""
+        """Have crashes and findings sent again, to update their costs and refill a gateway that has restarted.
+
+        The more ranks there are, the more seldom this is due.
+        """
         self._repeat_at = time.monotonic() + max(_REPEAT_AFTER, run.world_size)
         # A withdrawal is not repeated, as another rank may still have a finding of that kind.
         self._told = {kind: told for kind, told in self._told.items() if not told.samples}
@@ -107,7 +110,7 @@ class PrometheusSink:
                 self._outbox.put([group])
 
     def _gather_record(self, run: Run) -> None:
-        """All of it, whatever was delivered before, as a gateway keeps no history."""
+        """Queue all that the run folder says of this process, even if it was sent, as a gateway keeps no history."""
         attempts = Attempts(run)
         if not attempts.is_superseded:
             if run.rank == 0:

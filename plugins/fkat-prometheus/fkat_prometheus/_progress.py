@@ -64,7 +64,7 @@ class LiveProgress:
 
 
 def recorded_progress(run: Run, attempts: Attempts) -> Group:
-    """That of a process which is dead or frozen, from the run folder."""
+    """The progress of a process that is dead or frozen, read from the run folder."""
     process = attempts.own
     tally = Tally()
     for stage in STAGES:

@@ -22,7 +22,7 @@ METRICS = {
     "fkat_crash_rank": ("gauge", "The rank that died or hung."),
     "fkat_crash_step": ("gauge", "The step at which it died or hung."),
 }
-"""Each one's type and help."""
+"""Each metric's type and help text."""
 
 GROUPING_LABELS = ("run", "kind", "cause")
 OWN_LABELS = (*GROUPING_LABELS, "job", "state", "stage", "phase", "le")
@@ -37,12 +37,12 @@ class Sample(NamedTuple):
 
 
 class Group(NamedTuple):
-    """Samples that replace all earlier ones under these `labels`, whichever rank sent those. With none, it goes."""
+    """Samples that replace all earlier ones under these `labels`, from any rank. An empty group deletes them."""
 
     labels: dict[str, str]
     samples: list[Sample]
 
 
 def unlabelled(**values: float | None) -> list[Sample]:
-    """Those that are known."""
+    """A sample without labels for each keyword whose value is a number."""
     return [Sample(name, {}, value) for name, value in values.items() if isinstance(value, int | float)]

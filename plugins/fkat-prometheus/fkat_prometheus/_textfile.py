@@ -18,7 +18,7 @@ _LOCK_PATIENCE = 10.0
 
 
 def update(path: Path, groups: list[Group]) -> None:
-    """The groups are all of one run."""
+    """Replace these groups in the file, and drop old runs from it. The groups must all be of one run."""
     if path.is_dir() or not (path.suffix or path.exists()):
         path /= "fkat.prom"
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -53,7 +53,7 @@ def _recent_runs(samples: list[Sample], own: str) -> list[str]:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """The folder, as the file itself is replaced, and a lock file would belong to whichever user came first."""
+    """Lock the folder. The file itself is replaced, and a lock file would belong to whichever user came first."""
     descriptor = os.open(folder, os.O_RDONLY)
     deadline = time.monotonic() + _LOCK_PATIENCE
     try:

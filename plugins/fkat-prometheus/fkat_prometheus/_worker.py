@@ -19,7 +19,7 @@ class Service:
         url: str | None,
         job: str,
     ) -> str | None:
-        """One destination's failure does not hold up the other. Returns the gateway's refusal, if any."""
+        """Send the groups to the textfile and the gateway, even if one fails. Returns the gateway's refusal, if any."""
         groups = [_with_labels(labels, key, samples) for key, samples in sent]
         try:
             if textfile:
@@ -30,7 +30,7 @@ class Service:
 
 
 def _with_labels(labels: dict[str, str], key: dict[str, str], samples: list[Sample]) -> Group:
-    """Each sample gets the user's `labels`, and its group's."""
+    """The group for `key`, with the user's `labels` and the key's own added to each sample."""
     return Group(key, [Sample(name, labels | key | own, value) for name, own, value in samples])
 
 

@@ -13,7 +13,7 @@ _SUMMARY = "summary.json"
 
 
 def write_bundle(page: Page, path: Path) -> list[str]:
-    """Returns what was left out for its size."""
+    """Write the zip to `path`, and return the names of what was too large to include."""
     files = [file for kind in page.kinds for file in kind.files]
     sizes = {file.path: file.size for file in files if file.size is not None}
     # A zip's names are UTF-8.

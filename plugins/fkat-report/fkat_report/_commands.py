@@ -121,7 +121,7 @@ def _steps(text: str) -> range:
 
 
 def _name_of(content: str, *endings: str, hint: str = "") -> Callable[[str], str]:
-    """An argument's type, which refuses a name that promises another kind of file."""
+    """An argparse type for an output file, which refuses a name with the extension of another kind of file."""
 
     def checked(name: str) -> str:
         is_of_another_kind = name.lower().endswith(_ENDINGS) and not name.lower().endswith(endings)
@@ -135,7 +135,7 @@ def _name_of(content: str, *endings: str, hint: str = "") -> Callable[[str], str
 
 @contextlib.contextmanager
 def _writing(place: str | Path, default_name: str, option: str) -> Iterator[Path]:
-    """The file to write, whose path is printed afterwards."""
+    """Yield the path to write to, and print it afterwards. If `place` is a folder, the file is `default_name` in it."""
     path = Path(place).expanduser().absolute()
     try:
         if path.is_dir() or str(place).endswith(os.sep):

@@ -1,4 +1,7 @@
-"""Any number of steps and ranks, boiled down to what a page can hold. Each stretch keeps its slowest step whole."""
+"""Reduces any number of steps and ranks to what a page can hold.
+
+Neighbouring steps are merged into a stretch, which keeps the figures of its slowest step and the mean of the others.
+"""
 
 import base64
 import math
@@ -65,7 +68,7 @@ def lead_processes(run: RunFolder) -> list[Process]:
 
 
 def _by_rank(run: RunFolder) -> dict[int, list[Process]]:
-    """Each rank's, oldest first. Ranks that only an earlier, larger attempt had are left out."""
+    """Each rank's processes, oldest first. Ranks that only an earlier, larger attempt had are left out."""
     found: dict[int, list[Process]] = {rank: [] for rank in run.ranks}
     for process in run.processes:
         if process.rank in found:
@@ -121,7 +124,7 @@ def _cut(
     first: int,
     width: int,
 ) -> tuple[_Stretches, _Stretches]:
-    """The stretches of plain steps, and those of profiled ones."""
+    """The stretches of steps that were not profiled, and those of profiled ones."""
     plain: _Stretches = defaultdict(_Stretch)
     profiled: _Stretches = defaultdict(_Stretch)
     for process in processes:
@@ -135,7 +138,10 @@ def _cut(
 
 
 def _packed(plain: _Stretches, profiled: _Stretches) -> list[bytes]:
-    """Profiled steps would hide the job's own pauses, so they count only in a stretch that has no others."""
+    """A packed record for each stretch.
+
+    Profiled steps would hide the job's own pauses, so they count only in a stretch that has no others.
+    """
     records = []
     for index in sorted(plain.keys() | profiled.keys()):
         if index not in plain:
@@ -153,7 +159,10 @@ def stretches(
     first: int,
     width: int,
 ) -> Iterator[tuple[int, slice]]:
-    """A table cut every `width` steps, where the flag changes, and where a resumed fit makes the numbers jump."""
+    """Cut a table every `width` steps, where the flag changes, and where resumed training makes the numbers jump.
+
+    It yields the index of each part's stretch, counted from the step `first`, and the part's rows.
+    """
     start = 0
     while start < len(numbers):
         index, offset = divmod(numbers[start] - first, width)

@@ -22,7 +22,10 @@ class Steps:
         self._lengths: dict[Process, int] = {}
 
     def add(self, process: Process, table: StepTable) -> list[slice]:
-        """Returns the table's stretches in which the numbers rise. Each replaces all steps from its first on."""
+        """Index a table's steps, and return its slices in which the step numbers rise.
+
+        Each slice replaces all steps that were indexed before, from its first number on.
+        """
         numbers = table.column("number")
         first_place = sum(self._lengths.values())
         places = range(first_place, first_place + len(table))
@@ -43,7 +46,7 @@ class Steps:
     def columns(
         self, names: Sequence[str], indices: Iterable[int]
     ) -> Iterator[tuple[Process, dict[str, "array[Any]"]]]:
-        """Of the steps at these indices of `numbers`, a table at a time, each with its process."""
+        """Yield these columns for the steps at these indices of `numbers`, a table at a time, each with its process."""
         is_chosen = bytearray(sum(self._lengths.values()))
         for index in indices:
             is_chosen[self._places[index]] = True

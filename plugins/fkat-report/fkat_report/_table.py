@@ -101,14 +101,14 @@ def _curves_of(process: Process) -> dict[str, _Curve]:
 
 
 def _column_of(metric: str) -> str:
-    """A name must be no other column's, and nothing that a spreadsheet would run."""
+    """The metric's column name. It gets `metric/` in front if it would clash, or a spreadsheet would run it."""
     if metric in _RECORDED or metric.startswith((*_FORMULA_SIGNS, "metric/")):
         return f"metric/{metric}"
     return metric
 
 
 def _as_cells(row: Row) -> list[object]:
-    """Durations are recorded to seven digits."""
+    """The row's cells for the CSV. Durations get seven digits, as that is how precisely they are recorded."""
     cells: dict[str, object] = dict(row)
     for name in ("seconds", *PHASES):
         if row[name] is not None:

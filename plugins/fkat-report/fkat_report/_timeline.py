@@ -22,7 +22,10 @@ Event = dict[str, Any]
 
 
 def write_timeline(folder: Path, path: Path, steps: range | None) -> int:
-    """Returns how many steps a slice stands for. `steps` leaves out the other steps, and the other stages."""
+    """Write the trace to `path`, and return how many steps a slice stands for.
+
+    If `steps` is given, the other steps and the other stages are left out.
+    """
     run = RunFolder(folder)
     count = 0
     for process in lead_processes(run):
@@ -89,7 +92,7 @@ class _Tracks:
         return start, end
 
     def fill(self, track: str, start: int, end: int, parts: Mapping[str, float]) -> None:
-        """Slices inside the one from `start` to `end`, one after another."""
+        """Add a slice for each of the `parts`, one after another, inside the slice from `start` to `end`."""
         for name, seconds in parts.items():
             length = min(round(seconds * 1e6), end - start)
             if length > 0:
@@ -122,7 +125,7 @@ def _add_steps(
     width: int,
     steps: range | None,
 ) -> dict[int, float]:
-    """Returns when the steps that its findings name have ended."""
+    """Add the process's steps and memory. Returns the end time of each step that one of its findings names."""
     wanted = {finding.step for finding in process.findings if finding.step is not None}
     ends: dict[int, float] = {}
     rss = 0.0
@@ -149,7 +152,7 @@ def _add_slice(
     columns: Mapping[str, Sequence[Any]],
     part: slice,
 ) -> None:
-    """One for this part of a table's steps, with their phases inside it."""
+    """Add one slice for this part of a table's steps, with their phases inside it."""
     first = part.start
     last = part.stop - 1
     numbers = columns["number"]
@@ -165,7 +168,7 @@ def _add_slice(
 
 
 def _parts(table: StepTable, width: int, steps: range | None) -> Iterator[slice]:
-    """Stretches of `width` steps, out of which one that is much slower is cut."""
+    """Cut the table into stretches of `width` steps. A step much slower than the rest of its stretch stands alone."""
     numbers = table.column("number")
     seconds = table.column("seconds")
     outside = bytes(number not in steps for number in numbers) if steps else bytes(len(numbers))
@@ -214,7 +217,7 @@ def _add_verdicts(tracks: _Tracks, process: Process, ends: Mapping[int, float]) 
 
 
 def _identity(finding: Event) -> tuple[object, ...]:
-    """A later finding that is alike in all of this replaces the earlier."""
+    """What identifies a finding. A later finding with the same identity replaces the earlier."""
     subject = finding.get("key") or finding.get("location")
     return finding["kind"], finding.get("rank"), subject, finding.get("trial") or 1
 
@@ -224,7 +227,7 @@ def _add_losses(
     process: Process,
     losses: Mapping[str, list[list[tuple[int, object]]]],
 ) -> None:
-    """The points that the page's chart has."""
+    """Add the losses as counters, with the same points as the HTML report's chart."""
     kept = {}
     for name, lines in losses.items():
         kept[name] = {step for line in lines for step, _ in line}

@@ -67,7 +67,7 @@ def _recent_steps(process: Process) -> list[Step]:
 
 
 def _ranks(run: RunFolder, recent: dict[int, list[Step]]) -> Table:
-    """The ranks that wait least for the others, which are the ones to look at."""
+    """A table of the ranks that wait least for the others, which are the ones to look at."""
     phases: tuple[Phase, ...] = ("input", "forward", "backward", "optimizer", "wait")
     table = Table(
         "rank",

@@ -80,5 +80,5 @@ Folder = LocalFolder | RemoteFolder
 
 
 def _event_file_name(owner: str) -> str:
-    """TensorBoard's Python loader follows only the file that sorts last, which must remain the job's own."""
+    """A new event file's name. It sorts before the job's own, as TensorBoard's Python loader follows only the last."""
     return f"events.out.tfevents.0.{time.time_ns()}.fkat.{owner}"

@@ -32,7 +32,7 @@ _WAIT_AT_EXIT = 5.0
 
 
 def _absolute(path: object) -> str:
-    """Paths are resolved now, as the script or `fkat sync` may have another directory later."""
+    """The path made absolute now, as the script or `fkat sync` may have another directory later. A URL is kept."""
     text = str(path).removeprefix("file://")
     return text if "://" in text else os.path.abspath(os.path.expanduser(text))
 
@@ -71,7 +71,7 @@ class TensorBoardSink:
 
     @hookimpl
     def on_stage_start(self, run: Run) -> None:
-        """A script's next Trainer may bring another logger. Only on rank 0 does a logger know its folder."""
+        """Join the logger's folder, as a script's next Trainer may bring another. Only rank 0 knows the folder."""
         logger = _logger(run)
         if logger is None:
             return
@@ -84,7 +84,7 @@ class TensorBoardSink:
 
     @hookimpl
     def publish_metrics(self, metrics: Metrics) -> None:
-        if not (metrics.is_automatic and self._has_logger):  # which gets the loss and the rest from the job
+        if not (metrics.is_automatic and self._has_logger):  # the job's logger has those already
             self._buffer.append(metrics)
 
     @hookimpl
@@ -168,7 +168,11 @@ class TensorBoardSink:
         return self._folders[path]
 
     def _wait_for_rank_0(self, run: Run) -> None:
-        """It may have died, or be running without fkat, and that must not hold up the exit."""
+        """Raise StandAside, to be called again, while rank 0 may yet name its logger's folder.
+
+        At exit this soon gives up, as rank 0 may have died or be running without fkat. It then returns if `log_dir` is
+        set, and otherwise raises NoDestination.
+        """
         if run.closing and self._gives_up_at is None:
             patience = _WAIT_AT_EXIT if run.rank else 0
             self._gives_up_at = time.monotonic() + patience
@@ -180,13 +184,13 @@ class TensorBoardSink:
 
 
 def _entry_at(joined: list[dict[str, Any]], when: float) -> dict[str, Any]:
-    """What came before the job's first logger belongs to that too."""
+    """The entry of the logger that was in use at that time. Anything before the first logger belongs to that one."""
     begun = [entry for entry in joined if entry["since"] <= when]
     return begun[-1] if begun else joined[0]
 
 
 def _not_among(records: list[bytes], arrived: Counter[bytes]) -> list[bytes]:
-    """A record that has arrived once excuses only one of its repeats."""
+    """The records that have not `arrived` yet. One that has arrived once cancels only one of its repeats."""
     unmatched = arrived.copy()
     new = []
     for record in records:
@@ -198,7 +202,10 @@ def _not_among(records: list[bytes], arrived: Counter[bytes]) -> list[bytes]:
 
 
 def _written_since(folder: Folder, since: float) -> Counter[bytes]:
-    """A process that was killed in mid-delivery has written points that the core still counts as waiting."""
+    """The scalar records that the folder already has from this time on.
+
+    A process that was killed in mid-delivery has written points that the core still counts as waiting.
+    """
     found: Counter[bytes] = Counter()
     for file in folder.event_files():
         reaches_back = False

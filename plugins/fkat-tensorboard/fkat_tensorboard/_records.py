@@ -29,7 +29,7 @@ _TEXT_METADATA = b"\x4a\x08\x0a\x06\x0a\x04text"  # Value.metadata.plugin_data.p
 
 
 def header() -> bytes:
-    """Without this version, a reader would take a step that goes back as a reason to drop later points."""
+    """An event file's first record, its version. Without it, a step that goes back makes a reader drop later points."""
     return _event(time.time(), 0, _bytes(3, b"brain.Event:2"))  # Event.file_version
 
 
@@ -69,7 +69,7 @@ def _whole_records(file: BinaryIO) -> Iterator[bytes]:
 
 
 def _summary(when: float, step: int, values: Mapping[str, bytes]) -> bytes:
-    """Event.summary has a Summary.value for each name, which is its Value.tag."""
+    """A record whose Event.summary has a Summary.value for each name, with the name as its Value.tag."""
     tagged = [_bytes(1, _utf8(name)) + fields for name, fields in values.items()]
     summary = b"".join(_bytes(1, value) for value in tagged)
     return _event(when, step, _bytes(5, summary))
@@ -94,7 +94,7 @@ def _bytes(field: int, value: bytes) -> bytes:
 
 
 def _varint(value: int) -> bytes:
-    """Seven bits to a byte, lowest first. The eighth says that more follow."""
+    """A protobuf varint: seven bits to a byte, lowest first. The eighth says that more follow."""
     if value < 0x80:
         return bytes([value])
     return bytes([(value & 0x7F) | 0x80]) + _varint(value >> 7)

@@ -1,6 +1,7 @@
 """Decides which W&B run gets the record: the job's, or one of our own.
 
-The job's run dies with the job, and is never opened again. So after a kill, a companion of ours gets the end.
+The job's run dies with the job, and is never opened again. So after a kill, the end of the record goes to a second run
+that we make beside it, called its companion.
 """
 
 import contextlib
@@ -106,7 +107,10 @@ class Destination:
         return [jobs_run for jobs_run in self._jobs_runs() if jobs_run.is_ending]
 
     def look_for_jobs_run(self) -> None:
-        """Uses no network and reads no file, as the training thread calls it."""
+        """On rank 0, join the job's W&B run if it has one open.
+
+        This uses no network and reads no file, as the training thread calls it.
+        """
         if not self._is_live_rank_0:
             return
         logger = _logger(self._run)
@@ -146,7 +150,7 @@ class Destination:
         return self._detached_writer(in_use["init"])
 
     def finish_jobs_runs(self, exit_code: int) -> None:
-        """For a process that is about to end without W&B's exit handler, and would take its last rows along."""
+        """Finish the job's open runs, in a process that will end without W&B's exit handler and lose its last rows."""
         for jobs_run in self._jobs_runs():
             if jobs_run.is_open:
                 jobs_run.wandb_run.finish(exit_code)
@@ -162,11 +166,11 @@ class Destination:
 
     @property
     def _is_live_rank_0(self) -> bool:
-        """Only that process can see the job's runs. The others go by its announcements."""
+        """Whether this is rank 0's training process, which alone sees the job's runs and announces them."""
         return self._run.rank == 0 and not self._run.reopened
 
     def _jobs_runs(self) -> list[JobsRun]:
-        """A copy, as another thread may join a run meanwhile."""
+        """The job's runs that we have joined. It is a copy, as another thread may join a run meanwhile."""
         return list(self._joined.values())
 
     def _has_used_a_run(self) -> bool:
@@ -234,7 +238,7 @@ def _first_open(*wandb_runs: Any) -> Any:
 
 
 def _in_use_at(announcements: list[dict[str, Any]], when: float) -> dict[str, Any]:
-    """What came before the first run belongs to that too."""
+    """The announcement of the run that was in use at that time. Anything before the first run belongs to that run."""
     begun = [announcement for announcement in announcements if announcement["since"] <= when]
     return begun[-1] if begun else announcements[0]
 
@@ -249,7 +253,7 @@ def _has_died(process: Process) -> bool:
 
 
 def _is_ours(arguments: dict[str, Any]) -> bool:
-    """We name only the runs that we make."""
+    """Whether these `wandb.init` arguments are of a run that we make. Only those have a `name`."""
     return "name" in arguments
 
 

@@ -37,7 +37,10 @@ class JobsRun:
         return not (self._is_released or has_ended(self.wandb_run))
 
     def wait_for_delivery(self) -> None:
-        """Called on the thread that is about to end the run. Nothing is written to the run afterwards."""
+        """Wait up to five seconds for the sink to deliver. Nothing is written to the run afterwards.
+
+        It is called on the thread that is about to end the run.
+        """
         self.is_ending = True
         give_up_at = time.monotonic() + _PATIENCE
         for _ in range(2):  # the first round may have begun before this call
@@ -51,9 +54,10 @@ class JobsRun:
 
 
 def call_before_ending(function: Callable[[Any], None]) -> contextlib.ExitStack | None:
-    """Calls it with a run that is about to end, or with W&B's library if all are. None until wandb is imported.
+    """Patch wandb to call `function` with a run that is about to end, or with W&B's library if all are.
 
-    The classes are patched, as a short run may open and end before the sink has looked for it.
+    Returns a stack that undoes the patches, or None until wandb is imported. The classes are patched, as a short run
+    may open and end before the sink has looked for it.
     """
     methods = []
     for module, class_name, method in _ENDINGS:

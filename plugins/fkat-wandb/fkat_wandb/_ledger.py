@@ -33,7 +33,7 @@ class Ledger:
         self._before_round: Offsets = {}
 
     def load(self) -> None:
-        """Another process may have delivered since we last did."""
+        """Begin a round by merging in the saved offsets, as another process may have delivered since we last did."""
         with contextlib.suppress(OSError, ValueError):
             self.safe = _furthest(self.safe, json.loads(self._path.read_bytes()))
         self.handed_over = _furthest(self.handed_over, self.safe)

@@ -169,7 +169,7 @@ class WandbSink:
             time.sleep(0.1 * _pace(run))
 
     def _may_take_over(self, run: Run) -> bool:
-        """W&B loses rows when two processes write to a run, so only once rank 0 is known to be done with it."""
+        """Whether rank 0 is known to be done with the W&B run. W&B loses rows when two processes write to one."""
         rank_0 = RunFolder(run.folder).ranks.get(0)
         if not rank_0 or rank_0.alive:
             return False
@@ -189,7 +189,7 @@ class WandbSink:
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
-        """After a death, several ranks' watchers want to deliver at once."""
+        """Hold the lock on delivering. After a death, several ranks' watchers want to deliver at once."""
         with (self._spool.folder / "reader.lock").open("w") as file:
             with contextlib.suppress(OSError):  # not every filesystem has locks
                 fcntl.lockf(file, fcntl.LOCK_EX)
@@ -202,7 +202,7 @@ def _write(
     entry: Entry,
     file: Path | None,
 ) -> None:
-    """`file` is that of an artifact's entry, if it can be seen from here."""
+    """Write an entry to W&B, or warn why not. `file` is an artifact's file, if it can be seen from here."""
     if not writer:
         run.warn(f"the script has finished its W&B run, so what came later is only in {run.folder}.")
         return

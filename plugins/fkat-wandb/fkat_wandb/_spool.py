@@ -54,7 +54,10 @@ class Spool:
             self._own_files[-1].touch()
 
     def entry_for(self, artifact: Artifact) -> Entry:
-        """A file that is staged on this node reaches the run folder late, so the writer gets a copy."""
+        """The spool's entry for an artifact.
+
+        A file that is staged on this node reaches the run folder late, so it is copied into the spool for the writer.
+        """
         entry = {"time": artifact.path.stat().st_mtime, "name": f"artifacts/{artifact.key}"}
         if self._run.rank and not artifact.path.is_relative_to(self._run.folder):
             name = f"{os.urandom(8).hex()}.artifact"
@@ -119,7 +122,10 @@ class Spool:
             self._ledger.save(safe_after)
 
     def remove_delivered(self, is_last: bool) -> None:
-        """Until the last call each process keeps a file, which shows that it shares this folder."""
+        """Remove the files that are delivered and will get no more entries.
+
+        Until the last call each process keeps a file, which shows that it shares this folder.
+        """
         for name, offset in list(self._ledger.safe.items()):
             path = self.folder / name
             owner, _, _ = name.partition(".")

@@ -27,7 +27,7 @@ class TagList:
         self.latest: list[str] = list(run.tags or ())
 
     def read(self) -> list[str]:
-        """A busy server is left alone for as long as it asks, without holding up the sink's other work."""
+        """Fetch the tags. While a busy server asks to be left alone, this returns the last list at once."""
         if self._run.offline:
             self.latest = list(self._run.tags)
         elif time.monotonic() >= self._not_before:

@@ -29,7 +29,7 @@ _NOTHING_ABOUT_THIS_PROCESS = {
 
 
 def _open(arguments: dict[str, Any]) -> Any:
-    """`arguments` are those of `wandb.init`, and perhaps the `host` that the run belongs on."""
+    """Open a W&B run. `arguments` are those of `wandb.init`, and perhaps the `host` that the run belongs on."""
     import wandb
 
     host = arguments.pop("host", None)
@@ -71,7 +71,7 @@ class Service:
     @functools.cached_property
     def _writer(self) -> Writer:
         with contextlib.suppress(OSError):  # not every filesystem has locks
-            fcntl.lockf(self._lock, fcntl.LOCK_EX)  # a dead job's worker is first
+            fcntl.lockf(self._lock, fcntl.LOCK_EX)  # waits for a dead job's worker to finish
         self._run = _open(json.loads(self._arguments))
         return Writer(self._run, own_rows=True)
 

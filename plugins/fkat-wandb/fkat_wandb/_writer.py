@@ -25,7 +25,7 @@ class Writer:
         self._tags = TagList(run)
 
     def write(self, entry: dict[str, Any]) -> str | None:
-        """Returns why the entry is left out, if it is."""
+        """Write one entry to the run. Returns None, or a message if the entry had to be left out."""
         if "values" in entry:
             self._log(entry["values"], entry["step"], entry["time"])
         if "file" in entry:
@@ -45,7 +45,7 @@ class Writer:
         return tags
 
     def _log(self, values: dict[str, float], step: int, time: float) -> None:
-        """W&B drops a row whose own step goes back, as ours does after a resume. So ours is a field."""
+        """Log the values, with our step as a field: W&B drops a row whose own step goes back, as after a resume."""
         if not self._defined:
             self._run.define_metric(STEP, hidden=True)
         for name in values.keys() - self._defined:
@@ -58,14 +58,14 @@ class Writer:
             self._run.log({**values, STEP: step}, commit=False)
 
     def _save(self, source: Path, name: str) -> None:
-        """`save` alone would leave a symbolic link, which dies with the run folder."""
+        """Put the file in W&B's folder and upload it. `save` alone would leave a symlink to the run folder."""
         copy_atomically(source, Path(self._run.dir, name), link=True)
         pattern = os.path.join(self._run.dir, glob.escape(name))
         self._run.save(pattern, base_path=self._run.dir, policy="now")
 
     def _set_tags(self, tags: dict[str, str]) -> None:
         self._run.summary.update({f"tags/{name}": value for name, value in tags.items()})
-        # A tag that someone put on the list is answered there, or `shutdown` would stop the requeued job too.
+        # A tag from the run's page gets its new value there too, or `shutdown` would also stop the requeued job.
         answers = {name: f"{name}={tags[name]}"[:_MAX_TAG] for name in self._listed & tags.keys()}
         if answers:
             self._replace_listed(answers)

@@ -71,4 +71,4 @@ class Engine(_torch._ImperativeEngine):  # type: ignore[misc]
     def _serve(self) -> None:
         while (run := self._passes.get()) is not None:
             run()
-            del run  # with the graph
+            del run  # which frees the autograd graph

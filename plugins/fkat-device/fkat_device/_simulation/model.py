@@ -131,7 +131,7 @@ class Machine:
         return self.current.queues.get(index) or self.defaults[index]
 
     def select(self, queue: Queue) -> None:
-        """Makes it this thread's current stream."""
+        """Makes the queue this thread's current stream, and its device the current device."""
         self.current.device = queue.device
         self.current.queues[queue.device] = queue
 
@@ -158,7 +158,7 @@ class Machine:
         sleep_until(accepted)
 
     def note_call(self, device: int | None) -> None:
-        """Books a call on a stream or an event."""
+        """Records a call on a stream or an event: the context that it creates, and its caller if a capture is open."""
         if device is not None:
             self.contexts.add(device)
         if self.capture:
@@ -172,7 +172,7 @@ class Machine:
         return RuntimeError(f"CUDA error: {reason}")
 
     def ask(self, device: int | None, *, captured: bool = False) -> None:
-        """Books a call that asks how far the device has come, which a capture may forbid."""
+        """Records a call that asks how far the device has come. Raises if an open capture forbids it."""
         self.note_call(device)
         capture = self.capture
         if capture is None:

@@ -44,7 +44,7 @@ class Cuda:
         return True
 
     def manual_seed(self, seed: int) -> None:
-        """Torch puts seeding off until CUDA is initialised, and would now look for a real generator."""
+        """Does nothing. The simulation counts as initialised, so torch's own would look for a real generator."""
 
     manual_seed_all = manual_seed
 

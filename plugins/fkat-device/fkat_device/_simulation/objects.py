@@ -160,7 +160,7 @@ class Event:
 
 
 def graph_class(machine: Machine) -> type:
-    """A class with methods of its own, so that whoever wraps them leaves nothing behind for the next simulation."""
+    """A new `CUDAGraph` class for this simulation, so that wrappers on its methods do not reach the next one."""
 
     class CUDAGraph:
         """Stands in for `torch.cuda.CUDAGraph`."""

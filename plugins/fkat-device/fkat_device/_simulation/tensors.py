@@ -62,7 +62,7 @@ def members(machine: Machine) -> dict[str, Any]:
 
 
 def _seems_on_the_device(tensor: torch.Tensor) -> bool:
-    """Whether it does to whoever has called our caller."""
+    """Whether the tensor is to appear on the device to the code that called our caller, as it does to fkat's own."""
     if torch.compiler.is_dynamo_compiling():
         return False
     asking_module = sys._getframe(2).f_globals.get("__name__", "")

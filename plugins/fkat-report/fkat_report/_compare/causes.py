@@ -42,14 +42,20 @@ class _Growth(NamedTuple):
 
 
 def hot_lines(pair: Pair, part: str, growth: float, phase: str | None = None) -> Details:
-    """B's lines that took most of the `growth` of this row, in the row's unit. Those of a `phase` come first."""
+    """Describe B's lines that each explain a quarter or more of `growth`, the change in the table's row `part`.
+
+    `growth` is in that row's unit. If some of those lines are in `phase`, only they are described.
+    """
     grown = [line for line in _lines(pair, part) if line.seconds >= _LEAST_SHARE * growth]
     in_phase = [line for line in grown if line.spot["phase"] == phase]
     return _details(in_phase or grown, part)
 
 
 def lines_that_grew(pair: Pair, step: float) -> Details:
-    """Those that take twice as long beyond doubt, whatever has become of the `step`."""
+    """Describe the lines that clearly take at least twice as long in B, even if the whole step is no slower.
+
+    `step` is the seconds of A's mean step.
+    """
     least = max(_CLEAR_SHARE * step, _CLEAR_SECONDS / len(pair.b.record.numbers))
     grown = [line for line in _lines(pair, "step") if line.seconds >= max(least, line.a)]
     if pair.a.record.summary["status"] != "finished":  # it may never have reached them
@@ -71,7 +77,10 @@ def _lines(pair: Pair, part: str) -> list[_Growth]:
 
 
 def _same_line(spot: Spot, before: list[Spot], after: list[Spot]) -> list[Spot]:
-    """A's samples of this line of B's. An edit above a line changes its number, and an edit of the line its text."""
+    """A's entries for this line of B's, matched by its text or else by its number.
+
+    An edit above a line changes its number, and an edit of the line changes its text.
+    """
     same_text = [old for old in before if _text(old) == _text(spot)]
     if same_text:
         return same_text
@@ -107,7 +116,7 @@ def _spots(record: Record, part: str) -> list[Spot]:
 
 
 def _text(spot: Spot) -> tuple[str, ...]:
-    """Two checkouts of a project are seldom in one folder."""
+    """Identify a line by its file's name, function and source. The folder is left out, as checkouts differ in it."""
     file, _, line = os.path.basename(spot["location"]).rpartition(":")
     return file, spot["function"], spot["source"] or line
 
@@ -117,7 +126,10 @@ def _place(spot: Spot) -> tuple[str, ...]:
 
 
 def slowest_rank(pair: Pair, growth: float) -> tuple[str, str] | None:
-    """Another rank than the first, if what it does more than the first explains the `growth` of a step."""
+    """A labelled sentence on the rank that the others wait for, or None if no rank explains the step's `growth`.
+
+    A rank explains it if one of its phases has grown by a quarter of `growth` more than on the first rank.
+    """
     a = pair.a.record
     b = pair.b.record
     if len(b.run.ranks) < 2 or a.run.ranks.keys() != b.run.ranks.keys() or b.device:

@@ -1,4 +1,4 @@
-"""The arguments and the exit status."""
+"""The arguments and the exit status of `fkat compare`."""
 
 import argparse
 import json

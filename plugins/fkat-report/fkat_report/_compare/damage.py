@@ -1,4 +1,4 @@
-"""Finds the files of a run that cannot be true, though each of their records can be read."""
+"""Finds the files of a run that can be read, but have impossible figures or are incomplete."""
 
 import operator
 
@@ -11,7 +11,7 @@ _ROUNDING = 1e-3
 
 
 def garbled_files(run: RunFolder) -> list[str]:
-    """As patterns below the run folder."""
+    """The step files whose figures or step numbers are impossible, as glob patterns below the run folder."""
     found = []
     for process in run.processes:
         garbled = [stage for stage in _STAGES if not all(map(_is_possible, process.steps(stage)))]
@@ -24,7 +24,7 @@ def garbled_files(run: RunFolder) -> list[str]:
 
 
 def incomplete_files(run: RunFolder) -> list[str]:
-    """Those that end early, or are gone, by what the others say."""
+    """The files that end early or are missing, going by what the run's other files say."""
     found = []
     for process in run.processes:
         folder = process.folder.relative_to(run.path).as_posix()
@@ -36,7 +36,7 @@ def incomplete_files(run: RunFolder) -> list[str]:
 
 
 def _is_possible(table: StepTable) -> bool:
-    """A NaN fails each of these comparisons, by way of a sum."""
+    """Whether the table's times and memory figures can be true. A NaN spoils a sum, and so fails the test."""
     seconds = table.column("seconds")
     phases = [table.column(phase) for phase in PHASES]
     resident = table.column("rss")
@@ -51,7 +51,7 @@ def _is_possible(table: StepTable) -> bool:
 
 
 def _is_numbered_in_order(process: Process) -> bool:
-    """Within a segment, only a resumed fit makes the numbers jump."""
+    """Whether the step numbers in each file rise by one. They may jump only where training was resumed."""
     resumed_at = {event["step"] + 1 for event in process.events("resume")}
     for table in process.steps():
         numbers = table.column("number")

@@ -1,4 +1,4 @@
-"""In words: how two runs were set up differently, and at which step they part."""
+"""Puts into words how two runs were set up differently, and at which step they diverge."""
 
 import textwrap
 from collections.abc import Iterator
@@ -61,7 +61,7 @@ def _and_others(names: list[str]) -> Iterator[Line]:
 
 
 def _where_they_differ(a: str, b: str, width: int) -> tuple[str, str]:
-    """Long texts lose their common start, so that cutting them does not hide the difference."""
+    """Cut both texts to `width`. Long ones lose their common start, so that the difference stays in view."""
     start = _common_length(a, b) - _CONTEXT
     if max(len(a), len(b)) > width and start > 0:
         a = f"...{a[start:]}"
@@ -124,5 +124,5 @@ def divergence_lines(result: dict[str, Any]) -> Iterator[Line]:
         yield from wrapped(f"in the random state of {generators}", "  also   ")
     if earliest < step and first in ("weights", "loss"):
         yield from wrapped("A batch between those steps may have differed.", "  but    ")
-    if not (result["arguments"] or result["edits"]):  # which are the likelier cause
+    if not (result["arguments"] or result["edits"]):  # a change in those is the likelier cause
         yield from wrapped(_ADVICE[first], "  next   ")

@@ -37,7 +37,7 @@ class _Both(NamedTuple):
 
 
 def divergence(a: RunFolder, b: RunFolder) -> tuple[int, dict[str, Any] | None]:
-    """How many steps could be compared, and the earliest parting on any rank."""
+    """How many steps could be compared, and the earliest divergence on any rank, or None if there is none."""
     count = 0
     partings = []
     for rank in sorted(a.ranks.keys() & b.ranks.keys())[: fingerprint.MOST_RANKS]:
@@ -65,7 +65,10 @@ def _common_readings(a: RunFolder, b: RunFolder, rank: int) -> tuple[_Both | Non
 
 
 def _readings(processes: list[Process]) -> tuple[Reading | None, dict[int, Reading]]:
-    """That from before training, and the others by step. A step that was done again counts as it went last."""
+    """One rank's reading from before training, and its other readings by step.
+
+    Of a step that was repeated after a restart, the last reading counts.
+    """
     start = None
     steps: dict[int, Reading] = {}
     for process in processes:
@@ -91,7 +94,10 @@ def _well_formed(rows: object) -> Iterator[Reading]:
 
 
 def _parting(start: _Both | None, steps: list[_Both]) -> dict[str, Any] | None:
-    """A random state that differs counts only as the cause of something else, as most jobs leave some unseeded."""
+    """Where one rank's readings diverge, and what differed first. None if they do not.
+
+    A different random state counts only if something else then differs, as most jobs leave some generator unseeded.
+    """
     compared = _RESULTS if _batches_differ_harmlessly(steps) else ("batch", *_RESULTS)
     effect = next((index for index, both in enumerate(steps) if both.differ(*compared)), None)
     if effect is None:
@@ -119,14 +125,14 @@ def _parting(start: _Both | None, steps: list[_Both]) -> dict[str, Any] | None:
 
 
 def _batches_differ_harmlessly(steps: list[_Both]) -> bool:
-    """From the start and to no effect, as when they hold a path or a time."""
+    """Whether the first two batches differ while the weights and loss agree, as when a batch holds a path or a time."""
     if len(steps) < 2:
         return False
     return all(both.differ("batch") and both.agree(*_RESULTS) for both in steps[:2])
 
 
 def _generator_parted_at(name: str, start: _Both | None, steps: list[_Both]) -> int | None:
-    """The index from which it differs up to the last of these steps, if that may be the cause of what happens there."""
+    """The index in `steps` at which this random generator diverged, if that may have made the last step differ."""
     last = len(steps) - 1
     index = len(steps)
     while index and steps[index - 1].differ(name):

@@ -95,7 +95,10 @@ def _numbered(lines: list[str], start: int, end: int) -> list[_Line]:
 
 
 def _may_be_alike(a: str, b: str) -> bool:
-    """Only one run may have known that some text is a secret. Showing the other's line would give it away."""
+    """Whether two lines may be the same, but for a secret that is hidden in only one of them.
+
+    Only one run may have known that it is a secret, and showing the other's line would give it away.
+    """
     return _hides_part_of(a, b) or _hides_part_of(b, a)
 
 

@@ -20,7 +20,7 @@ def compare_findings(pair: Pair, wall: Change | None, threshold: float) -> Itera
     for finding in b.summary["findings"]:
         if _identity(finding) in known:
             continue
-        known.add(_identity(finding))  # or each rank's would be told
+        known.add(_identity(finding))  # so that it is not reported again for each rank
         outcome = "note" if finding["kind"] in kinds else _outcome(finding, pair, wall, threshold)
         yield _new_finding(finding, outcome, pair)
     only_in_a = _plugins_only_in(a, b)
@@ -33,7 +33,7 @@ def compare_findings(pair: Pair, wall: Change | None, threshold: float) -> Itera
 
 
 def _new_finding(finding: dict[str, Any], outcome: Outcome, pair: Pair) -> Reason:
-    """It cannot fail B if A had no chance to have it."""
+    """The reason to give for a new finding. A failure becomes inconclusive if A had no chance to have that finding."""
     message = f"New finding ({finding['kind']}): {finding['message']}"
     texts = {"where": _where(finding), "line": finding["source"], "try": finding["advice"]}
     reason = Reason(f"finding {finding['kind']}", outcome, message, details_of(**texts))
@@ -54,7 +54,10 @@ def _plugins_only_in(record: Record, other: Record) -> str:
 
 
 def _outcome(finding: dict[str, Any], pair: Pair, wall: Change | None, threshold: float) -> Outcome:
-    """One about time fails only if the time was lost: a job whose model got faster may become bound by its input."""
+    """Whether a new finding fails B or is only a note.
+
+    One with a cost in time fails only if the wall time grew: a job whose model got faster may become bound by input.
+    """
     if finding["kind"] in _MAY_BE_CHANCE:
         return "note"
     if finding["cost"] is None:
@@ -67,7 +70,7 @@ def _outcome(finding: dict[str, Any], pair: Pair, wall: Change | None, threshold
 
 
 def _identity(finding: dict[str, Any]) -> tuple[str, str, str]:
-    """Without the line's number, which any edit above it changes."""
+    """What matches a finding across runs: its kind, file and function. An edit above would change a line number."""
     file = os.path.basename(finding["location"] or "").rpartition(":")[0]
     return finding["kind"], file, finding["function"] or ""
 

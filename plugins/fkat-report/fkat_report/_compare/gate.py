@@ -111,7 +111,10 @@ def _as_note_unless_a_crash(reason: Reason) -> Reason:
 
 
 def _unless_from_damage(reason: Reason, b: Record) -> Reason:
-    """A record that has lost its end looks like that of a killed job."""
+    """Make a failure inconclusive when a run folder is damaged, unless it is a crash that certainly happened.
+
+    A record that has lost its end looks like that of a killed job.
+    """
     has_recorded_crash = any(process.crash for process in b.run.ranks.values())
     has_its_journal = all(name.endswith(".steps") or "/metrics-" in name for name in b.damaged)
     is_a_certain_crash = _is_a_crash(reason) and (has_recorded_crash or has_its_journal)

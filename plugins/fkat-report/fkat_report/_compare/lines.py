@@ -1,4 +1,4 @@
-"""Lines of the terminal, 80 columns wide, in which a user's text stays text."""
+"""Wraps and cuts text for a terminal of 80 columns, and makes a user's text safe to print."""
 
 import textwrap
 from collections.abc import Iterator
@@ -8,11 +8,11 @@ from fkat_core import printable
 WIDTH = 80
 
 Line = tuple[str, str]
-"""Its text and its style."""
+"""A line's text, and its style for rich."""
 
 
 def wrapped(text: str, first: str = "", style: str = "", most: int = 4) -> Iterator[Line]:
-    """At most so many lines of the text. `first` is a label, which stands before the first of them."""
+    """The text, wrapped into at most `most` lines. `first` is a label, which stands before the first of them."""
     lines = textwrap.wrap(
         printable(" ".join(str(text).split())),
         WIDTH,

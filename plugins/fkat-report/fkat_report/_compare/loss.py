@@ -13,7 +13,7 @@ from fkat_report._compare.results import LEAST_CHANGE, Change, Reason, Result
 
 _NOT_A_LOSS = {"scale", "scaler", "weight", "coef", "factor", "std", "time", "s"}
 _TAIL = 0.25  # the part of the common steps that is compared
-_LAG = 0.1  # another seed may be so many of the steps behind
+_LAG = 0.1  # the share of the steps by which a run with another seed may be behind
 _MOST_POINTS = 200_000
 _ENOUGH_POINTS = 5
 _MOST_INDEPENDENT = 200
@@ -77,7 +77,7 @@ def is_loss(name: str) -> bool:
 
 
 def _curves(record: Record) -> dict[str, Curve]:
-    """The first rank's. Of several values for one step the last counts, unless another is not finite."""
+    """The first rank's loss curves, by name. Of several values for a step the last counts, unless one is not finite."""
     curves: dict[str, Curve] = defaultdict(dict)
     names = {name for name in record.summary["metrics"] if is_loss(name)}
     if not names:
@@ -97,7 +97,10 @@ def _curves(record: Record) -> dict[str, Curve]:
 
 
 def _add_point(curve: Curve, step: int, value: float, least_gap: int) -> None:
-    """A very long curve is thinned, but for the points at which it stops being finite, or begins again."""
+    """Add a point, unless it is within `least_gap` steps of the last, so that a very long curve is thinned.
+
+    A point at which the curve stops being finite, or becomes finite again, is always kept.
+    """
     if curve:
         last = next(reversed(curve))
         if last < step < last + least_gap and math.isfinite(value) == math.isfinite(curve[last]):
@@ -111,7 +114,10 @@ def _finite(curve: Curve) -> Curve:
 
 
 def _not_finite(name: str, a: Curve, b: Curve, record: Record) -> Reason | None:
-    """A few that A has too and that B gets over, as with mixed precision, are the job's nature."""
+    """A failure if B's loss has a NaN or an infinity, and otherwise None.
+
+    Such values are excused if A has some too and B recovers on every rank, as happens with mixed precision.
+    """
     bad = [step for step, value in b.items() if not math.isfinite(value)]
     if bad and (bad[-1] == max(b) or len(_finite(a)) == len(a)):
         return Reason(name, "fail", f"B's {name} is {_spelt(b[bad[0]])} at step {bad[0]:,}.")
@@ -123,7 +129,7 @@ def _not_finite(name: str, a: Curve, b: Curve, record: Record) -> Reason | None:
 
 
 def _lost_from(curve: Curve) -> int | None:
-    """The step from which it is never finite again."""
+    """The step from which the curve is never finite again, or None if it ends finite."""
     last_finite = max(_finite(curve), default=-1)
     return next((step for step in curve if step > last_finite), None)
 
@@ -133,7 +139,10 @@ def _spelt(value: float) -> str:
 
 
 def _measure(a: Curve, b: Curve, threshold: float) -> _Measurement | None:
-    """Medians, as thinning keeps the spikes. The points are the sparser curve's, and the other is interpolated."""
+    """Compare two curves over the last quarter of their common steps. None if they have none.
+
+    It uses medians, as thinning keeps the spikes. The points are the sparser curve's, and the other is interpolated.
+    """
     if not (a and b):
         return None
     start = max(min(a), min(b))
@@ -165,7 +174,10 @@ def _measure(a: Curve, b: Curve, threshold: float) -> _Measurement | None:
 
 
 def _margin_of_median(differences: list[float]) -> Margin:
-    """Wider than that of times, as a job logs several losses and each is a chance of a false alarm."""
+    """The margin of error of the median of these differences.
+
+    It is wider than that for times, as a job logs several losses and each is a chance of a false alarm.
+    """
     usual = statistics.median(differences)
     deviation = 1.4826 * statistics.median(abs(difference - usual) for difference in differences)
     count = min(len(differences), _MOST_INDEPENDENT)

@@ -21,7 +21,7 @@ class _Load(NamedTuple):
     """How busy a run's machine was, on average."""
 
     share: float
-    """Of the first node's cores, in use."""
+    """The share of the first node's cores that was in use."""
     others: float
     """The cores that other programs had."""
     own: float

@@ -15,7 +15,7 @@ _HIGH_WATER_MARKS = {HOST: "hardware/process_peak_rss_bytes", GPU: "hardware/gpu
 _LEAST_BYTES = {HOST: 20e6, GPU: 2e6}  # by which an allocator varies from run to run
 
 Peaks = dict[str, dict[int, float]]
-"""By source, and by rank."""
+"""Peak bytes, by the source of the figure and then by rank."""
 
 
 def compare_memory(pair: Pair, threshold: float) -> Result:
@@ -23,7 +23,7 @@ def compare_memory(pair: Pair, threshold: float) -> Result:
     after = _peaks(pair.b.record, pair.last + pair.offset)
     result = Result()
     for name, sources in ((HOST, ("steps", HOST)), (GPU, (GPU,))):
-        # The mark also has what came and went between two steps, so it counts only if both runs have it.
+        # A high-water mark also catches brief peaks that the steps' samples miss, so both runs must have it.
         known = [source for source in sources if before[source] and after[source]]
         if not known:
             continue
@@ -59,7 +59,7 @@ def _highest(peaks: Peaks, sources: list[str]) -> dict[int, float]:
 
 
 def _by_rank(name: str, a: dict[int, float], b: dict[int, float]) -> list[Change]:
-    """Where the runs do not have the same ranks, their highest peaks are compared."""
+    """A change for each rank. If the runs do not have the same ranks, one change between their highest peaks."""
 
     def change(old: float, new: float, rank: int | None = None) -> Change:
         floor = max(LEAST_CHANGE * old, _LEAST_BYTES[name])
@@ -82,7 +82,7 @@ def _peaks(record: Record, last_common_step: int) -> Peaks:
 
 
 def _resident(process: Process, stage: str, until: float) -> float:
-    """The most that any step had which was not profiled, up to the end of the step `until`."""
+    """The most resident memory of any step or batch that was not profiled, up to the end of the step `until`."""
     peak = 0.0
     end = math.inf
     for name in dict.fromkeys((stage, "validation", "test", "predict")):
@@ -100,7 +100,10 @@ def _resident(process: Process, stage: str, until: float) -> float:
 
 
 def _marks(process: Process, until: float) -> dict[str, float]:
-    """They are sampled seldom, so the first after that step is taken: an earlier one may be from before the peak."""
+    """The high-water marks of host and GPU memory, as of the step `until`.
+
+    They are sampled seldom, so the first sample from that step on is taken: an earlier one may miss the peak.
+    """
     values = process.latest_metrics()
     wanted = set(_HIGH_WATER_MARKS.values()) & values.keys()
     if wanted and until < math.inf:

@@ -37,7 +37,7 @@ class Margin(NamedTuple):
 
 
 def combined(margins: Iterable[Margin]) -> Margin:
-    """That of a sum of independent parts."""
+    """The margin of a sum of independent parts."""
     return Margin(*(math.hypot(*sizes) for sizes in zip(*margins, strict=True)))
 
 
@@ -52,12 +52,15 @@ def block_means(values: Sequence[float]) -> list[float]:
 
 
 def block_differences(a: Sequence[float], b: Sequence[float]) -> list[float]:
-    """What both runs do at the same steps, such as a long batch or a new epoch, cancels."""
+    """B's mean minus A's, for each block of steps. What both do at the same steps, such as a new epoch, cancels."""
     return [new - old for old, new in zip(block_means(a), block_means(b), strict=True)]
 
 
 def of_mean(means: Sequence[float]) -> Margin:
-    """From three or more blocks in a row. Where the speed wanders, neighbours are alike and count as fewer."""
+    """The margin of the mean of three or more consecutive blocks.
+
+    Where the speed drifts, neighbouring blocks are alike, and count as fewer independent ones.
+    """
     count = len(means)
     centre = statistics.fmean(means)
     deviations = [mean - centre for mean in means]
@@ -73,7 +76,7 @@ def of_mean(means: Sequence[float]) -> Margin:
 
 
 def of_difference(a: Sequence[float], b: Sequence[float]) -> Margin:
-    """Of the mean difference between two series of steps.
+    """The margin of the mean difference between two series of step times.
 
     If one is far slower nearly throughout, only the size of the difference is in doubt, however uneven it is.
     """
@@ -90,7 +93,10 @@ def of_difference(a: Sequence[float], b: Sequence[float]) -> Margin:
 
 
 def of_totals(a: Sequence[float], b: Sequence[float]) -> Margin:
-    """Of the difference in sums, for events whose number is the job's own choice and only whose length is chance."""
+    """The margin of the difference between the total seconds of two lists of events, such as checkpoints.
+
+    The number of events is the job's own choice, so only their lengths count as chance.
+    """
     if len(a) == len(b) > 2:
         margin = of_mean(block_differences(a, b)).times(len(a))
     else:

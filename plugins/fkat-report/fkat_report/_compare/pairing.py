@@ -35,7 +35,7 @@ class Side:
         self.steady = self.whole[:]
         """Each step's seconds without its pause."""
         self.pauses: dict[int, float] = {}
-        """Seconds, by step."""
+        """The seconds of each pause, by the number of its step."""
         self.paused_in = dict.fromkeys(STEP_PHASES, 0.0)
         if self.numbers:
             self._cut_pauses()
@@ -59,7 +59,7 @@ class Side:
                     self._cut_pause(index, longest)
 
     def _cut_pause(self, index: int, longest: float) -> None:
-        """It is taken from the step's longest phase."""
+        """Count what this step took beyond `longest` as a pause, and take that from the step's longest phase."""
         _, phase = max((column[index], phase) for phase, column in self.phases.items())
         pause = self.whole[index] - longest
         self.pauses[self.numbers[index]] = pause
@@ -92,16 +92,22 @@ class Pair:
 
     @property
     def span(self) -> int:
-        """The common steps, with those that cannot be timed."""
+        """The number of steps that both runs made, including those that cannot be timed."""
         return self.last - self.first + 1
 
     @property
     def is_split_alike(self) -> bool:
-        """If not, one run's phases hold time that the other has put elsewhere, and none can be blamed."""
+        """Whether both runs measured the same phases.
+
+        If not, one run's phases hold time that the other has put elsewhere, and no phase can be blamed.
+        """
         return self.a.unmeasured == self.b.unmeasured
 
     def events(self, key: tuple[str, str]) -> tuple[list[float], list[float]]:
-        """A's and B's. What the shorter run does at its end, the longer one does later, so that is left out."""
+        """The seconds of A's and of B's events of this kind, within the common steps.
+
+        What the shorter run does at its end, the longer one does later, so that is left out.
+        """
         stop = self.last + 1 if self.end_together else self.last
         steps = range(self.first - 1, stop)
         of_a = self.a.record.events.get(key, ())

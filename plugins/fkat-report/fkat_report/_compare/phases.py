@@ -20,13 +20,13 @@ class Phases:
         self._can_be_blamed = is_split_alike and not self._has_device
 
     def changed_most(self) -> str:
-        """The one that has moved furthest in the same direction as the step."""
+        """The phase whose time has moved furthest in the same direction as the step's."""
         names = DEVICE_PARTS if self._has_device else STEP_PHASES
         direction = math.copysign(1, self._step.growth)
         return max(names, key=lambda name: direction * self._changes[name].growth)
 
     def clearly_grew(self) -> str | None:
-        """One that has grown far more than the rest of the step, whatever has become of the whole."""
+        """The phase that has grown far more than the rest of the step, if any, even if the step is no slower."""
         if not self._can_be_blamed:
             return None
         grown = {}
@@ -39,7 +39,10 @@ class Phases:
         return max(grown, key=grown.__getitem__, default=None)
 
     def grew_alone(self, allowed: float) -> str | None:
-        """One that has grown by more than `allowed`, beyond what the others show to be the machine's doing."""
+        """The phase that has grown by more than `allowed` seconds, if any, after allowing for a slower machine.
+
+        The growth of the rest of the step shows how much slower the machine is.
+        """
         if not self._can_be_blamed:
             return None
         name = max(STEP_PHASES, key=self._certain_growth)

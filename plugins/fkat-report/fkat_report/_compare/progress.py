@@ -96,7 +96,7 @@ def _about(crash: dict[str, Any], record: Record) -> Details:
 
 
 def _earlier_crashes(record: Record) -> list[dict[str, Any]]:
-    """A preemption is not the job's fault."""
+    """The crashes of the run's earlier attempts, except preemptions, which are not the job's fault."""
     return [crash for crash in record.summary["earlier_crashes"] if crash["cause"] != "terminated"]
 
 

@@ -17,7 +17,7 @@ BETWEEN = "between epochs"
 _STAGES = ("train", "validation", "test", "predict")
 
 Events = list[tuple[int, float]]
-"""Each one's seconds, after the number of the step that it followed."""
+"""For each event, such as a checkpoint: the number of the step that it followed, and its seconds."""
 
 
 class Record:
@@ -39,9 +39,12 @@ class Record:
         self.numbers = self.steps.numbers
         self.first_steps: set[int] = set()
         self.startup = 0.0
-        """Of the newest process, with its first step, in which much is compiled and allocated."""
+        """The newest process's start-up seconds, including its first step, which compiles and allocates much."""
         self.events: dict[tuple[str, str], Events] = defaultdict(list)
-        """By part of the wall time and by kind of record, as only like is measured against like."""
+        """Checkpoints and other work outside steps, by part of the wall time and by the stage that recorded them.
+
+        The stages are kept apart so that only like is measured against like.
+        """
         self._evidence: dict[str, dict[str, Any]] = {}
         self._incomplete = incomplete_files(self.run)
         for process in self.lead:
@@ -53,17 +56,20 @@ class Record:
 
     @property
     def all_findings(self) -> list[dict[str, Any]]:
-        """With those that are ignored, which are no less true."""
+        """The run's findings, including those that the user ignores, which are no less true."""
         return [*self.summary["findings"], *self.summary["ignored_findings"]]
 
     @property
     def damaged(self) -> list[str]:
-        """Without evidence, on which no verdict rests once it has been judged."""
+        """The files that are unreadable, impossible or incomplete.
+
+        Plugins' evidence files do not count, as no verdict rests on them once they have been judged.
+        """
         unreadable = [name for name in self.run.damaged if not name.endswith(".evidence")]
         return [*unreadable, *self.garbled, *self._incomplete]
 
     def evidence(self, plugin: str) -> dict[str, Any]:
-        """That of the first rank's newest process."""
+        """The evidence that this plugin kept in the first rank's newest process."""
         if plugin not in self._evidence:
             self._evidence[plugin] = self.lead[-1].evidence(plugin) if self.lead else {}
         return self._evidence[plugin]
@@ -98,7 +104,10 @@ class Record:
         numbers: "array[int]",
         times: "array[float]",
     ) -> None:
-        """`numbers` and `times` are those of the process's steps in the main stage."""
+        """Add what the process did outside the main stage to `events`, each after the step that it followed.
+
+        `numbers` and `times` are those of the process's steps in the main stage.
+        """
         for stage in (*_STAGES, "between"):
             if stage == self.stage:
                 continue

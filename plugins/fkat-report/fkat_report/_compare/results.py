@@ -23,7 +23,7 @@ class Change(NamedTuple):
     unit: Literal["seconds", "bytes", ""] = "seconds"
     rank: int | None = None
     unmeasured: tuple[str, ...] = ()
-    """The runs, "a" or "b", whose 0 is no measurement."""
+    """The runs, "a" or "b", that did not measure this. Their figure is 0."""
 
     @property
     def growth(self) -> float:
@@ -76,5 +76,5 @@ class Result:
 
 
 def details_of(**texts: str | None) -> Details:
-    """Those that have a text, by their labels."""
+    """Details with the keywords as labels. Those whose text is empty or None are left out."""
     return tuple((label, text) for label, text in texts.items() if text)

@@ -20,7 +20,7 @@ Difference = dict[str, str]
 
 
 def differences(a: Record, b: Record) -> list[Difference]:
-    """As far as both runs recorded it."""
+    """What differs in the command, commit, devices, options, variables and versions, where both runs recorded it."""
     found = _of_common_names(dict(_setup(a)), dict(_setup(b)))
     if _has_settings(a) and _has_settings(b):
         found += _between(_options(a), _options(b))
@@ -34,7 +34,7 @@ def differences(a: Record, b: Record) -> list[Difference]:
 
 
 def changed_arguments(a: Record, b: Record) -> list[Difference]:
-    """Those with a name in any order, and the others by their places."""
+    """The arguments that differ. Named ones are matched by name, in any order, and the others by position."""
     if not (a.summary["command"] and b.summary["command"]):
         return []
     named_a, unnamed_a = _parse(_command(a))
@@ -50,12 +50,15 @@ def changed_arguments(a: Record, b: Record) -> list[Difference]:
 
 
 def _command(record: Record) -> list[str]:
-    """An earlier version may have known fewer forms of secrets."""
+    """The run's command, redacted again, as the version that recorded it may have known fewer forms of secrets."""
     return redact_command(record.summary["command"])
 
 
 def _parse(command: list[str]) -> tuple[dict[str, str], list[str]]:
-    """`--lr 1`, `--lr=1` and `lr=1` have a name. A flag takes all the words up to the next name."""
+    """Split a command into its named arguments and its other words.
+
+    `--lr 1`, `--lr=1` and `lr=1` have a name. A flag takes all the words up to the next name.
+    """
     named: dict[str, list[str]] = {}
     unnamed: list[str] = []
     taker = unnamed
@@ -92,7 +95,7 @@ def _has_settings(record: Record) -> bool:
 
 
 def _options(record: Record) -> dict[str, Any]:
-    """Those that were given to fkat's plugins."""
+    """The options that were given to fkat's plugins, as `PLUGIN.NAME`."""
     by_plugin = record.lead[-1].info["options"]
     return {
         f"{plugin}.{name}": value

@@ -53,7 +53,7 @@ def _slower_start(pair: Pair, startup: Change, allowed: float) -> Reason:
 
 
 def _in_own_processes(pair: Pair) -> bool:
-    """In a notebook, a run's start-up is the age of the kernel."""
+    """Whether the runs were made by different processes. In a notebook they share one, and start-up is its age."""
     a = pair.a.record.lead[-1]
     b = pair.b.record.lead[-1]
     return (a.host, a.pid, a.info.get("mark")) != (b.host, b.pid, b.info.get("mark"))
@@ -98,7 +98,10 @@ class _Judge:
                 yield Reason(WALL, "inconclusive", message, self._advice(doubt))
 
     def may_be_the_machine(self, name: str) -> bool:
-        """A busy machine slows everything about alike, and keeps to no timetable."""
+        """Whether a busy machine could explain the growth of this row.
+
+        A busy machine slows everything about alike, and does not pause at regular intervals.
+        """
         step = self._step
         if name == WALL:
             return True
@@ -113,7 +116,7 @@ class _Judge:
         return part.b * step.a < 2 * part.a * max(step.a, step.b)
 
     def _growth_that_counts(self) -> float:
-        """That of the wall time, without the parts that are ignored."""
+        """The growth of the wall time, without the parts that are ignored."""
         # A pause that A happened to have must not hide what B has lost elsewhere.
         pauses = self._changes["pauses"]
         luck = 0.0 if pauses.significant else min(pauses.growth, 0)
@@ -127,7 +130,7 @@ class _Judge:
         return max(self._threshold * change.a, change.floor)
 
     def _doubt(self) -> float:
-        """Pauses are taken as they came, or no run with one could pass."""
+        """The wall time's margin at 95% confidence. That of pauses is left out, or no run with a pause could pass."""
         parts = {"step": self._step} | self._parts
         uncounted = {"pauses", *self._ignored}
         margins = [part.margin for name, part in parts.items() if name not in uncounted]
@@ -167,7 +170,7 @@ class _Judge:
         return Reason("step", "note", f"{amount}, unevenly.")
 
     def _about_steps(self, alone: str | None) -> str:
-        """`alone` is the phase that has grown by itself, if one has."""
+        """A sentence on how the step's time changed. `alone` is the phase that has grown by itself, if one has."""
         amount = _steps_take(self._step)
         if alone and 2 * self._changes[alone].growth < self._step.growth:
             return f"{self._about_phase(alone)} {amount}."
@@ -184,7 +187,7 @@ class _Judge:
         return hot_lines(self._pair, "step", growth, alone)
 
     def _with_what_grew(self, reason: Reason) -> Reason:
-        """A phase or a line may grow beyond doubt, while the rest of the step hides that or makes up for it."""
+        """Add any phase or line that has clearly grown to the reason, as the rest of the step may hide or offset it."""
         if DEVICE_WORK in self._changes:  # the host's phases are then only where it waits
             return reason
         name = self._phases.clearly_grew()
@@ -209,7 +212,7 @@ class _Judge:
         return int(self._pair.b.numbers[first_slow.start])
 
     def _of_device(self) -> Iterator[Reason]:
-        """Work that has grown into the device's idleness leaves the step as it was."""
+        """Fail B if the device's work has grown but the step has not, as when the work fills time that was idle."""
         work = self._changes.get(DEVICE_WORK)
         allowed = self._allowed(self._step)
         if work and work.growth > max(allowed, work.noise) and self._step.growth <= allowed:

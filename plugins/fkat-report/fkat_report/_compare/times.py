@@ -44,7 +44,7 @@ def measure_times(pair: Pair) -> dict[str, Change]:
 
 
 def regular_pauses(side: Side) -> list[int]:
-    """The steps of its longest pauses, if those come at a fixed interval. Such are the job's own doing."""
+    """The steps of the run's longest pauses if they come at a fixed interval, which shows that the job causes them."""
     if len(side.pauses) < _FEWEST_REGULAR:
         return []
     least = sorted(side.pauses.values())[-_FEWEST_REGULAR] / 2
@@ -72,7 +72,7 @@ def _in_phase(pair: Pair, phase: str) -> Change:
 
 
 def _pauses(pair: Pair, step: Change) -> tuple[Change, Margin]:
-    """Also the margin of steps and pauses together, which a busy machine lengthens at the same time."""
+    """The change in pauses, and the margin of steps and pauses together, as a busy machine lengthens both at once."""
     whole = noise.block_differences(pair.a.whole, pair.b.whole)
     steady = noise.block_differences(pair.a.steady, pair.b.steady)
     paused = [total - unpaused for total, unpaused in zip(whole, steady, strict=True)]
@@ -116,7 +116,10 @@ def _on_device(
     on_host: Margin,
     pauses: Change,
 ) -> dict[str, Change]:
-    """The host's steps may be far shorter than the device's, for as long as it can run ahead."""
+    """The rows for the step, the device's work and its parts, by the device's clock.
+
+    This step replaces the host's, which may be far shorter for as long as the host can run ahead.
+    """
     before = _device_parts(a)
     after = _device_parts(b)
     # The device's own error takes its steps for independent, so the host's, which does not, may be the larger.

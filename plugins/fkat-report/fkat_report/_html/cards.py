@@ -14,7 +14,7 @@ _FIGURE = re.compile(r"\d[\d.,]*( [µm]?s\b| [kMGT]?B\b)?")
 
 
 def crash_card(crash: Summary) -> dict[str, Any]:
-    """The culprit, and the other ranks with one entry for each stack."""
+    """The data for the crash's card: the rank at fault, and the other ranks with one entry for each stack."""
     groups = [] if is_preempted(crash) else _victims_by_stack(crash)
     others = [_other_ranks(group, crash) for group in groups[:_MAX_STACKS]]
     return _with_stack(crash) | {
@@ -58,7 +58,7 @@ def _with_stack(crash: Summary) -> dict[str, Any]:
 
 
 def finding_cards(summary: Summary) -> list[dict[str, Any]]:
-    """One for all those that differ only in their rank and their figures."""
+    """The data for the findings' cards. Findings that differ only in their rank and their figures share a card."""
     groups = defaultdict(list)
     for finding in summary["findings"]:
         identity = (
@@ -111,7 +111,7 @@ def _mark_of_finding(card: dict[str, Any], number: int) -> dict[str, Any]:
 
 
 def _marks_of_end(summary: Summary) -> list[dict[str, Any]]:
-    """One for a crash or a stop, if that came in the stage that the charts show."""
+    """A mark for the crash or the stop, if that came in the stage that the charts show."""
     crash = summary["crash"]
     if crash and not is_preempted(crash):
         end = crash

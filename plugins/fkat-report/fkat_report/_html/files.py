@@ -33,10 +33,10 @@ class File(NamedTuple):
     """An artifact as the page links to it."""
 
     path: str
-    """Below the run folder."""
+    """Relative to the run folder."""
     label: str
     size: int | None
-    """None if this copy of the folder lacks it."""
+    """In bytes. None if this copy of the run folder lacks the file."""
 
 
 class Kind(NamedTuple):
@@ -82,7 +82,11 @@ def _by_kind(
     artifacts: list[Artifact],
     described: Mapping[str, str],
 ) -> Iterator[tuple[str, str, list[Artifact]]]:
-    """One plugin's, with each kind's name and description. Names that follow no pattern are sorted by their type."""
+    """Group one plugin's artifacts, and yield each group's name, description and members.
+
+    They are grouped by the endings that the plugin has `described`, or else by the pattern of their names. If there are
+    too many patterns, the rarest are grouped by file type.
+    """
     by_ending = defaultdict(list)
     by_pattern = defaultdict(list)
     for artifact in artifacts:
@@ -107,7 +111,7 @@ def _by_kind(
 
 
 def _name(artifact: Artifact) -> str:
-    """As its plugin gave it."""
+    """The artifact's name as its plugin gave it, without the folder and prefix that fkat adds."""
     of_a_window = _OF_A_WINDOW.search(artifact["path"])
     return of_a_window[1] if of_a_window else str(artifact["path"].partition("/")[2])
 
@@ -118,7 +122,7 @@ def _pattern(artifact: Artifact) -> str:
 
 
 def _labels(artifacts: list[Artifact], kind: str, summary: Mapping[str, Any]) -> list[str]:
-    """When each was written, and its name where that does not tell them apart."""
+    """A label for each artifact: when it was written, and also its name if that is needed to tell them apart."""
     labels = []
     for artifact in artifacts:
         rank = f", rank {artifact['rank']}" if summary["world_size"] > 1 else ""
@@ -129,7 +133,11 @@ def _labels(artifacts: list[Artifact], kind: str, summary: Mapping[str, Any]) ->
 
 
 def _moment(artifact: Artifact, summary: Mapping[str, Any]) -> str:
-    """Outside training, a window and a crash count their stage's batches. All else has the training step."""
+    """When the artifact was written, in words.
+
+    Outside training, the files of a profile window or a crash count their stage's batches. All others have the training
+    step.
+    """
     stage = artifact["stage"]
     step = artifact["step"]
     if stage == "train":
@@ -145,7 +153,10 @@ def _moment(artifact: Artifact, summary: Mapping[str, Any]) -> str:
 
 
 def _size(folder: Path, path: str) -> int | None:
-    """A link that leads out of the folder counts as missing, or a bundle would send whatever it points to."""
+    """The file's size, or None if it is missing.
+
+    A link that leads out of the folder counts as missing, or a bundle would send whatever it points to.
+    """
     real = Path(os.path.realpath(folder / path))
     is_inside = real.is_relative_to(os.path.realpath(folder / path.partition("/")[0]))
     return real.stat().st_size if is_inside and os.path.isfile(real) else None

@@ -34,7 +34,7 @@ def heat_maps(learning: Mapping[str, Any]) -> list[HeatMap]:
 
 
 def step_labels(steps: list[int]) -> list[str]:
-    """Some are blank, where all would not fit."""
+    """A label for each column. Some are blank, where all would not fit."""
     every = math.ceil(len(steps) / _MOST_LABELS)
     return [f"{step:,}" if index % every == 0 else "" for index, step in enumerate(steps)]
 

@@ -41,7 +41,10 @@ def curves(run: RunFolder) -> dict[str, Any]:
 
 
 def format_rate(curve: Mapping[str, Any]) -> str:
-    """Its value or, under a schedule, from its peak or the start of its warm-up to the last."""
+    """The learning rate in words: its one value or, under a schedule, from its peak to its last value.
+
+    If it ends at its peak, as during warm-up, the range begins at its lowest value.
+    """
     values = [float(value) for line in curve["lines"] for _, value in line]
     if len(set(values)) == 1:
         return f"{values[0]:.3g}"
@@ -76,7 +79,7 @@ def _is_loss(name: str) -> bool:
 
 
 def _is_the_jobs(name: str) -> bool:
-    """Plugins' metrics have a prefix, which is never that of a stage."""
+    """Whether the job logged this metric, and not a plugin. Plugins' names have a prefix, never that of a stage."""
     return "/" not in name or name.lower().startswith(("train", "val", "eval", "test"))
 
 
@@ -86,7 +89,7 @@ def _varies(lines: list[list[Point]]) -> bool:
 
 
 def _read(run: RunFolder) -> dict[str, list[list[Point]]]:
-    """By name, a line for each time that the steps went back, as after a requeue."""
+    """The first rank's metrics by name. A new line begins whenever the steps go back, as after a requeue."""
     series: dict[str, list[list[Point]]] = {}
     for process in lead_processes(run):
         for metrics in process.metrics():
@@ -134,7 +137,7 @@ def _text(value: float) -> str:
 
 
 def _thinned(points: list[Point], most: int) -> list[Point]:
-    """Of each stretch of steps the lowest and the highest, and the first and the last that are not finite."""
+    """About `most` of the points: each stretch's lowest and highest, and its first and last that are not finite."""
     if len(points) <= most:
         return points
     first = min(step for step, _ in points)

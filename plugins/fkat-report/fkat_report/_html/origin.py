@@ -21,7 +21,7 @@ _MAX_HOSTS = 8
 
 
 def command(run: RunFolder, summary: Mapping[str, Any]) -> str:
-    """With its launcher, if that was recorded."""
+    """The command that started the job, with its launcher if that was recorded."""
     words = _described(run).get("launched_as")
     if not words or not isinstance(words, list):
         words = summary["command"]
@@ -69,7 +69,7 @@ def _commit(provenance: Mapping[str, Any]) -> str:
 
 
 def _settings(described: Mapping[str, Any]) -> Iterator[str]:
-    """Those that were given, as lines of a settings file."""
+    """The settings and plugin options that were given, as lines of a settings file."""
     options = described.get("options")
     tables = {"": described.get("settings")}
     if isinstance(options, dict):

@@ -25,7 +25,7 @@ _FIGURE = re.compile(r"\s*[-+]?[\d.,]+ ?[\w%µ]{0,5}|-?")
 
 
 class Page:
-    """One run's report. Its `kinds` are the artifacts that it lists, and `unmade` the profilers that lack some."""
+    """One run's report. `kinds` are the artifacts that it lists, and `unmade` the profilers with reports missing."""
 
     def __init__(self, folder: Path, unmade: Sequence[str] = ()) -> None:
         self._unmade = unmade
@@ -43,7 +43,10 @@ class Page:
         return self.render({name: f"{prefix}/{name}" for name in present}, f"{prefix}/run.json")
 
     def render(self, links: Mapping[str, str], witness: str, is_bundle: bool = False) -> str:
-        """`links` lead to the artifacts. If the file `witness` is out of reach, so are they."""
+        """The page's HTML. `links` has the address of each artifact, by its path.
+
+        The page tries to load the file `witness`, to learn whether the links work from where it was opened.
+        """
         summary = self.summary
         shown_cards = self._cards[:_MAX_CARDS]
         stage = verdict.main_stage(summary)
@@ -119,7 +122,7 @@ def _sections(summary: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 
 def _repeats_hot_lines(section: Mapping[str, Any], summary: Mapping[str, Any]) -> bool:
-    """The page has a fuller table of the summary's `hotspots` than a section can be."""
+    """Whether a section only repeats the summary's `hotspots`, of which the page has a fuller table."""
     if section.get("page_only") or not section["rows"] or " on rank " in section["title"]:
         return False
     sources = set()
@@ -134,7 +137,7 @@ def _href(path: str) -> str:
 
 
 def _prose(text: object) -> Markup:
-    """Escaped, with what stands in backticks as code."""
+    """The text as escaped HTML, with what stands in backticks as code."""
     return Markup(re.sub(r"(`+)([^`\n]+)\1", r"<code>\2</code>", str(escape(printable(text)))))
 
 

@@ -27,7 +27,7 @@ class _Entry(NamedTuple):
 
 
 def blocks(stack: str, location: str | None) -> list[Block]:
-    """Neighbouring frames of one kind are one block."""
+    """Split a stack's text into blocks of the user's frames, libraries' frames and other text."""
     if not stack:
         return []
     entries = _entries(stack)
@@ -50,7 +50,7 @@ def blocks(stack: str, location: str | None) -> list[Block]:
 
 
 def own_location(stack: str) -> str | None:
-    """For a rank that recorded a stack and no location."""
+    """The location of the user's frame in the stack, for a rank that recorded a stack and no location."""
     frame = user_frame([frame for frame in parse_stack(stack) if not _LIBRARY.search(frame.file)])
     return frame.location if frame else None
 

@@ -40,7 +40,7 @@ class BrokenLoss(NamedTuple):
 
 
 def broken_loss(losses: Sequence[Mapping[str, Any]]) -> BrokenLoss | None:
-    """In the last attempt, whether or not a plugin has made a finding of it."""
+    """The loss that was NaN or infinite in the last attempt, if any, whether or not a plugin made a finding of it."""
     found = []
     for curve in losses:
         points = curve["lines"][-1]
@@ -78,7 +78,7 @@ def main_stage(summary: Summary) -> str:
 
 
 def is_preempted(crash: Summary | None) -> bool:
-    """A preemption is no rank's fault, unlike a signal that only one of them got."""
+    """Whether the whole job was terminated, which is no rank's fault, unlike a signal that only one rank got."""
     if not crash or crash["cause"] != "terminated" or crash["stuck"]:
         return False
     return {victim["cause"] for victim in crash["victims"]} != {"exception"}

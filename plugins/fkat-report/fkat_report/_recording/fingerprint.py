@@ -18,13 +18,13 @@ PLUGIN = "fingerprint"
 START = "start"
 """The evidence's key for the reading from before the first step."""
 READINGS = "readings"
-"""And for the others. Each point is a list of readings, and each reading a list of the FIELDS."""
+"""The evidence's key for the other readings. Each point is a list of readings, and each of those lists the FIELDS."""
 GENERATORS = ("torch", "CUDA", "NumPy", "Python")
 FIELDS = ("step", "batch", "weights", "loss", *GENERATORS)
 MOST_RANKS = 64
 
-# Two runs can be compared only at the steps that both have read. So those depend on their numbers alone, and
-# the ones that are read whatever the budget says are among the ones that are read if there is time.
+# Two runs can be compared only at the steps that both have read, so steps are chosen by their numbers alone.
+# "Certain" steps are always read. "Wanted" steps include those, and are read if the budget has time.
 _WANTED_BITS = 9
 _CERTAIN_BITS = 4
 _SHARE_OF_TIME = 0.002
@@ -41,7 +41,7 @@ class Fingerprint:
     def __init__(self) -> None:
         self._reader: Reader | None = None
         self._first_step = 0
-        self._step = 0  # that the last batch belonged to
+        self._step = 0  # the step that the last batch belonged to
         self._reading: dict[str, int | None] | None = None  # of that step, if it is being read
         self._batches = 0
         self._unwritten: deque[list[int | None]] = deque()
@@ -107,7 +107,10 @@ class Fingerprint:
         self._write()
 
     def _is_due(self, step: int) -> bool:
-        """A resumed run begins with every step too, for the sake of another that was resumed at the same one."""
+        """Whether to take fingerprints of this step.
+
+        A resumed run begins with every step too, so that it can be compared with another that was resumed there.
+        """
         nth = step - self._first_step + 1
         if _is_round(step, _CERTAIN_BITS) or nth < 2**_CERTAIN_BITS:
             return True
@@ -134,7 +137,7 @@ class Fingerprint:
 
 
 def _is_round(step: int, bits: int) -> bool:
-    """Whether it has no more than so many significant bits. Each doubling of the run has as many such steps."""
+    """Whether the number has at most `bits` significant bits. Each doubling of the run has as many such steps."""
     return step % (1 << max(step.bit_length() - bits, 0)) == 0
 
 

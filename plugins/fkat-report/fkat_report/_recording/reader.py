@@ -18,7 +18,7 @@ class Reader(Copies):
     """Takes fingerprints of a step, and writes each into the step's reading once its samples have arrived."""
 
     def add_batch(self, batch: Any, loss: Any, reading: Reading) -> None:
-        """A step may have several, and then has one fingerprint of them all."""
+        """Add a batch and its loss to the reading. A step with several batches gets one fingerprint of them all."""
         fingerprint(batch, self, functools.partial(_combine, reading, "batch"))
         if type(loss) is float:
             _combine(reading, "loss", zlib.crc32(struct.pack("d", loss)))
@@ -26,7 +26,7 @@ class Reader(Copies):
             self.read([loss], lambda samples: _combine(reading, "loss", _digest_if_read(samples)))
 
     def read_state(self, bridge: Bridge, reading: Reading) -> None:
-        """The weights and the random state as they are now."""
+        """Add fingerprints of the present weights and random state to the reading."""
         reading.update(random_states())
         weights = some_weights(list(bridge.optimizers), bridge.model)
         self.read(

@@ -15,7 +15,7 @@ from fkat_core.toolkit import launch_folder, own_modules, reraise_if_from_handle
 
 PLUGIN = "source"
 FILE_PREFIX = "file "
-"""Of the evidence's keys. A module's name follows, or the place of a configuration file among the arguments."""
+"""Begins each file's key in the evidence. A module's name follows, or `configuration N` for the Nth such file."""
 VARIABLES = "variables"
 
 _ALL_TEXT = 1_000_000  # bytes
@@ -40,7 +40,7 @@ class KeptFile(TypedDict):
 
     path: str
     text: str | None
-    """None beyond the bounds. Then only the `digest` tells whether the file has changed."""
+    """None if the file is over the size limits. Then only the `digest` tells whether it has changed."""
     digest: str | None
     is_newer: bool
     """It was written after the process began, so what ran may have been an earlier version."""
@@ -69,7 +69,7 @@ class Source:
 
     @hookimpl
     def on_finish(self) -> None:
-        """On a thread, as the code may lie on a disk that does not answer."""
+        """Save the files a last time. A thread does it, as the code may lie on a disk that does not answer."""
         try:
             thread = start_thread(PLUGIN, self._keep)
         except RuntimeError as error:  # no more threads are to be had
@@ -120,7 +120,10 @@ class Source:
         return {name: value for name, value in variables if self._is_steering(name, value)}
 
     def _is_steering(self, name: str, value: str) -> bool:
-        """One that the job's own code reads may hold anything, so only a number or a switch is kept of those."""
+        """Whether to keep this variable: a setting of torch, CUDA and the like, or one that the job's code reads.
+
+        The latter may hold anything, so it is kept only if it is a number or a switch.
+        """
         if _DIFFERS_ANYWAY.search(name):
             return False
         if _STEERING.match(name):
@@ -161,6 +164,9 @@ def _shown(path: Path) -> str:
 
 
 def _hidden_if_random(word: re.Match[str]) -> str:
-    """Whole files are kept, so this also hides a key that has no telling name beside it."""
+    """`***` for a long word that looks like a key, with three or more digits among letters, and otherwise the word.
+
+    Whole files are kept, so a key must be hidden even if it has no telling name beside it.
+    """
     digits = sum(map(str.isdigit, word[0]))
     return "***" if 3 <= digits < len(word[0]) else word[0]
