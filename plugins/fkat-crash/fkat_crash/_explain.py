@@ -28,7 +28,7 @@ _FATAL_SIGNALS = {
 
 
 def main(target: dict[str, Any], seen: dict[str, Any]) -> None:
-    """`target` is the core's description of the rank, and `seen` is the watcher's report."""
+    """Report a crash or a recovery. `target` is the core's description of the rank, and `seen` the watcher's report."""
     if seen["kind"] == "recovery":
         fkat_core.report_recovery(target["folder"])
     else:
@@ -77,7 +77,10 @@ def _with_last_stack(crash: Crash, last_stack: str) -> Crash:
 
 
 def _with_workers(crash: Crash, target: dict[str, Any]) -> Crash:
-    """The rank only waits, and the line at fault is in a worker. Those that are merely busy have moved by now."""
+    """Add the stack and line of the stuck DataLoader worker to the crash of a rank that waits for it.
+
+    If several are busy they are looked at twice, and one that has not moved is preferred.
+    """
     folder = Path(target["folder"])
     earlier = busy_workers(folder, target["pid"])
     later = busy_workers(folder, target["pid"]) if len(earlier) > 1 else earlier

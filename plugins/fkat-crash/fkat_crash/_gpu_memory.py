@@ -132,7 +132,10 @@ def _by_variable(run: Run, crash: Crash, device: int, known: set[int]) -> Counte
 
 
 def _error_of(crash: Crash) -> BaseException | None:
-    """At exit, Python has kept the exception. An earlier one that it has kept is not about this crash."""
+    """The crash's exception: the one being handled or, at exit, the last that Python has kept.
+
+    Its type has to be named in the crash's message, as Python may have kept an earlier one.
+    """
     for error in (sys.exception(), getattr(sys, "last_value", None)):
         if error is not None and type(error).__name__ in crash.message:
             return error

@@ -29,7 +29,10 @@ class Holder(NamedTuple):
 def by_variable(
     error: BaseException | None, others: Iterable[tuple[str, object]], device: int, known: set[int]
 ) -> Counter[Holder]:
-    """The bytes that each holds. Storage counts once, for the nearest variable, and not if its address is `known`."""
+    """The bytes on GPU `device` that each variable holds, among those in the error's frames and the `others`.
+
+    A storage counts once, for the nearest variable, and not at all if its address is `known`.
+    """
     variables = list(_variables(error))
     variables += [(Holder(name, None), value) for name, value in others]
     models = [holder for holder, value in variables if issubclass(type(value), torch.nn.Module)]
@@ -64,7 +67,10 @@ class _Search:
                 self._see_tensor(holder, value)
 
     def follow_graphs(self) -> None:
-        """What autograd has saved. The raw form, as unpacking would run the job's hooks and recompute checkpoints."""
+        """Count the tensors that autograd has saved in the graphs found so far.
+
+        They are read in raw form, as unpacking them would run the job's hooks and recompute checkpoints.
+        """
         seen = set()
         deadline = time.monotonic() + _SECONDS
         for variable, root in self._graphs:
@@ -122,7 +128,7 @@ def _members(path: Path, value: Any) -> list[Member]:
 
 
 def _variables(error: BaseException | None) -> Iterator[tuple[Holder, object]]:
-    """Those of the user's own frames, outermost first, and then the tensors that libraries' frames work on."""
+    """The variables of the user's frames, outermost first, and then the tensors in libraries' frames."""
     in_libraries: list[tuple[Holder, object]] = []
     own = None
     for frame, line in _frames_of(error):
@@ -155,7 +161,7 @@ def _users_variables(
 
 
 def _frames_of(error: BaseException | None) -> list[tuple[types.FrameType, int]]:
-    """Each with its line, outermost first. A traceback lacks those outside the frame that caught the error."""
+    """The error's frames with their lines, outermost first, including the callers that its traceback lacks."""
     frames: list[tuple[types.FrameType, int]] = []
     traceback = error.__traceback__ if error else None
     caller = traceback.tb_frame.f_back if traceback else None

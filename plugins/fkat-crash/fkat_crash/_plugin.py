@@ -188,7 +188,7 @@ class CrashWatch:
 
 
 def _check_record_of_collectives(run: Run) -> None:
-    """Under `fkat run` it was turned on as torch was imported."""
+    """Turn on torch's record of collectives, and warn if it is off. `fkat run` did so as torch was imported."""
     versions.record_collectives()
     if run.world_size > 1 and run.rank == 0:
         reason = versions.why_collectives_are_unrecorded()

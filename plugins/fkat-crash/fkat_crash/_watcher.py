@@ -101,7 +101,10 @@ class HangLimit:
         return state["moved"] <= state["since"] or now - state["moved"] > shortest / 2
 
     def limit(self, state: State, phase: str, stack: str, stuck: str = "") -> float:
-        """`stuck` is what the rank knows of its collectives."""
+        """The seconds that the present silence may last.
+
+        `stuck` is what the rank says of its collectives: `deadlock`, `timeout` or nothing.
+        """
         if self._is_off:
             return math.inf
         if self.is_training_over(state) and not stuck:
@@ -154,7 +157,7 @@ class _SharedMemory:
         self._memory[self._numbers.size :] = innermost.ljust(self._stack_bytes, b"\n")
 
     def has_caught(self, signal_mask: int) -> bool:
-        """The rank notes every signal that Python handles, such as a DataLoader's SIGCHLD."""
+        """Whether the rank has caught a signal in the mask. It notes all that Python handles, even SIGCHLD."""
         caught = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, self._size)
         return any(signal_mask & (1 << number) for number in set(caught))
 
@@ -174,7 +177,7 @@ class _RankProcess:
             threading.Thread(target=self._hold_the_lifeline, args=[wake], daemon=True).start()
 
     def wait_for_death(self, seconds: float) -> bool:
-        """Returns whether it is dead."""
+        """Wait up to `seconds` for the rank to die, and return whether it is dead."""
         now = time.monotonic()
         if self._is_dead():
             return True
@@ -189,7 +192,7 @@ class _RankProcess:
         return _stat(self._pid)[:1] in ([b"T"], [b"t"])
 
     def kill(self) -> None:
-        """Its DataLoader workers are killed too, as one that is stuck never misses its parent."""
+        """Kill the rank and its DataLoader workers, as a stuck worker would never notice that its parent is gone."""
         if self.wait_for_death(0):
             return
         for pid in (self._pid, *self._workers()):
@@ -198,7 +201,10 @@ class _RankProcess:
         self.wait_for_death(5)
 
     def exit_status(self) -> int | None:
-        """Only a parent can wait for it. A zombie shows it in /proc and, since Linux 6.15, a pidfd keeps it."""
+        """The dead rank's exit code, negative for a signal, or None if it cannot be found.
+
+        Only a parent can wait for it. A zombie shows it in /proc and, since Linux 6.15, a pidfd keeps it.
+        """
         for attempt in range(_REAPING_ATTEMPTS):
             fields = _stat(self._pid)
             status = self._early_status or _zombies_status(fields)
@@ -244,7 +250,10 @@ class _RankProcess:
         return workers
 
     def _hold_the_lifeline(self, wake: int) -> None:
-        """We get this mutex as the rank begins to die, which leaves time to read its status before its parent does."""
+        """Wait for a mutex that the rank holds, then read the rank's exit status and wake the main thread.
+
+        We get the mutex as the rank begins to die, which leaves time to read its status before its parent does.
+        """
         memory = mmap.mmap(self._lifeline, mmap.PAGESIZE)
         libc = ctypes.CDLL(None)
         mutex = ctypes.byref(ctypes.c_char.from_buffer(memory))
@@ -379,7 +388,7 @@ class Watcher:
         self._looked_at = time.monotonic()
 
     def _follow_silence(self, state: State, now: float) -> None:
-        """Begin a new silence if the rank has moved. Otherwise keep the stack that shows what work it is at."""
+        """Begin a new silence if the rank has moved. Otherwise keep the stack that shows what it is doing."""
         has_moved = _last_movement(state) != _last_movement(self._last_state)
         if has_moved or now - self._looked_at > _SUSPENDED_AFTER:
             if self._hang is None:
@@ -441,7 +450,10 @@ class Watcher:
         self._explainer.start(seen)
 
     def _abort_if_due(self, state: State, silence: float, stuck: str) -> None:
-        """A collective that is merely close to its timeout may still complete."""
+        """Kill a hung rank once its silence is past the limit.
+
+        A hang that was reported earlier, for a collective close to its timeout, may still end.
+        """
         if silence <= self._limit(state, stuck):
             return
         if not self._is_training(state) and stuck != "deadlock":
@@ -451,7 +463,7 @@ class Watcher:
             self._kill()
 
     def _kill_if_stop_is_overdue(self, state: State, now: float) -> None:
-        """The rank ends itself when it is stuck after a stop signal, unless its GIL is held."""
+        """Kill a rank whose GIL is still held after the grace of a stop signal. Any other stuck rank ends itself."""
         if not state["grace"] or not self._shared.has_caught(int(state["stop_signals"])):
             self._signalled_at = None
             return
@@ -467,7 +479,10 @@ class Watcher:
         self._rank.kill()
 
     def _locate_frozen_rank(self, silence: float) -> None:
-        """Under a held GIL the rank cannot say where it is, or that it has left its loop. A dump shows both."""
+        """Dump the stack of a rank whose GIL is held, and note where it is and whether it has left its loop.
+
+        The rank cannot report either itself.
+        """
         dumped_before = len(_text_of(self._target["stacks"]))
         if self._dump_stacks(silence):
             return
@@ -484,7 +499,11 @@ class Watcher:
             self._shared.write("idle", _IDLE_BY_ITS_STACK)
 
     def _dump_stacks(self, silence: float) -> bool:
-        """Returns whether Python still runs there. A signal is safe only if not, as no stack can change then."""
+        """Ask the rank to dump its stacks, and return whether it answered or died meanwhile.
+
+        If it did neither, a signal makes the dump. That is safe only then, as no stack can change while Python stands
+        still.
+        """
         self._shared.write("want_stacks", silence)
         for _ in range(15):
             if self._rank.wait_for_death(_DUMP_INTERVAL) or not self._shared.state()["want_stacks"]:
@@ -509,7 +528,10 @@ class Watcher:
             last_size = size
 
     def _time_of_death(self) -> float:
-        """Blame goes by this. We may have been starting up, or have had no core, when it happened."""
+        """Estimate when the rank died, which decides the rank to blame.
+
+        That may be well before now, as we may have been starting up, or have had no core.
+        """
         state = self._shared.state()
         now = time.monotonic()
         last_sign = max(self._rank.seen_alive_at, state["heartbeat"], state["since"]) or now
@@ -545,7 +567,7 @@ def _last_movement(state: State) -> float:
 
 
 def _is_frozen(state: State, now: float, silence: float) -> bool:
-    """Whether its heartbeat has stopped in training, as it does under a held GIL."""
+    """Whether the rank's heartbeat has stopped in training, as it does under a held GIL."""
     return not state["idle"] and now - state["heartbeat"] > _FROZEN_AFTER * silence
 
 
@@ -583,7 +605,7 @@ def _is_exiting(fields: list[bytes]) -> bool:
 
 
 def _zombies_status(fields: list[bytes]) -> int | None:
-    """Some kernels show others a zombie's status as 0, so that one says nothing."""
+    """The exit code in a dying process's `_stat`, or None. Zero gives None, as some kernels always show others that."""
     if len(fields) <= _STAT_EXIT_CODE or not _is_exiting(fields):
         return None
     status = int(fields[_STAT_EXIT_CODE])

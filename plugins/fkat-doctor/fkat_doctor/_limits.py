@@ -1,4 +1,4 @@
-"""What counts as much. All of the doctor shares these, and they are the same during a run and at its end."""
+"""The thresholds that the doctor's rules share. They are the same during a run and at its end."""
 
 # Shares of the training time, or of a step.
 NOTICEABLE = 0.15
@@ -8,12 +8,14 @@ MUCH = 0.25
 LEAST_COST = 0.2
 """The seconds that a fault must have cost in all."""
 LASTING_COST = 0.5
-"""Likewise for one that a healthy job may seem to have for a moment."""
+"""The same, for a fault that a healthy job may seem to have for a moment."""
 SHORTEST = 0.004
-"""The seconds that it must cost each step. In a tiny step any line is a large share, and an ordinary
-DataLoader takes this long."""
+"""The seconds that a fault must cost each step.
+
+In a tiny step any line is a large share, and an ordinary DataLoader takes this long.
+"""
 SHORTEST_IN_LIBRARY = 0.025
-"""Likewise for making a batch, or starting an epoch, at none of the user's lines."""
+"""The same, for making a batch or starting an epoch, when that time is at none of the user's lines."""
 SLIGHTEST = 0.002
 """The seconds by which a step must differ from those that it should be like."""
 
@@ -28,5 +30,7 @@ MOST_SUSPECTS = 4
 """The most ranks that are blamed."""
 
 DOUBT = 3
-"""How many times as much it takes where the time is spent inside torch or a trainer, which is more often the
-machine's doing than the code's."""
+"""The factor by which a threshold is raised when the time is spent inside torch or a trainer.
+
+Such time is more often the machine's doing than the code's.
+"""

@@ -13,7 +13,7 @@ from fkat_doctor._rules.non_finite_loss import finding_about
 
 
 class LossWatch:
-    """Holds back each trial's first such loss for a moment, in which its cause may turn up, and then records it."""
+    """Records each trial's first non-finite loss, after a short wait in which its cause may be found."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -38,7 +38,7 @@ class LossWatch:
             self._timer = run.every(PATIENCE / 3, self.decide, own_thread=False)
 
     def decide(self, is_last: bool = False) -> None:
-        """Record the losses that are due. It runs again and again, as a cause may be found after that."""
+        """Record the losses whose wait is over. A timer keeps calling this, as a cause may still be found later."""
         with self._lock:
             if self._is_over:
                 return
@@ -67,7 +67,7 @@ class LossWatch:
                 del self._losses[due]
 
     def _follows_another_rank(self, loss: NonFinite) -> bool:
-        """Whether a rank had such a loss a step earlier. Then this one came with that rank's gradients."""
+        """Whether a rank had a non-finite loss a step earlier, in which case its gradients caused this one."""
         return self._run.world_size > 1 and self._run.shared(_shared_key(loss.step - 1)) is not None
 
     def _cause_of(self, loss: NonFinite) -> Finding | bool | None:
@@ -75,7 +75,7 @@ class LossWatch:
         return explain(finding=finding_about(loss, self._run.rank)) if explain else None
 
     def _origin(self) -> Frame | None:
-        """The end of a module's `training_step`. The line that is running now only ended the batch."""
+        """The last line of the model's `training_step`, if it has one. The line running now only ended the batch."""
         training_step = getattr(type(self._run.bridge.model), "training_step", None)
         code = getattr(training_step, "__code__", None)
         if code is None:

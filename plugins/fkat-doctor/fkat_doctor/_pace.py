@@ -3,7 +3,7 @@
 QUICKEST = 0.06
 SLOWEST = 1.0
 PATIENCE = 3.0
-"""The seconds for which it waits for another rank, plugin or thread."""
+"""The seconds for which the doctor waits for another rank, plugin or thread."""
 
 
 def pause_at(age: float) -> float:

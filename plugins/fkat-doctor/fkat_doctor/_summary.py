@@ -111,7 +111,7 @@ def _text_rows(spots: Iterable[Spot], measure: str, least: float) -> Iterator[tu
 
 
 def _short(spot: Mapping[str, Any]) -> str:
-    """The location, without its folders if it is long. A row is cut at its end, where the line's number is."""
+    """The location, without its folders if it is long, as a long row would lose the line number at its end."""
     location = str(spot["location"])
     return location if len(location) <= _LONGEST_LOCATION else os.path.basename(location)
 
@@ -128,6 +128,6 @@ def _first_ranks_shares(folder: RunFolder) -> list[tuple[Row, float]]:
 
 
 def _unsampled_startup(process: Process, sampled: list[Row]) -> Row:
-    """Sampling begins once torch is imported, and the time before that belongs to none of the lines that it sees."""
+    """A row with no line, for the start-up time before torch was imported, which is when sampling begins."""
     seen = sum(row.seconds for row in sampled if row.part == "startup")
     return Row("startup", "startup", max(process.startup_seconds - seen, 0), device_is_busy=False)

@@ -88,7 +88,7 @@ class TimeWatch:
         return recorder
 
     def _change_model(self, recorder: "Recorder") -> None:
-        """The evidence about the last model is dropped to make room, so that model is judged for good."""
+        """Make the final findings about the previous model, and drop its evidence to make room for the next one's."""
         from fkat_doctor._rules.verdict import Judged, judge_latest_model
 
         run = self._run

@@ -31,7 +31,7 @@ class Checkpoint:
             self._folder = Path(destination).expanduser().absolute()
 
     def check_url(self) -> None:
-        """A missing package or a mistyped protocol should not first show at preemption."""
+        """Warn if fsspec cannot use the URL, so that a missing package or a typo shows before preemption."""
         if self._url and self._run.rank == 0:
             try:
                 with _random_state_kept():
@@ -43,7 +43,7 @@ class Checkpoint:
                 self._run.warn(f"cannot use {self._url} ({error}). A stop's checkpoint will be in the run folder.")
 
     def save(self) -> None:
-        """On every rank, after the same step."""
+        """Save the checkpoint and say where it is. Every rank has to call this, after the same step."""
         run = self._run
         name = f"{run.id}-step{run.step}"
         if self._url:
@@ -71,7 +71,7 @@ class Checkpoint:
                 run.log_artifact(key, file, self._to_trackers)
 
     def _free_stem(self, folder: Path, name: str) -> str:
-        """The same on every node, whatever an earlier attempt left on each."""
+        """A name that is free in `folder` on every node, whatever earlier attempts left. All ranks get the same one."""
         here = []
         with contextlib.suppress(OSError):  # no rank may miss the exchange
             folder.mkdir(parents=True, exist_ok=True)
@@ -82,7 +82,10 @@ class Checkpoint:
         return next(stem for stem in stems if stem not in taken)
 
     def _own_files(self, path: Path) -> tuple[list[Path], bool]:
-        """Those that no lower rank sees, as nodes may or may not share a disk. And whether any rank sees one."""
+        """The checkpoint's files that this rank has to upload, and whether any rank sees a file at all.
+
+        Nodes may or may not share a disk, so each node's first rank takes the files that no lower rank sees.
+        """
         seen = []
         if self._run.local_rank == 0:
             with contextlib.suppress(OSError):
@@ -97,7 +100,7 @@ class Checkpoint:
         return [path / name for name in sorted(own)], exists
 
     def _copy(self, files: list[Path], path: Path, url: str) -> bool:
-        """Whether every rank's files have arrived."""
+        """Upload this rank's files, and return whether every rank's have arrived."""
         problem = None
         try:
             if files:
@@ -126,7 +129,7 @@ class Checkpoint:
 
 
 def _upload_all(files: list[Path], path: Path, url: str) -> None:
-    """The files are `path` or lie below it, and each gets the same place at `url`."""
+    """Upload the files, which are `path` or lie below it, each to the same relative place at `url`."""
     with _random_state_kept():
         import fsspec
 
@@ -137,7 +140,7 @@ def _upload_all(files: list[Path], path: Path, url: str) -> None:
 
 @contextlib.contextmanager
 def _random_state_kept() -> Iterator[None]:
-    """A filesystem's client draws from `random` when it retries, and the script may go on after the stop."""
+    """Restore `random` afterwards: a filesystem's client draws from it to retry, and the script may go on."""
     state = random.getstate()
     try:
         yield

@@ -17,7 +17,7 @@ STOPPING = "SHUTTING_DOWN"
 FINISHED = "JOB_FINISHED"
 _NOT_A_REQUEST = {STOPPING.lower(), FINISHED.lower(), "", "false", "no", "off", "0"}
 _CHECKPOINT_PATIENCE = 10  # times the grace
-_SHARE_OF_TORCHRUNS = 2 / 3  # of its patience, which the grace may take at most
+_SHARE_OF_TORCHRUNS = 2 / 3  # the most that the grace may take of torchrun's wait before it kills
 _UNUSABLE_SIGNALS = (
     "SIGKILL",
     "SIGSTOP",

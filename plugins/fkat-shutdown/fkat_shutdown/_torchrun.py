@@ -1,4 +1,7 @@
-"""torchrun kills its workers 30 s after passing a signal on, however long the scheduler would have waited."""
+"""Finds how long torchrun waits before it kills its workers after a signal.
+
+That is 30 s by default, however long the scheduler would have waited.
+"""
 
 import itertools
 import os
@@ -19,7 +22,7 @@ def patience() -> float | None:
 
 
 def _given_as_argument() -> str | None:
-    """On the command line of torchrun, which is our parent."""
+    """The value of `--shutdown-timeout` on the command line of torchrun, which is our parent, or None."""
     try:
         command = Path(f"/proc/{os.getppid()}/cmdline").read_text(errors="replace")
     except OSError:

@@ -28,11 +28,11 @@ _TIMED_OUT = re.compile(r"Timed out|timeout", re.IGNORECASE)
 
 
 def as_crash(verdict: Verdict) -> dict[str, Any]:
-    """The fields of the culprit's Crash, for nodes that have none of its files."""
+    """The verdict as the fields of the culprit's Crash, so that nodes without the culprit's files can report it."""
     fields: dict[str, Any] = {"rank": verdict.culprit}
     if verdict.culprit is not None and verdict.culprit in verdict.snapshots:
         fields |= verdict.snapshots[verdict.culprit].where
-    # Under NCCL its host has run on, and stands wherever it next waits for the device.
+    # Under NCCL the culprit's Python has run past the call, so prefer the call's own line to that in its stack.
     call = verdict.culprits_call
     if call is not None and call.location:
         fields["location"] = call.location
@@ -65,7 +65,10 @@ def explain(processes: Sequence[Process], crashes: Sequence[Crash]) -> list[Cras
 def _find_verdict(
     processes: Sequence[Process], snapshots: Mapping[int, Snapshot], aborted: set[int]
 ) -> dict[str, Any] | None:
-    """In the form that `as_crash` gives it."""
+    """The verdict, in the form that `as_crash` gives, or None if there is none yet.
+
+    It is judged from the snapshots if every rank's folder is here. Otherwise it is the one shared in a roll call.
+    """
     if len(processes) < processes[0].world_size:
         return _shared_verdict(processes)
     may_yet_answer = any(process.alive and process.rank not in snapshots for process in processes)
@@ -133,7 +136,10 @@ def _culprit_by_verdict(verdict: dict[str, Any], crashes: Sequence[Crash]) -> Cr
 
 
 def _merged(own: Crash, verdict: dict[str, Any]) -> Crash:
-    """The culprit's own account is later than the verdict, and has its DataLoader workers."""
+    """Add the verdict to the culprit's own Crash.
+
+    The Crash keeps its step and its stack, which are later than the verdict's and include its DataLoader workers.
+    """
     fields = dict(verdict)
     for name in ("step", "stage", "phase"):
         fields.pop(name, None)

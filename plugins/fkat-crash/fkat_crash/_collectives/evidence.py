@@ -1,4 +1,4 @@
-"""What a rank keeps in its folder about a stall, for as long as that holds."""
+"""The files that a rank keeps in its folder about a stall, for as long as the stall lasts."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ STUCK_FILE = ".stuck"
 """Tells the watcher that the rank is in a `deadlock`, or close to its group's `timeout`."""
 _WARNING = 0.2  # of the group's timeout, before it
 _LEAST_WARNING = 3.0
-_UNWINDING = 2.0  # gloo retires a call that has failed like any other, a moment before the job raises
+_UNWINDING = 2.0  # seconds. Gloo marks a failed call as done, a moment before the job raises
 
 
 class Evidence:
@@ -43,7 +43,10 @@ class Evidence:
         self._judged_calls: set[tuple[str, int]] = set()
 
     def keep_snapshot(self, waiting_since: float) -> str:
-        """`waiting_since` is when this rank's collectives last moved, on the monotonic clock."""
+        """Write this rank's snapshot, and return it as JSON.
+
+        `waiting_since` is when this rank's collectives last moved, on the monotonic clock.
+        """
         self._waiting_since = waiting_since
         self._status = recorder.status()
         activity = self._run.activity()
@@ -92,7 +95,7 @@ class Evidence:
                     write_atomically(self._run.process_folder / VERDICT_FILE, self._verdict.encode())
 
     def review(self) -> None:
-        """Sound the alarm before the group's timeout, or drop it all if this rank's collectives have moved on."""
+        """Tell the watcher if the group's timeout is near, or remove the files if the collectives have moved on."""
         if self._status is None:
             return
         now = time.monotonic()
@@ -110,7 +113,11 @@ class Evidence:
             self._stuck = None
 
     def _has_reached_a_later_step(self) -> bool:
-        """A failure changes the step too, as it leaves the stage, and that comes before its final snapshot."""
+        """Whether the rank is at a later step of the same stage.
+
+        The stage matters because a failure also changes the step, by leaving the stage, before its final snapshot is
+        taken.
+        """
         activity = self._run.activity()
         return activity.stage == self._stage and activity.step > self._step
 
@@ -123,7 +130,7 @@ class Evidence:
 
 
 def _waiting_calls(snapshot: Snapshot) -> set[tuple[str, int]]:
-    """Each as its group's name and its number in that group."""
+    """The calls that are not done, each as its group's name and its sequence number."""
     return {(group, call.sequence) for group, call in snapshot.pending}
 
 
@@ -171,6 +178,6 @@ def _whereabouts(run: Run, crash: Crash | None) -> dict[str, Any]:
 
 
 def waits_for_other_ranks(run: Run) -> bool:
-    """In a collective that torch has recorded, or in a call such as gloo's `recv`, which it does not record."""
+    """Whether this rank waits in a recorded collective, or in a call that torch does not record, like gloo's `recv`."""
     snapshot, _ = take_snapshot(run)
     return bool(snapshot.pending) or "torch/distributed/" in snapshot.where["stack"]

@@ -26,12 +26,12 @@ _NON_GROUP_MEMBER = -100  # what torch has in place of a group that this rank is
 
 
 def status() -> list[Any]:
-    """Changes whenever a collective is queued or done. Quick, unlike `groups`."""
+    """A value that changes whenever a collective is queued or done. It is quick to get, unlike `groups`."""
     return [dump.get("pg_status") for dump in _dumps(entries=False, stacks=False)]
 
 
 def shortest_timeout() -> float | None:
-    """Of this rank's process groups, in seconds."""
+    """The shortest timeout of this rank's process groups, in seconds, or None if none is known."""
     timeouts = []
     for group in _live_groups():
         with contextlib.suppress(AttributeError, RuntimeError):
@@ -46,7 +46,7 @@ def groups(
 ) -> tuple[dict[str, Group], float | None]:
     """This rank's groups, and the shortest timeout of its waiting calls, in seconds.
 
-    For the lines of the calls torch imports its compiler, which takes seconds and memory.
+    `with_lines` adds each call's line. For that torch imports its compiler, which takes seconds and memory.
     """
     entries: list[Entry] = []
     for dump in _dumps(entries=True, stacks=with_lines):
@@ -61,7 +61,10 @@ def groups(
 
 
 def from_entries(entries: Iterable[Entry], members: Mapping[str, list[int]]) -> dict[str, Group]:
-    """`entries` are torch's, in the order of the calls. `members` has each group's ranks by its name."""
+    """Sort the Flight Recorder's entries into groups, whose keys are `name/backend`.
+
+    `entries` are in the order of the calls. `members` has each group's ranks by its name.
+    """
     calls: dict[tuple[str, str], list[tuple[Call, Entry]]] = defaultdict(list)
     routine = Routine()
     for order, entry in enumerate(_unbatched(entries)):
@@ -84,7 +87,7 @@ def from_entries(entries: Iterable[Entry], members: Mapping[str, list[int]]) -> 
 
 
 def _unbatched(entries: Iterable[Entry]) -> list[Entry]:
-    """With each call of a batch in the state of the whole batch, and without the entries that stand for batches.
+    """The entries, with each call of a batch in its batch's state, and without those that stand for whole batches.
 
     NCCL notes each call of `batch_isend_irecv`, and never completes or retires it. Only an entry called `coalesced`,
     which follows them under the same sequence number, has the batch's state. So it is with coalesced collectives.
@@ -158,7 +161,7 @@ def _dumps(entries: bool, stacks: bool) -> list[dict[str, Any]]:
 
 
 def _live_groups() -> dict[Any, dict[int, int]]:
-    """The recorder's own list of each group's ranks is empty under gloo."""
+    """The ranks of each process group, from torch.distributed, as the Flight Recorder lists none under gloo."""
     world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
     ranks_by_group = dict(getattr(world, "pg_group_ranks", {}))
     return {group: ranks for group, ranks in ranks_by_group.items() if group != _NON_GROUP_MEMBER}

@@ -56,7 +56,7 @@ class RollCalls:
             self._timer.trigger()
 
     def keep_final_snapshot(self, crash: Crash | None) -> None:
-        """On the training thread, as this rank fails or ends."""
+        """Write this rank's last snapshot. It is called on the training thread, as the rank fails or ends."""
         self._evidence.keep_final_snapshot(crash)
 
     def recover(self) -> None:

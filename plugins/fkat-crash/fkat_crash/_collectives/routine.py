@@ -1,4 +1,4 @@
-"""What a rank has always called after each call, so that a departure from that can be told."""
+"""Learns a rank's usual order of collectives, so that a call that departs from it can be recognised."""
 
 from collections import defaultdict
 
@@ -17,7 +17,7 @@ class Routine:
         self._last: _Key | None = None
 
     def place(self, group: str, call: Call) -> Call:
-        """The call, with how it departs from those before it."""
+        """Learn the next call, and return it with the fields that say how it departs from the usual order."""
         key = group, call.signature
         usual = self._followers[self._last]
         if call.order >= _FEWEST_CALLS and key not in usual:

@@ -39,18 +39,18 @@ class Call(NamedTuple):
     dtype: str
     state: str
     order: int
-    """Among this rank's calls in all groups."""
+    """The call's position among this rank's calls in all groups."""
     is_new: bool = False
-    """It has never before followed the call that it follows, although the rank has a routine."""
+    """Whether this is the first time that it follows the call before it. False for a rank's first few calls."""
     location: str | None = None
     peer: int | None = None
-    """Of a send or a receive."""
+    """The other rank of a send or a receive."""
     is_first: bool = False
-    """The rank has not called this operation before, as far back as torch's record goes."""
+    """Whether the rank has not called this operation before, as far back as torch's record goes."""
     usual: str | None = None
-    """If it is new, the operation that has always come at this point."""
+    """For a new call, the operation that has always come at this point."""
     skips: bool = False
-    """It is what has always come after that one."""
+    """Whether this call has always come after the `usual` one, which the rank has therefore skipped."""
 
     @property
     def elements(self) -> int:
@@ -72,12 +72,12 @@ class Group:
     """One rank's calls in one process group."""
 
     ranks: list[int] | None = None
-    """None for all, or if the group has been destroyed."""
+    """The group's ranks. None if it has all of them, or has been destroyed."""
     backend: str = ""
     last: int = 0
     """The sequence number of this rank's last collective."""
     calls: list[Call] = attrs.field(factory=list, converter=_calls)
-    """Those around the first that is not done, or else the last few."""
+    """The collectives around the first that is not done, or else the last few."""
     transfers: list[Call] = attrs.field(factory=list, converter=_calls)
     """Sends and receives that are not done."""
 
@@ -101,13 +101,13 @@ class Snapshot:
     epochs_ended: int = 0
     in_epoch: bool = False
     has_left: bool = False
-    """Its run is over."""
+    """Whether the rank's run has ended without a crash."""
     batches_begun: int = 0
     batches_at_last_epoch_end: int = 0
 
     @property
     def pending(self) -> list[tuple[str, Call]]:
-        """The calls that are not done, each after its group's name, the earliest first."""
+        """The calls that are not done, as pairs of a group's name and a call, the earliest first."""
         pending = []
         for name, group in self.groups.items():
             calls = (*group.calls, *group.transfers)
@@ -116,7 +116,7 @@ class Snapshot:
 
     @property
     def progress(self) -> tuple[bool, int, int]:
-        """It is greater for a rank that has got further."""
+        """A sort key that is greater for a rank that has got further."""
         step = self.where.get("step", 0) if self.where.get("stage") == "train" else 0
         return self.has_left, self.epochs_ended, step
 

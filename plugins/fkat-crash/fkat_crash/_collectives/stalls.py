@@ -17,7 +17,7 @@ class Stall:
     calls: dict[int, Call]
     """By rank, what each has called under this sequence number."""
     absent: list[int]
-    """Those that have not got so far, or of which nothing is known."""
+    """The ranks that have not reached this call, or of which nothing is known."""
 
     @property
     def is_mismatch(self) -> bool:
@@ -59,7 +59,10 @@ def _lined_up(name: str, members: list[int], snapshots: Mapping[int, Snapshot]) 
 
 
 def _most_telling(stalls: list[Stall]) -> Stall | None:
-    """A mismatch comes first. Gloo completes some calls that do not match, and the job then stalls on a later one."""
+    """A group's first mismatch or, failing that, the first waiting call with an absent rank, or any waiting call.
+
+    Gloo completes some calls that do not match, and the job then stalls on a later one.
+    """
     mismatches = [stall for stall in stalls if stall.is_mismatch]
     waiting = [stall for stall in stalls if _any_waits(stall.calls.values())]
     with_absent = [stall for stall in waiting if stall.absent]
@@ -97,7 +100,10 @@ def _is_answered(call: Call, rank: int, group: str, peer: Snapshot | None) -> bo
 
 
 def _by_the_devices(stall: Stall, first_waiting_in: Mapping[int, str]) -> Stall:
-    """Under NCCL a host only queues a call. Its device may still be at an earlier one, or in a kernel."""
+    """The stall, with ranks counted as absent if their device has not reached the call.
+
+    Under NCCL a host only queues a call. Its device may still be at an earlier one, or in a kernel.
+    """
     has_started = any(call.state == STARTED for call in stall.calls.values())
     late = [
         rank

@@ -31,12 +31,12 @@ class Verdict:
 
     @property
     def call(self) -> Call:
-        """That which the waiting ranks have made."""
+        """The call that the waiting ranks have made."""
         return self.stall.calls[self.waiting[0]]
 
     @property
     def instead(self) -> Call | None:
-        """The culprit's own call, if it is not among the waiting."""
+        """The call that the culprit has made in place of the awaited one, or None."""
         culprit = self.culprit
         if culprit is None or culprit not in self.missing or culprit not in self.snapshots:
             return None
@@ -47,7 +47,7 @@ class Verdict:
 
     @property
     def culprits_call(self) -> Call | None:
-        """The one in which it has parted from the others."""
+        """The call with which the culprit departed from the other ranks, or None."""
         return self.call if self.reason == "alone" else self.instead
 
     def as_json(self) -> dict[str, Any]:
@@ -79,7 +79,10 @@ def judge(
     world_size: int,
     aborted: Collection[int] = (),
 ) -> Verdict | None:
-    """`aborted` are ranks without a snapshot that gloo may have ended, as it does one that gets too large a tensor."""
+    """The verdict on these snapshots, or None if no collective is stalled.
+
+    `aborted` are ranks without a snapshot that gloo may have ended, as it does to one that gets too large a tensor.
+    """
     stalls = find_stalls(snapshots, world_size)
     if not stalls:
         return None
@@ -115,7 +118,7 @@ class _Judging:
     aborted: Collection[int]
 
     def of_mismatch(self, stall: Stall) -> Verdict:
-        """The ranks that make the same call are a side. All but the likeliest side are at fault."""
+        """Group the ranks by the call that they made, and blame all but the side that is likeliest to be right."""
         sides: dict[Signature, list[int]] = defaultdict(list)
         for rank, call in sorted(stall.calls.items()):
             sides[call.signature].append(rank)
@@ -155,7 +158,7 @@ class _Judging:
         return Verdict(reason, culprit, stall, waiting, stall.absent, self.snapshots)
 
     def of_circle(self, stalls: list[Stall]) -> Verdict:
-        """Every missing rank waits somewhere else. The one at fault has left its routine, or is outnumbered."""
+        """Judge stalls whose missing ranks all wait elsewhere. The culprit has left its routine, or is outnumbered."""
         strays = {rank for stall in stalls for rank, call in stall.calls.items() if call.is_new}
 
         def weight(stall: Stall) -> tuple[object, ...]:
@@ -202,7 +205,10 @@ class _Judging:
         return bool(snapshot.pending) or snapshot.progress > self.snapshots[caller].progress
 
     def _innocence(self, rank: int) -> tuple[object, ...]:
-        """Gloo records no send or receive, so a rank in torch.distributed may be waiting for another."""
+        """A sort key for absent ranks, on which the likeliest culprit is lowest.
+
+        Gloo records no send or receive, so a rank in torch.distributed may be waiting for another.
+        """
         snapshot = self.snapshots.get(rank)
         if snapshot is None:
             return False, (), rank

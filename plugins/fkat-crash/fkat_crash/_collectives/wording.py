@@ -63,7 +63,7 @@ def _collective(verdict: Verdict) -> str:
 
 
 def departure(verdict: Verdict, location: str | None) -> list[str]:
-    """How the culprit has left its own routine, if it has. It makes its call at this `location`."""
+    """A sentence on how the culprit's call, made at `location`, departs from its usual order. Empty if it does not."""
     call = verdict.culprits_call
     if call is None or not call.is_new or verdict.reason == "ran_out":
         return []
@@ -79,7 +79,7 @@ def departure(verdict: Verdict, location: str | None) -> list[str]:
 
 
 def _purpose(verdict: Verdict) -> str:
-    """What the culprit is doing and the others are not."""
+    """A sentence to append if the culprit is saving, logging or evaluating while the others are not."""
     others = verdict.missing if verdict.reason == "alone" else verdict.waiting
     doing = _doing(verdict.snapshots.get(verdict.culprit or 0))
     theirs = _doing(verdict.snapshots.get(others[0]))

@@ -52,7 +52,7 @@ def _of_a_step(
     feed: Feed,
     keeps_batch: bool,
 ) -> Crash:
-    """The batch was loaded, and the error came from the code that used it."""
+    """The crash with its samples and clues, for an error in the code that used a batch after it was loaded."""
     fetches = feed.in_use(error)
     only = fetches[0] if len(fetches) == 1 else None
     clues: list[str] = []
@@ -72,7 +72,10 @@ def _of_a_step(
 
 
 def _of_a_dead_worker(crash: Crash, awaited: Fetch | None) -> Crash:
-    """The rank hears of it at any moment, so the batch that it has in hand is not the one at fault."""
+    """The crash with the samples that a dead DataLoader worker had yet to deliver.
+
+    The rank may hear of the death at any moment, so the batch that it has in hand is not the one at fault.
+    """
     pid = _DEAD_WORKER.search(crash.message)
     owed = awaited.source.given_to(int(pid[1])) if awaited and pid else []
     samples = [sample for fetch in owed for sample in fetch.samples]
@@ -99,7 +102,10 @@ def _clues_from_shapes(fetch: Fetch, feed: Feed, is_alone: bool) -> Iterator[str
 
 
 def _who_fills_it(tensor: Any, fetch: Fetch) -> str:
-    """In a padded batch, all rows but the longest end in the same value."""
+    """A sentence that names the samples that make a padded batch so long, or an empty string.
+
+    In a padded batch, all rows but the longest end in the same value.
+    """
     if tensor is None or tensor.dim() < 2 or len(tensor) < 3:
         return ""
     ends = tensor[:, -1].reshape(len(tensor), -1)
@@ -109,7 +115,7 @@ def _who_fills_it(tensor: Any, fetch: Fetch) -> str:
 
 
 def _clues_from_values(fetch: Fetch, feed: Feed, message: str) -> Iterator[str]:
-    """Values that healthy batches lack are many, and few of them can make an error."""
+    """Sentences on the batch's unusual values. Many values are unusual, so only those that can cause an error count."""
     tensors = _on_the_host(fetch)
     profile = oddities.profile(tensors)
     usual = feed.usual_values or oddities.UsualBatches()
@@ -144,6 +150,6 @@ def _beyond_the_usual(
 
 
 def _on_the_host(fetch: Fetch) -> dict[str, torch.Tensor]:
-    """A device may be what has failed."""
+    """The batch's tensors that are on the host. No others are read, as their device may be what has failed."""
     tensors = oddities.readable(fetch.tensors().items(), 8 * Budget.bytes)
     return {name: tensor for name, tensor in tensors.items() if tensor.is_cpu}

@@ -41,7 +41,7 @@ class Call(NamedTuple):
 
 
 def causes_of(error: BaseException) -> list[BaseException]:
-    """The error, and then those in whose handling it was raised."""
+    """The error, followed by the chain of those that it was raised from or while handling."""
     errors = [error]
     while len(errors) < _MOST_CAUSES:
         cause = errors[-1].__cause__ or errors[-1].__context__
@@ -52,7 +52,7 @@ def causes_of(error: BaseException) -> list[BaseException]:
 
 
 def calls_of(error: BaseException) -> list[Call]:
-    """Outermost first."""
+    """The entries of the error's traceback, outermost first."""
     calls = []
     entry = error.__traceback__
     while entry is not None:
@@ -69,7 +69,7 @@ def is_about_a_range(message: str) -> bool:
 
 
 def describe(value: Any, with_range: bool) -> str | None:
-    """Such as `int64 [8, 60] from 0 to 99`. None if it is no tensor or array."""
+    """A tensor or an array in words, such as `int64 [8, 60] from 0 to 99`. None for any other value."""
     form = form_of(value)
     if form is None:
         return None
@@ -94,7 +94,7 @@ def describe(value: Any, with_range: bool) -> str | None:
 
 
 def tensors_on_the_line(calls: list[Call], with_ranges: bool) -> list[str]:
-    """A sentence on those that the user's innermost line names."""
+    """A sentence that describes the tensors named on the user's innermost line. Empty if there are none."""
     own = user_frame([call.place for call in calls])
     call = next((call for call in reversed(calls) if call.place == own), None)
     if call is None:
@@ -119,7 +119,10 @@ def _named_in(call: Call) -> Iterator[tuple[str, Any]]:
 
 
 def _expression_of(call: Call) -> str:
-    """Its lines, without a comment, and without what they assign to, which still has an earlier step's value."""
+    """The source of the failing expression, without comments.
+
+    What it assigns to is left out too, as that still has an earlier step's value.
+    """
     positions = islice(call.frame.f_code.co_positions(), max(call.instruction, 0) // 2, None)
     first, last, _, _ = next(positions, (None, None, None, None))
     first = first or call.place.line

@@ -1,4 +1,4 @@
-"""A DataLoader worker sends only the text of its error, so what the error's frames tell is read there."""
+"""Reads the clues in an error's frames inside a DataLoader worker, as torch sends on only the error's text."""
 
 import contextlib
 import sys
@@ -7,11 +7,11 @@ from typing import Any
 from fkat_core.toolkit import wrap
 
 ATTRIBUTE = "_fkat_clues"
-"""Of torch's `ExceptionWrapper`, which takes them to the training process."""
+"""The attribute of torch's `ExceptionWrapper` that takes the clues to the training process."""
 
 
 def explain_errors(_: object) -> None:
-    """Call it as a worker starts."""
+    """Have the errors of this DataLoader worker carry their clues. Call it as the worker starts."""
     with contextlib.suppress(Exception):
         wrap(sys.modules["torch._utils"].ExceptionWrapper, "__init__", after=_attach_clues)
 

@@ -1,4 +1,4 @@
-"""The part that is there from the start. What reads an error is imported only once there is one."""
+"""Follows batches from the start of the run. The code that examines an error is imported only once there is one."""
 
 import contextlib
 import os
@@ -70,7 +70,7 @@ class Inspector:
         self._undo.close()
 
     def _note_stalled_batch(self) -> None:
-        """A hang is reported from outside, so by then its batch has to be in the record."""
+        """Record the batch of a step that stands still, since a hang is reported from outside the process."""
         now = self._run.activity()
         if self._feed is None or self._run.is_idle or self._run.seconds_still < self._patience:
             return
@@ -86,7 +86,10 @@ class Inspector:
 
 
 def _lack_of_files() -> list[str]:
-    """A worker that cannot open one loses the batch that it was sending, and the rank waits for ever."""
+    """A sentence if open files are near their limit.
+
+    A worker that cannot open a file loses the batch that it was sending, and the rank waits for ever.
+    """
     from fkat_crash._inspection import resources
 
     with contextlib.suppress(OSError):
@@ -96,7 +99,7 @@ def _lack_of_files() -> list[str]:
 
 
 def with_stalled_batches(processes: Sequence[Process], crashes: Sequence[Crash]) -> list[Crash]:
-    """Each rank that is stuck gets the batch that it has noted there."""
+    """The crashes, with each stuck rank's samples and clues set to those that it recorded at that step and phase."""
     by_rank = {process.rank: process for process in processes}
     explained = []
     for crash in crashes:

@@ -18,7 +18,7 @@ _MISSING = "missing"
 
 
 def clues_from_loading(error: BaseException) -> list[str]:
-    """Sentences. There are none unless it was raised while a DataLoader read or collated its samples."""
+    """Sentences on the sample at fault. Empty unless the error came from a DataLoader reading or collating."""
     calls = calls_of(error)
     fetching = [call.is_torchs("torch.utils.data._utils.fetch", "fetch") for call in calls]
     if not any(fetching):
@@ -38,7 +38,10 @@ def clues_from_loading(error: BaseException) -> list[str]:
 
 
 def _sample_being_read(calls: Sequence[Call], samples: Sequence[int], dataset: Any) -> list[str]:
-    """A `Subset` asks the dataset under it directly, by that one's indices."""
+    """A sentence that names the sample that was being read, if that can be told.
+
+    A `Subset` asks the dataset under it directly, by that dataset's indices, so those are translated back.
+    """
     call = next((call for call in calls if call.place.function == "__getitem__"), None)
     if len(samples) != 1 and call is not None and call.frame.f_code.co_argcount >= 2:
         self_name, index_name = call.frame.f_code.co_varnames[:2]
@@ -54,7 +57,7 @@ def _sample_being_read(calls: Sequence[Call], samples: Sequence[int], dataset: A
 
 
 def _odd_samples(data: list[Any], samples: Sequence[int], dataset: Any) -> list[str]:
-    """Those that differ from most of the batch or, failing that, the parts in which all differ."""
+    """Sentences on the samples that differ from most of the batch or, failing that, on the parts that vary."""
 
     def name(rows: Sequence[int]) -> str:
         if len(samples) != len(data):

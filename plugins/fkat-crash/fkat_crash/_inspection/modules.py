@@ -78,7 +78,7 @@ def _what_it_was_given(name: str, call: dict[str, Any], with_ranges: bool) -> st
 
 
 def _of_a_function(call: Call, with_ranges: bool) -> list[str]:
-    """The user's line may have no name for what it passes."""
+    """A sentence on the tensors that a torch function was given, as the user's line may have no name for them."""
     variables = call.variables
     names = call.frame.f_code.co_varnames[: call.frame.f_code.co_argcount]
     described = {name: describe(variables.get(name), with_ranges) for name in names}

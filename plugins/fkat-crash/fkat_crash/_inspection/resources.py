@@ -27,7 +27,7 @@ class Shortage(NamedTuple):
 
 
 def shortage(error: BaseException, crash: Crash) -> Shortage | None:
-    """Only where the error is one that the lack can cause."""
+    """The resource that has run out, or None. Each is checked only if its lack can cause this error."""
     is_missing_file = isinstance(error, FileNotFoundError)
     is_of_the_system = isinstance(error, OSError | EOFError) and not is_missing_file
     found = None
@@ -54,7 +54,10 @@ def of_open_files() -> Shortage | None:
 
 
 def _of_shared_memory(crash: Crash) -> Shortage | None:
-    """A worker that has died has freed its part, so a refusal counts as much as a measurement."""
+    """The shortage of /dev/shm, if it is nearly full or the error says that there is no space.
+
+    The error's word is enough, as a worker that has died has freed its part.
+    """
     space = shutil.disk_usage(_SHARED_MEMORY)
     if space.used < _NEARLY_ALL * space.total and "No space left" not in crash.message:
         return None

@@ -64,7 +64,10 @@ class Answers:
             self._receivers.add(get_ident())
 
     def _answered(self, frames: Mapping[int, FrameType]) -> set[int]:
-        """The threads that have received something. Reading counts for one that has been found waiting for data."""
+        """The threads that have received data since the last look.
+
+        Bytes from a plain `read` count only for a thread that has been found waiting for data.
+        """
         answered = set(self._receivers)
         self._receivers -= answered
         awake = self._threads.awake(frames)

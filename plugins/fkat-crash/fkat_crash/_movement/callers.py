@@ -20,7 +20,7 @@ class Callers:
 
     def __init__(self, threads: TrainingThreads) -> None:
         self.are_in_doubt = False
-        """A call that the listener misses has to be caught by a look, so those should be frequent."""
+        """Whether the callers are unclear. Looks should then be frequent, to catch calls that the listener misses."""
         self._threads = threads
         self._listener: CallListener | None = None
         self._known_callers: set[int] = set()

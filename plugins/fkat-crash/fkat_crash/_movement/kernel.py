@@ -55,7 +55,7 @@ class Clocks:
 
 
 def system_call(thread: int) -> SystemCall | None:
-    """The one in which the thread is blocked."""
+    """The system call in which the thread is blocked, or None."""
     with contextlib.suppress(OSError, LookupError, ValueError):
         number, argument, *_ = _file_of(thread, "syscall").split()
         return SystemCall(int(number), int(argument, 16))
@@ -63,13 +63,13 @@ def system_call(thread: int) -> SystemCall | None:
 
 
 def waits_for_data(thread: int) -> bool:
-    """As it does on a socket or a pipe, and not in a sleep or for a lock."""
+    """Whether the thread is blocked waiting for data, as on a socket or a pipe, and not in a sleep or on a lock."""
     call = system_call(thread)
     return call is not None and call.number in _WAITS_FOR_DATA.get(os.uname().machine, ())
 
 
 def bytes_read(thread: int) -> int:
-    """By `read`, from whatever it may be. A socket's `recv` is not counted."""
+    """The bytes that the thread has got from `read`, whatever their source. A socket's `recv` is not counted."""
     with contextlib.suppress(OSError, LookupError, ValueError):
         return int(_file_of(thread, "io").split()[1])
     return 0

@@ -15,9 +15,9 @@ _ASKED_BY_COMPILED_CODE = "_is_skip_guard_eval_unsafe_stance"  # at each call, b
 
 
 class CallListener:
-    """Patches each way into a model, to note the calling thread.
+    """Patches each way of calling a model, to note the calling thread.
 
-    Compiled code may notice the patch on modules, so a job that has any goes without that one.
+    Compiled code may notice the patch on `Module`, so that patch is left out in a job that has any.
     """
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class CallListener:
         self._on_functions.close()
 
     def _listen_to_compiled_code(self) -> None:
-        """As soon as the job has imported Dynamo."""
+        """Patch Dynamo to notice calls of compiled code, as soon as the job has imported it."""
         dynamo = sys.modules.get("torch._dynamo.eval_frame")
         if not self._hears_compiled_code and hasattr(dynamo, _ASKED_BY_COMPILED_CODE):
             self._hears_compiled_code = True
@@ -61,7 +61,7 @@ class CallListener:
 
 
 class _NoneThatNotifies:
-    """Stands for an attribute that is None, and that each call of a module reads first."""
+    """Replaces an attribute that each call of a module reads first. It still reads as None, and calls `notify`."""
 
     def __init__(self, notify: Callable[[], None]) -> None:
         self._notify = notify

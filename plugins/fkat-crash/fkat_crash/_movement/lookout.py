@@ -41,7 +41,7 @@ class Search:
         self._new_stacks = NewStacks()
 
     def look(self) -> str | None:
-        """What this rank is doing, unless it is getting nowhere."""
+        """Look once. Returns what this rank is doing, in words, or None if nothing moves."""
         optimizers = self._run.bridge.optimizers
         model_has_run = self._model_calls.has_moved() or self._weights.has_moved(optimizers)
         frames = _frames_of_the_job()

@@ -45,7 +45,10 @@ class Peers:
         return not answer["completes_steps"] or waits_for_other_ranks(self._run)
 
     def ask_or_answer(self, patience: float, moved_at: float, completes_steps: bool) -> None:
-        """`patience` is how long a rank stands still before it asks. `moved_at` is this rank's own last movement."""
+        """Answer the open question if this rank has moved, or ask one if it has stood still for `patience` seconds.
+
+        `moved_at` is the time of this rank's own last movement.
+        """
         run = self._run
         open_for = time.monotonic() - self._asked_at
         # Higher ranks hold back, so that of a thousand only a few speak.

@@ -27,7 +27,10 @@ _LOADS_A_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
 
 
 def is_at_a_prompt(frames: Mapping[int, FrameType], training_thread: int) -> bool:
-    """Other threads count only in a debugger, as one may wait for a key all through a healthy run and a hang alike."""
+    """Whether the job waits for a person.
+
+    Other threads count only in a debugger, as one may wait for a key all through a healthy run and a hang alike.
+    """
     if any(_calls(frame) & _DEBUGGERS for frame in frames.values()):
         return True
     thread = training_thread
@@ -53,7 +56,7 @@ def _calls(frame: FrameType | None) -> set[tuple[str, str]]:
 
 
 def _is_in_input(frame: FrameType) -> bool:
-    """Whether it stands at a call of `input`. That has no frame of its own, and under an IDE it reads a pipe."""
+    """Whether the frame is in a call of `input`, which has no frame of its own, and under an IDE reads a pipe."""
     code = frame.f_code
     names = {name for name in code.co_names if _global(frame, name) is input}
     if not names:
@@ -77,7 +80,7 @@ def _start(instruction: dis.Instruction) -> object:
 
 
 def _reads_a_terminal(thread: int) -> bool:
-    """As `sys.stdin.readline` and `getpass` do."""
+    """Whether the thread is blocked reading a terminal, as in `sys.stdin.readline` or `getpass`."""
     reading = system_call(threading.get_ident())  # our own call is `read`, whose number differs by CPU
     call = system_call(thread)
     if reading is None or call is None:

@@ -77,10 +77,10 @@ class NewStacks:
 
 
 def is_in_a_new_call(innermost: FrameType) -> bool:
-    """A thread that is stuck inside a model stays in the same call.
+    """Whether this stack is in a call of a model that no earlier look has seen. A stuck thread stays in the same one.
 
-    To keep that call's frame would keep its tensors alive, so the frame is marked. A tracer then skips its lines,
-    which are torch's few that lead to the model.
+    Keeping the call's frame would keep its tensors alive, so the frame is marked by clearing `f_trace_lines`. A tracer
+    then skips its lines, which are torch's few that lead to the model.
     """
     entrances = set(map(id, _ways_into_a_model()))
     for frame in outwards(innermost):
@@ -92,7 +92,7 @@ def is_in_a_new_call(innermost: FrameType) -> bool:
 
 
 def works_on_weights(frame: FrameType, optimizers: Sequence[Any]) -> bool:
-    """Whether it stands at a line that names one, as in `x @ weights[0]` or `x @ model.head.weight`."""
+    """Whether the frame's line names one of the weights, as in `x @ weights[0]` or `x @ model.head.weight`."""
     weights = set(map(id, _weights(optimizers)))
     names = names_on_the_line(frame) if weights else set()
     in_a_table = {f'["{name}"]' for name in names}
@@ -112,7 +112,7 @@ def works_on_weights(frame: FrameType, optimizers: Sequence[Any]) -> bool:
 
 
 def _ways_into_a_model() -> Iterator[CodeType]:
-    """With the functions that they define. Those that the job has yet to import are left out."""
+    """The code of each of `_WAYS_INTO_A_MODEL` that the job has imported, and of the functions defined in it."""
     for module, path in _WAYS_INTO_A_MODEL:
         found: Any = sys.modules.get(module)
         for name in (*path.split("."), "__code__"):

@@ -70,9 +70,9 @@ class _Links(NamedTuple):
     """What may tie one thread to another."""
 
     objects: set[int]
-    """Their ids."""
+    """The ids of the objects that a thread waits on, or can reach."""
     names: set[str]
-    """Of flags, which one thread reads and another sets."""
+    """The names of flags, which one thread reads and another sets."""
 
     def meet(self, other: "_Links") -> bool:
         return bool(self.objects & other.objects or self.names & other.names)
@@ -81,8 +81,8 @@ class _Links(NamedTuple):
 def awaited_by(thread: int, frames: Mapping[int, FrameType], may_poll: Container[int]) -> set[int]:
     """The thread itself, those that it waits for, and those that they wait for.
 
-    Only a thread that wakes now and then `may_poll`.
-    A thread that native code has started, as autograd does for each GPU, is taken to be among them.
+    `may_poll` has the threads that wake now and then, as only those can be waiting by polling. A thread that native
+    code has started, as autograd does for each GPU, is always included.
     """
     threads = threading.enumerate()
     in_python = {known.ident for known in threads if type(known).__name__ != "_DummyThread"}
@@ -101,7 +101,7 @@ def awaited_by(thread: int, frames: Mapping[int, FrameType], may_poll: Container
 
 
 def _waited_on(innermost: FrameType, may_poll: bool) -> _Links:
-    """What the line that it stands at names or, failing that, the loop in which it may be polling."""
+    """What a thread waits on: the locks and queues that its line names or, failing that, what its loop may poll."""
     for frame in outwards(innermost):
         means = _means_of_waiting(values_named(frame, names_on_the_line(frame)))
         if means:
@@ -134,7 +134,7 @@ def _within_reach(innermost: FrameType) -> _Links:
 
 
 def names_on_the_line(frame: FrameType) -> set[str]:
-    """The names of the variables and attributes on the line at which it stands."""
+    """The names of the variables and attributes on the frame's current line."""
     line = frame.f_lineno
     return _names_in(
         instruction

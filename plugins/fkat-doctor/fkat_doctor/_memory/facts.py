@@ -11,7 +11,7 @@ from fkat_core import Frame
 
 MB = 1_000_000
 A_CHANGE = 2 * MB
-"""Less than this is not worth a closer look."""
+"""A change of fewer bytes than this is not worth a closer look."""
 
 HOST = "host"
 WORKERS = "workers"
@@ -60,11 +60,11 @@ class Reading(NamedTuple):
     life: int = 0
     """Changes when the gauge starts afresh, with another model or another set of workers."""
     asked: int = 0
-    """What this process has asked for: address space of the host, or bytes written to a disk."""
+    """What this process has asked for: its data segment for the host, or all the bytes it has written for a disk."""
     idle: int = 0
     """The part of `used` that the job has freed, and that the allocator still holds."""
     passes: int = 0
-    """How often the training data had run out."""
+    """How many epochs had ended."""
 
 
 class Room(NamedTuple):
@@ -84,7 +84,7 @@ class Keeper(NamedTuple):
     added_host_bytes: int
     added_device_bytes: int
     graph_steps: float
-    """For a tensor, how many steps its autograd graph reaches back."""
+    """For a tensor, how many steps its autograd graph reaches back. Zero for anything else."""
     traits: list[str]
     """What kind of thing it is.
 
@@ -121,7 +121,7 @@ class Case(NamedTuple):
     room: Room
     keepers: list[Keeper]
     allocations: list[Allocation] | None
-    """None until a closer look has been taken."""
+    """The lines that add to the gauge, or None until they have been looked for."""
 
     @classmethod
     def load(cls, data: Any) -> "Case":
@@ -145,11 +145,11 @@ class Peak(NamedTuple):
     rises: list[Allocation]
     keepers: list[Keeper]
     per_batch: float
-    """The bytes by which it rose in each of the batches over which the `keepers` were measured."""
+    """The bytes by which memory rose in each of the batches over which the `keepers` were measured."""
     gathering_setting: Line | None
     """Where the script has Hugging Face's Trainer gather its predictions, if it does."""
     has_unused_graphs: bool = False
-    """It is in an evaluation that builds autograd's graph and makes no backward pass."""
+    """Whether the peak is in an evaluation that builds autograd's graph and makes no backward pass."""
 
     @classmethod
     def load(cls, data: Any) -> "Peak":
@@ -183,25 +183,28 @@ class Leftover(NamedTuple):
     """The trainers and models of earlier trials that are still alive."""
 
     classes: dict[str, int]
-    """How many of each."""
+    """How many are alive, by the name of their class."""
     size: dict[str, int]
-    """By gauge, the bytes that one such trial leads to and the current one does not."""
+    """By gauge, the bytes that can be reached from one earlier trial and not from the current one."""
     holder: str | None
-    """The variable that leads to them."""
+    """The variable through which they can be reached, if one was found."""
     is_in_a_cycle: bool
     """They refer back to themselves, so that only the garbage collector can free them."""
     line: Line | None
 
 
 class TrialStart(NamedTuple):
-    """The memory that was `used` as a `trial` began, by gauge. The rest is looked for only while that keeps rising."""
+    """The memory that was `used` as a `trial` began, by gauge.
+
+    `leftover` and `keepers` are looked for only while that memory keeps rising.
+    """
 
     trial: int
     step: int
     used: dict[str, int]
     leftover: Leftover | None = None
     keepers: Sequence[Keeper] = ()
-    """Their `steps` are trials."""
+    """The variables that grow from trial to trial. Their `steps` count trials."""
 
     @classmethod
     def load(cls, data: Any) -> "TrialStart":

@@ -104,7 +104,7 @@ class Costs(dict[Place, Cost]):
         return place.line if place else None
 
     def keep_costliest(self, count: int) -> None:
-        """Merge all other places, by forgetting their library's line and, if they are still too many, their own."""
+        """Keep the `count` costliest places, and merge the rest by dropping their library line, then their own line."""
         for place in self._cheapest_first()[:-count]:
             self.add(place._replace(library=None), self.pop(place))
         for place in self._cheapest_first()[:-count]:
@@ -123,7 +123,10 @@ class Costs(dict[Place, Cost]):
         return scaled
 
     def with_workers_lines(self) -> "Costs":
-        """Workers are watched only now and then. The rest of the wait for them is divided as it was at those times."""
+        """A copy in which the wait for unwatched DataLoader workers is shared out among their lines.
+
+        Workers are watched only now and then, so the rest of the wait is divided as it was at those times.
+        """
         result = Costs(self)
         for unseen in self.doing("workers"):
             seen = self.of_activity(unseen.activity).doing("in worker", "handover")

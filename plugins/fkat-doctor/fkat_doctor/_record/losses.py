@@ -12,7 +12,7 @@ class NonFinite(NamedTuple):
 
     step: int
     value: str
-    """As Python prints it, since JSON has no such numbers."""
+    """The loss as Python prints it, since JSON has no such numbers."""
     last_finite: float | None
     line: Line | None
     cause: dict[str, Any] | None = None

@@ -1,4 +1,4 @@
-"""Where a moment of the job is booked: at a line of the user's, with what was going on there."""
+"""The `Place` under which sampled time is counted: a line of the user's, and what was going on there."""
 
 import functools
 from collections.abc import Sequence
@@ -56,7 +56,7 @@ class Line(NamedTuple):
         return f"{self.file}:{self.number}"
 
     def is_beside(self, other: "Line") -> bool:
-        """The two may be one statement, or one small loop."""
+        """Whether the lines are close enough to be one statement, or one small loop."""
         in_same_function = self.file == other.file and self.function == other.function
         return in_same_function and abs(self.number - other.number) <= 2
 
@@ -80,7 +80,7 @@ def location_fields(line: Line | None) -> dict[str, Any]:
 
 
 class Place(NamedTuple):
-    """What time is booked under: a line, with the phase that it ran in and what it was doing."""
+    """What sampled time is counted under: a line, with the phase that it ran in and what it was doing."""
 
     part: str
     """The phase or stage under which the run's record has this time exactly."""
@@ -90,11 +90,11 @@ class Place(NamedTuple):
     line: Line | None = None
     device: DeviceState | None = None
     is_direct: bool = False
-    """The line does the work itself, and not through the modules, optimizers or trainers that every step runs."""
+    """Whether the line does the work itself, and not through the modules, optimizers or trainers of every step."""
     is_plain_work: bool = False
-    """It is outside any module, no trainer is at work beneath it, and it is no sleep that paces the loop."""
+    """Whether the line is outside any module, has no trainer at work beneath it, and is no sleep that paces a loop."""
     library: Line | None = None
-    """The line beneath it in an installed package."""
+    """The line in an installed package that the user's line has called."""
 
     @staticmethod
     def read(data: Sequence[Any]) -> "Place":
@@ -103,13 +103,13 @@ class Place(NamedTuple):
 
     @property
     def is_hidden(self) -> bool:
-        """The device was working on something else meanwhile, or may have been, so this cost the job nothing."""
+        """Whether this time cost the job nothing, as the device was working on something else, or may have been."""
         is_its_own_work = self.activity == "validation" and self.device in ("level", "busy")
         return self.device not in (None, "idle") and not is_its_own_work
 
     @property
     def is_of_a_step(self) -> bool:
-        """Whether it is part of an ordinary step.
+        """Whether this time is part of an ordinary step.
 
         What a healthy job does now and then, at any length, is not: validating, saving, a rollout.
         """
@@ -124,7 +124,7 @@ class Place(NamedTuple):
         return self.doing in ("workers", "in worker", "handover")
 
     def may_wait(self, has_unmarked_waits: bool) -> bool:
-        """Whether it may be a wait for another rank, whose fault the time then is.
+        """Whether this time may be a wait for another rank, and so that rank's fault.
 
         Unless a plugin marks the waits, any backward pass may be one.
         """

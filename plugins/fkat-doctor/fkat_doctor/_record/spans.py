@@ -1,4 +1,4 @@
-"""The account of one model's training, cut into runs of consecutive steps."""
+"""The time of one model's training, cut into spans of consecutive steps."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -28,12 +28,12 @@ class Span:
     phases: dict[str, float] = field(default_factory=dict)
     """The steps' exact seconds."""
     between: dict[str, float] = field(default_factory=dict)
-    """Likewise for the time between them, by phase or stage."""
+    """The exact seconds between the steps, by phase or stage."""
     sampled: Costs = field(default_factory=Costs)
 
     @property
     def own_seconds(self) -> float:
-        """The average step's own work."""
+        """The seconds of the average step, without saving and waiting for other ranks."""
         return sum(self.phases.get(phase, 0.0) for phase in OWN_PHASES) / self.steps
 
     @property
@@ -45,7 +45,7 @@ class Span:
         return self.phases.get(phase, 0.0) / self.steps
 
     def own_work(self, has_unmarked_waits: bool) -> Costs:
-        """What one of these steps spends at the places that this rank's code answers for."""
+        """The costs of the average step that are this rank's own: not waits for other ranks, nor hidden by a device."""
         in_steps = self.exact().where(lambda place: place.is_of_a_step and not place.is_hidden)
         own = in_steps.where(lambda place: not place.may_wait(has_unmarked_waits))
         return own.times(1 / self.steps)
@@ -77,7 +77,7 @@ def joined(spans: Sequence[Span]) -> Span:
 
 
 def without_slowest(spans: Sequence[Span]) -> list[Span]:
-    """The spans without the few slowest, so that a pause does not pass for a habit."""
+    """The spans without the few slowest, so that a single pause does not look like a cost of every step."""
 
     def length(span: Span) -> float:
         return span.own_seconds + span.between.get("other", 0.0) / span.steps
@@ -88,7 +88,7 @@ def without_slowest(spans: Sequence[Span]) -> list[Span]:
 
 
 def write_spans(spans: Iterable[Span]) -> dict[str, Any]:
-    """Each place is written once, and times are whole microseconds."""
+    """The spans in a form for JSON. Each place is written once, and times are whole microseconds."""
     numbers: dict[Place, int] = {}
     rows = []
     for span in spans:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 
 def quantile(values: Iterable[float], share: float = 0.5) -> float:
-    """The lower of two, where it falls between them. Zero for no values."""
+    """The quantile at `share`, by default the median. Between two values it is the lower, and of none it is zero."""
     ordered = sorted(values)
     return ordered[int((len(ordered) - 1) * share)] if ordered else 0.0
 

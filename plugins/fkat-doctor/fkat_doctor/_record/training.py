@@ -8,7 +8,7 @@ from fkat_doctor._record.spans import Span, read_spans, write_spans
 
 KEY = "training"
 CONCLUDED = "concluded"
-"""The findings about earlier models, whose own evidence has made room."""
+"""The key of the findings about earlier models, whose evidence has been dropped to make room."""
 
 
 class Pause(NamedTuple):
@@ -18,11 +18,11 @@ class Pause(NamedTuple):
     usual: dict[str, float]
     """What those others take, by phase. It is empty if there were none."""
     routine: str | None
-    """The activity, unless it is a step."""
+    """The activity that paused, such as `checkpoint`. None for a step."""
     age: float
     """The seconds of training before it."""
     repeats: int = 0
-    """Later ones at the same line, which are only counted."""
+    """How many later pauses there were at the same line. They are only counted."""
 
 
 class Validation(NamedTuple):
@@ -51,7 +51,7 @@ class Visits(NamedTuple):
     """The seconds in which the device had work."""
     exits: float
     drained: float
-    """The exits after which it had none."""
+    """How many times the host left the line and the device then had no work."""
     entries: float
     after_module: float
     """The entries that came straight from a module, whose kernels a copy has to wait for."""
@@ -94,7 +94,7 @@ class Setup(NamedTuple):
     has_ddp: bool
     has_no_sync: bool
     is_approximate: bool
-    """The samples are glances from within the process."""
+    """Whether the stacks were sampled from within the process and not by py-spy, so that lines are approximate."""
     min_pause: float
     datasets: int = 0
     """How many different datasets have had workers."""
@@ -121,7 +121,7 @@ class Training(NamedTuple):
 
     trial: int | None
     age: float
-    """The seconds since it began."""
+    """The seconds since this training began."""
     setup: Setup
     usage: Usage
     usual_step: float
@@ -130,7 +130,7 @@ class Training(NamedTuple):
     pauses: list[Pause]
     validations: list[Validation]
     checkpoints: list[int]
-    """The steps at which the latest were saved."""
+    """The steps at which the latest checkpoints were saved."""
     lines: dict[str, Line]
     """The lines that no stack shows, such as where a setting is made."""
     device_steps: list[DeviceStep]

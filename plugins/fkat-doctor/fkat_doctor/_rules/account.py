@@ -1,4 +1,4 @@
-"""The one account of a model's training time, which all the rules about time read."""
+"""Adds up a model's training time into the `Account` that all the rules about time read."""
 
 import math
 from collections.abc import Callable
@@ -43,7 +43,7 @@ class Account:
         """What the steps would have cost if none had been far longer than the rest."""
 
     def habit(self, is_wanted: Callable[[Place], object]) -> Costs:
-        """What ordinary steps spend at some places, unless a device has work meanwhile."""
+        """What ordinary steps spend at the wanted places, without the time in which a device had work anyway."""
         costly = self.habits.where(lambda place: place.is_of_a_step and not place.is_hidden)
         return costly.where(is_wanted)
 
@@ -68,7 +68,7 @@ class Account:
         return place.may_wait(self._has_unmarked_waits)
 
     def step_on_device(self, before: float = math.inf) -> float:
-        """The seconds of a step there, lately or just before some step. Zero if none was timed."""
+        """The median seconds of the last few steps on the device, before step `before`. Zero if none was timed."""
         earlier = [step.seconds for step in self.training.device_steps if step.number < before]
         return quantile(earlier[-FEWEST_STEPS:])
 

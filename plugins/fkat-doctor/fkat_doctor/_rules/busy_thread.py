@@ -10,7 +10,10 @@ from fkat_doctor._rules.account import Account, Claim, saving
 
 
 def busy_thread(account: Account, evidence: Mapping[str, Any]) -> Iterator[Claim]:
-    """Training cannot have lost more to the threads than they ran, or than the GIL was hard to get."""
+    """Blame the busiest other thread if training lost much time waiting for the GIL or a core.
+
+    The loss counted is no more than the time that the threads ran and, for the GIL, the time that it was hard to get.
+    """
     seen = evidence.get("threads")
     if not seen or not seen["threads"]:
         return

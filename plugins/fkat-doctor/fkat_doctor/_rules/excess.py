@@ -21,7 +21,7 @@ class Excess(NamedTuple):
     phase: str
     """The phase that grew most."""
     costs: Costs
-    """What its places take beyond what the other phases would lead one to expect."""
+    """What that phase's places take beyond what the other phases would lead one to expect."""
 
     @property
     def place(self) -> Place | None:
@@ -29,12 +29,12 @@ class Excess(NamedTuple):
 
     @property
     def is_local(self) -> bool:
-        """Most of the growth is in the one phase, and is not that of the step as a whole."""
+        """Whether most of the growth is in this one phase, and not spread over the step."""
         return self.costs.own > self.growth / 2 > 0
 
     @property
     def doubt(self) -> int:
-        """The factor by which it has to exceed the usual thresholds.
+        """The factor by which the excess has to exceed the usual thresholds.
 
         That is 1 if most of it is at one line of the user's that does the work itself, or that recompiles.
         """
@@ -86,7 +86,7 @@ def _beyond(costs: Costs, expected: Costs) -> Costs:
 
 
 def _name_of_line(place: Place) -> tuple[str, int] | None:
-    """It leaves out the file, as nodes may keep the script in different folders."""
+    """The function and number of a place's line. The file is left out, as its folder may differ between nodes."""
     if place.line is None:
         return None
     return place.line.function, place.line.number

@@ -38,7 +38,10 @@ def slow_copy(account: Account) -> Iterator[Claim]:
 
 
 def _on_the_bus(account: Account, copying: Costs) -> Costs:
-    """A blocking copy also waits for all work before it. Its own time begins once the device is level with the host."""
+    """The part of the time in blocking copies that goes to the transfer itself.
+
+    A blocking copy also waits for all earlier work, so its own time begins once the device has caught up with the host.
+    """
     after_a_module = set()
     for visits in account.training.visits:
         if visits.place.doing == "copy" and visits.after_module > MUCH * visits.entries:
@@ -54,7 +57,10 @@ def _on_the_bus(account: Account, copying: Costs) -> Costs:
 
 
 def host_bound(account: Account) -> Iterator[Claim]:
-    """Without a wait for the device, the host's work would overlap the device's."""
+    """Report a device that idles, because of a synchronisation in each step or because launches are too slow.
+
+    Without the synchronisation, the host's work would overlap the device's.
+    """
     idle = _idle(account)
     if not idle.seconds or account.seconds < SHORTEST * account.steps:
         return
@@ -76,8 +82,9 @@ def _idle(account: Account) -> Costs:
 
 
 def _waits_for_device(account: Account) -> Costs:
-    """The device is busy as long as the host stays at such a line, and has nothing left as the host goes on.
+    """The time at the lines where the host waits for the device to finish.
 
+    The device is busy as long as the host stays at such a line, and has nothing left as the host goes on.
     A host that waits for room in the launch queue, or works while the device does, leaves it busy.
     """
     sampled = 0.0

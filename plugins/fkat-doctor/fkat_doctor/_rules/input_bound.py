@@ -58,7 +58,7 @@ def input_bound(account: Account) -> Iterator[Claim]:
 
 
 def _is_loading(place: Place, account: Account) -> bool:
-    """Where every step is an epoch, the wait for an epoch's first batch is the ordinary one."""
+    """Whether this is a wait for data. If each step is an epoch, the wait for an epoch's first batch counts."""
     if place.is_hidden or place.is_waiting_for_ranks:
         return False
     if place.activity == "epoch_start" and account.steps < 2 * account.epochs:
@@ -78,7 +78,7 @@ def _advice(account: Account, wait: Costs, workers: int, cure: str) -> str:
 
 
 def _better_workers(account: Account, wait: Costs, workers: int) -> tuple[int, float]:
-    """How many would keep up, and the seconds that they would have saved."""
+    """How many workers would keep up with training, and the seconds that they would have saved."""
     setup = account.setup
     usage = account.training.usage
     in_steps = account.habits.where(lambda place: place.is_of_a_step or _is_loading(place, account))

@@ -60,7 +60,7 @@ def uneven_or_talkative(account: Account) -> Iterator[Claim]:
 
 
 def _lockstep(account: Account) -> _Lockstep | None:
-    """None unless enough of the same steps are known of several ranks. The slowest few are left out."""
+    """Compare the ranks step by step, without the slowest few steps. None if too few steps or ranks are known."""
     profiles = {rank: profile for rank, profile in account.training.ranks.items() if profile.latest}
     steps = _common_steps(profiles)
     if len(profiles) < 2 or len(steps) < 2 * FEWEST_STEPS:
@@ -92,7 +92,10 @@ def _common_steps(profiles: dict[int, RankProfile]) -> list[dict[int, _RankStep]
 
 
 def _moving_straggler(account: Account, steps: _Lockstep) -> Finding | None:
-    """The queue for a core falls on the ranks unevenly, so half of it may be imbalance."""
+    """The finding that each step waits for its slowest rank, which is not always the same one. Or None.
+
+    Waiting for a core falls on the ranks unevenly, so half of that wait is not counted as imbalance.
+    """
     beyond_queue = steps.imbalance - steps.queued * (steps.seconds / 2 + _DELAY_WHEN_SATURATED / 4)
     rank, times = steps.slowest.most_common(1)[0]
     count = steps.slowest.total()

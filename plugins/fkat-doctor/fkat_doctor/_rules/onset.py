@@ -27,7 +27,7 @@ class Rise(NamedTuple):
 
 
 def find_rise(values: Sequence[float], least: float) -> Rise | None:
-    """None unless the latest values stand clear of the first, by `least` or more."""
+    """The lasting rise in a series. None unless the latest values stand clear of the first, by `least` or more."""
     count = len(values)
     if count < FEWEST_OCCASIONS + FEWEST_STEPS:
         return None
@@ -59,8 +59,9 @@ def find_rise(values: Sequence[float], least: float) -> Rise | None:
 
 
 def _after_false_start(values: Sequence[float], onset: int) -> int:
-    """A few slow steps just before a jump pull the fit towards them. They are followed by some quick ones.
+    """Move the onset of a jump past a few slow steps that came just before it and were followed by quick ones.
 
+    Such steps pull the fit towards them.
     A busy machine only ever adds time, so the quicker steps on each side tell its level.
     """
     halfway = (quantile(values[:onset], 0.2) + quantile(values[onset:], 0.2)) / 2
@@ -70,7 +71,7 @@ def _after_false_start(values: Sequence[float], onset: int) -> int:
 
 
 def find_onset(values: Sequence[float]) -> Onset:
-    """Fits a level that jumps to another, and one that turns into a slope, at each place. The best fit wins."""
+    """Find where a series began to rise, by fitting both a jump and a slope at each index. The best fit wins."""
     smooth = _without_single_pauses(values)
     count = len(smooth)
     level = mean(smooth)

@@ -125,7 +125,7 @@ def _too_often(
 
 
 def epoch_start(account: Account) -> Iterator[Claim]:
-    """The first epoch has to start in any case, and each one's first batch has to be made."""
+    """Report epochs that are slow to start. Starting the first, and making each one's first batch, do not count."""
     epochs = account.epochs
     if epochs + 1 < FEWEST_OCCASIONS or account.steps < 2 * epochs:
         return

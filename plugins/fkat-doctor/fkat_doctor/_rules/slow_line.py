@@ -12,7 +12,7 @@ from fkat_doctor._rules.account import Account, Claim
 
 
 def slow_lines(account: Account, evidence: Mapping[str, Any]) -> Iterator[Claim]:
-    """On a device such a line is `host_bound`, which knows whether the device waits for it."""
+    """Report slow lines in a job without a device. With one, `host_bound` judges them by the device's idle time."""
     backward = account.habits.by_part()["backward"]
     if account.setup.device or not backward.seconds:
         return
@@ -40,7 +40,10 @@ def _is_outside_the_model(place: Place) -> bool:
 
 
 def _may_be_the_model(costs: Costs, backward: Costs) -> bool:
-    """A model need not be made of modules. But what is differentiated takes about as long again in backward."""
+    """Whether these costs may be the model's forward pass, which need not be made of modules.
+
+    What is differentiated takes about as long again in the backward pass, so the two are compared.
+    """
     in_forward = costs.of_activity("forward")
     return in_forward.is_most_of(costs) and costs.seconds < 2 * backward.seconds
 

@@ -26,7 +26,7 @@ def slow_settings(account: Account) -> Iterator[Claim]:
 
 
 def _anomaly_mode(account: Account, passes: Costs) -> Iterator[Claim]:
-    """Samples see it note a stack for each operation. They cannot see it check each gradient."""
+    """Report anomaly mode. Its cost is a lower bound: samples show it noting stacks, but not checking gradients."""
     noting = account.habit(lambda place: place.doing == "anomaly")
     if account.takes(NOTICEABLE / 2, noting, shortest=0, least=LEAST_COST):
         cure = "Turn it off: fkat-numerics finds NaNs for less"
@@ -36,7 +36,10 @@ def _anomaly_mode(account: Account, passes: Costs) -> Iterator[Claim]:
 
 
 def _threads(account: Account, passes: Costs) -> Iterator[Claim]:
-    """The passes could take what the training thread computes, or what all threads do on all the cores."""
+    """Report that torch has more threads than there are cores.
+
+    The time really needed is the longer of the training thread's CPU time, and all threads' spread over the cores.
+    """
     setup = account.setup
     usage = account.training.usage
     are_too_many = setup.threads != 1 and setup.threads * setup.ranks_on_node > setup.cores

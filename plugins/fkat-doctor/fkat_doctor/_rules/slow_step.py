@@ -30,13 +30,13 @@ _ADVICE = {
 
 
 class _Stall(NamedTuple):
-    """A pause that this rank's code answers for."""
+    """A pause for which this rank's code is to blame."""
 
     pause: Pause
     costs: Costs
     place: Place
     is_convincing: bool
-    """It deserves a finding even if it never happens again."""
+    """Whether it deserves a finding even if it never happens again."""
 
     @property
     def cause(self) -> str:
@@ -45,7 +45,10 @@ class _Stall(NamedTuple):
 
 
 def slow_steps(account: Account) -> Iterator[Claim]:
-    """Pauses at one line make one finding. A collection strikes at whichever line happens to allocate."""
+    """Report pauses, with one finding for each line.
+
+    Checkpoints make one finding, and so do garbage collections, which strike at whichever line happens to allocate.
+    """
     groups: dict[object, list[_Stall]] = defaultdict(list)
     for pause in sorted(account.training.pauses, key=lambda pause: pause.span.first):
         stall = _stall_in(pause, account)
@@ -90,7 +93,10 @@ def _of_step(pause: Pause, account: Account) -> Excess:
 
 
 def _of_routine(pause: Pause, account: Account) -> Excess:
-    """Every job saves and starts epochs. With no other to compare it with, only a save that took much of it counts."""
+    """How much longer a checkpoint or an epoch's start took than the others. Its costs are empty unless it stands out.
+
+    Every job saves and starts epochs, so with no others to compare, only a long checkpoint counts.
+    """
     min_pause = account.setup.min_pause
     visible = pause.span.exact().where(lambda place: not place.is_hidden)
     costs = visible.where(lambda place: not place.is_waiting_for_ranks)

@@ -88,7 +88,10 @@ def _judge_rise(account: Account, rise: Rise) -> Claim | None:
 
 
 def _only_lost_its_lead(account: Account, phase: str, first: int) -> bool:
-    """Workers get ahead during start-up and profiled steps, and the steps that use up their batches are quick."""
+    """Whether input only seems to have slowed, because the first steps used batches that were already made.
+
+    DataLoader workers get ahead during start-up and profiled steps.
+    """
     workers = account.setup.workers
     quick_steps = first - account.training.spans[0].first
     return phase == "input" and workers > 0 and quick_steps < _BATCHES_AHEAD * (workers + 1)
@@ -112,7 +115,10 @@ def _phases_that_grew(before: Span, after: Span) -> Iterator[str]:
 
 
 def _of_device(account: Account) -> Claim | None:
-    """With several ranks only the forward pass counts, as the later phases may wait for another rank."""
+    """Report that the device's own work has become slower.
+
+    With several ranks only the forward pass counts, as the later phases may wait for another rank.
+    """
     steps = account.training.device_steps
     phases: tuple[Phase, ...] = ("forward", "backward", "optimizer")
     if account.world_size > 1:
@@ -165,7 +171,7 @@ def _usual_work(steps: Sequence[DeviceStep], phase: str) -> float:
 
 
 def _of_validations(account: Account) -> Claim | None:
-    """Each takes longer than the one before, as when a metric is never reset."""
+    """Report validations that keep getting longer, as when a metric is never reset."""
     validations = account.training.validations
     if len(validations) < FEWEST_STEPS or account.rank:
         return None

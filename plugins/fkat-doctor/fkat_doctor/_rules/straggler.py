@@ -16,7 +16,7 @@ from fkat_doctor._rules.account import Account, Claim, top_lines
 from fkat_doctor._rules.excess import excess_of
 
 _SLOWER_THROUGHOUT = 0.6  # of the others' work
-# So many steps' work may fall to one rank by chance, if batches vary in size.
+# This many steps' worth of work may fall to one rank by chance, if batches vary in size.
 _STEPS_OF_BAD_LUCK = 18
 
 _AT_ONE_LINE = (
@@ -31,7 +31,7 @@ def stragglers(account: Account) -> Iterator[Claim]:
 
 
 def _among_peers(account: Account, work: dict[int, Costs]) -> Iterator[Claim]:
-    """The slowest ranks are each compared with the middle one of the faster half."""
+    """Compare each of the slowest ranks with the middle one of the faster half."""
     by_speed = sorted(work, key=lambda rank: work[rank].seconds)
     faster = by_speed[: len(by_speed) // 2]
     if not faster:
@@ -77,7 +77,7 @@ def _judge(account: Account, rank: int, span: Span, work: Costs, peers_work: Cos
     )
 
     def is_a_symptom(place: Place) -> bool:
-        """Whichever rank it is, the delay is why this one's device idles and why it waits."""
+        """Whether the straggler explains this time: a wait for other ranks, or an idle device, on the judging rank."""
         idles = place.device == "idle" and place.activity != "input"
         return idles or account.may_wait(place)
 

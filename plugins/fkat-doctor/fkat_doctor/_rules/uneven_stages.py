@@ -14,7 +14,10 @@ from fkat_torch.pipelines import name_stages
 
 
 def uneven_stages(account: Account) -> Iterator[Claim]:
-    """A stage is judged by its quickest rank, so that one slow rank does not pass for a large stage."""
+    """Report the pipeline stage that has the most to do, if even stages would save much of a step.
+
+    A stage is judged by its quickest rank, so that one slow rank does not pass for a large stage.
+    """
     by_stages = account.work_by_stages()
     if len(by_stages) < 2:
         return

@@ -25,7 +25,7 @@ from fkat_doctor._rules.straggler import stragglers
 from fkat_doctor._rules.uneven_stages import uneven_stages
 
 _YOUNG = 10.0
-"""The seconds for which a running job hears only of its pauses, as its first steps say little of the rest."""
+"""For this many seconds a running job gets only findings about pauses, as its first steps say little of the rest."""
 
 
 @attrs.frozen
@@ -63,7 +63,10 @@ def judge_latest_model(evidence: Mapping[str, Any], process: Judged) -> list[Fin
 
 
 def _claims(account: Account, evidence: Mapping[str, Any], process: Judged) -> Iterator[Claim]:
-    """Causes come before their symptoms. Ranks run the same code, so the first speaks for the habits of all."""
+    """Run the rules, with causes before their symptoms.
+
+    Ranks run the same code, so what every step costs is judged only on rank 0, or on the first rank of each node.
+    """
     has_habits = account.steps > FEWEST_STEPS and account.seconds > 0
     for_job = has_habits and process.rank == 0
     for_node = has_habits and process.local_rank == 0
@@ -87,14 +90,14 @@ def _claims(account: Account, evidence: Mapping[str, Any], process: Judged) -> I
 
 
 def _about_ranks(account: Account) -> list[Claim]:
-    """The stages of a pipeline take turns, so there it is no fault that all ranks wait."""
+    """The claims that compare ranks. A pipeline's stages take turns, so there it is no fault that all ranks wait."""
     if account.is_a_pipeline:
         return [*stragglers(account), *uneven_stages(account)]
     return list(stragglers(account)) or list(uneven_or_talkative(account))
 
 
 def _unexplained(claims: Iterable[Claim], costs: Costs) -> Iterator[Finding]:
-    """A finding is dropped if earlier ones have explained most of its seconds."""
+    """Yield each claim's finding, unless earlier ones have explained most of its seconds."""
     claimed = Costs()
     for finding, its_costs in claims:
         explained = 0.0

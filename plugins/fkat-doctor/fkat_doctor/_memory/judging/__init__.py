@@ -1,1 +1,1 @@
-"""Functions of the record alone. Nothing here looks at a live process."""
+"""Makes the findings about memory from the recorded facts alone. Nothing here looks at a live process."""

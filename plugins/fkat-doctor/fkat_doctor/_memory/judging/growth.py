@@ -11,11 +11,11 @@ from fkat_doctor._memory.facts import FILES, MB, Reading
 LEAST_BYTES = 20 * MB
 LEAST_FILES = 100
 SHARE = 1 / 3
-"""A cause explains a growth if it accounts for this much of it."""
+"""A cause explains a growth if it accounts for more than this share of it."""
 
 _FEWEST_STEPS = 10
 _EVENNESS = 0.5  # the slowest quarter's rate, as a share of the usual quarter's
-_PAUSE = 1 / 8  # of a growth, for which it may stand still
+_PAUSE = 1 / 8  # the share of a growth's steps, or of its size, that counts as one pause or stair
 
 
 class Growth(NamedTuple):
@@ -50,9 +50,9 @@ def least_growth(gauge: str) -> int:
 
 
 def steady_growth(readings: Sequence[Reading]) -> Growth | None:
-    """The largest growth that has not levelled off, and goes on through each quarter of its steps.
+    """The largest growth that has not levelled off and goes on through each quarter of its steps, or None.
 
-    So a jump is none, nor is a warm-up, a buffer that has filled, or one that is emptied and filled again.
+    That rules out a jump, a warm-up, a buffer that has filled, and one that is emptied and filled again.
     """
     kept = _without_what_was_given_back(readings)
     found = []
@@ -72,7 +72,7 @@ def steady_growth(readings: Sequence[Reading]) -> Growth | None:
 
 
 def has_outlived_a_pass(growth: Growth, readings: Sequence[Reading]) -> bool:
-    """Whether the data ran out in the midst of it. What an epoch gathers and its end throws away rises only once."""
+    """Whether an epoch ended during the growth. What an epoch gathers and frees at its end rises only once."""
 
     def passes_at(share: float) -> int:
         level = growth.first.used + share * growth.size
@@ -83,7 +83,7 @@ def has_outlived_a_pass(growth: Growth, readings: Sequence[Reading]) -> bool:
 
 
 def _without_what_was_given_back(readings: Sequence[Reading]) -> list[Reading]:
-    """What was given back later was not leaked, so each reading counts with the lowest from there on."""
+    """Lower each reading to the lowest from there on, as memory that was freed later was not leaked."""
     latest_first = [reading.used for reading in reversed(readings)]
     floors = list(accumulate(latest_first, min))
     floors.reverse()
@@ -91,7 +91,7 @@ def _without_what_was_given_back(readings: Sequence[Reading]) -> list[Reading]:
 
 
 def _without_its_end(readings: Sequence[Reading]) -> Sequence[Reading]:
-    """Memory that grows in stairs stands still between two of them, and has not levelled off for that."""
+    """Drop the readings of the last steps, as memory that grows in stairs may be resting between two of them."""
     end = readings[-1].progress - _PAUSE * (readings[-1].progress - readings[0].progress)
     return [reading for reading in readings if reading.progress <= end]
 

@@ -10,7 +10,10 @@ _STEPS_OF_GRAPH = 2.5  # a healthy graph spans one step, but steps differ in len
 
 
 def keeper_of(keepers: Sequence[Keeper], per_step: float, on_device: bool = False) -> Keeper | None:
-    """The keeper that explains these bytes a step or, failing that, one that gathers graphs, whose size is unknown."""
+    """The variable that explains a growth of `per_step` bytes a step, or None.
+
+    Failing that, it is one that gathers autograd graphs, whose size is unknown.
+    """
     rate = functools.partial(bytes_a_step, on_device=on_device)
     # Several may share the growth, as a metric's predictions and targets do.
     if sum(map(rate, keepers)) > SHARE * per_step:

@@ -75,7 +75,10 @@ def leak(case: Case, growth: Growth, rank: int, profiler: str | None) -> Finding
 
 
 def _without_filling_buffers(case: Case, growth: Growth) -> tuple[Case, Growth] | None:
-    """A buffer with a bound and room to go on is no leak, and must not hide one. None if there is none beside it."""
+    """The case and its growth without the buffers that are still filling, or None if no leak is left.
+
+    A buffer that has a bound and room to go on is no leak, and must not hide one.
+    """
     on_device = case.gauge == CUDA
     filling = [keeper for keeper in case.keepers if "bounded" in keeper.traits]
     if case.gauge == WORKERS or growth.size >= case.room.left or not filling:
@@ -93,7 +96,7 @@ def _without_filling_buffers(case: Case, growth: Growth) -> tuple[Case, Growth] 
 
 
 def _cause(case: Case, growth: Growth, profiler: str | None) -> _Cause | None:
-    """None if the growth is no leak, or is not yet known to be one."""
+    """Why the memory grows. None if the growth is no leak, or is not yet known to be one."""
     if case.gauge == WORKERS:
         return _in_workers(case, growth)
     keeper = keeper_of(case.keepers, growth.per_step, on_device=case.gauge == CUDA)
@@ -123,7 +126,10 @@ def _in_workers(case: Case, growth: Growth) -> _Cause | None:
 
 
 def _in_a_variable(case: Case, growth: Growth, keeper: Keeper) -> _Cause:
-    """What keeps the memory is what has to change, so its line comes before the one that allocated it."""
+    """Blame a variable, at the line that adds to it or, failing that, at the line that allocates the memory.
+
+    The first is preferred because what keeps the memory is what has to change.
+    """
     allocation = _at_the_rate_of(growth, case)
     line = keeper.line
     if line is None and allocation:
@@ -169,7 +175,10 @@ def _outside_variables(case: Case, growth: Growth, profiler: str | None) -> _Cau
 
 
 def _at_the_rate_of(growth: Growth, case: Case) -> Allocation | None:
-    """Gradients and the last batch outlive a window too, so the largest is not always the leak."""
+    """The allocation whose rate is nearest to the growth's, or None if none is near.
+
+    Gradients and the last batch also outlive the profiled steps, so the largest is not always the leak.
+    """
 
     def mismatch(allocation: Allocation) -> float:
         return abs(math.log(allocation.per_step / growth.per_step))

@@ -19,7 +19,7 @@ _KEEP_RESULTS = "Keep only each trial's results, and save its weights to a file.
 
 
 def leaks_between_trials(starts: Sequence[TrialStart], rank: int) -> Iterator[Finding]:
-    """At most one for each gauge, from the longest stretch of rises that gives one."""
+    """Yield at most one finding for each gauge, from the longest stretch of rising trials that gives one."""
     for gauge in (HOST, CUDA):
         for stretch in sorted(_rising_stretches(starts, gauge), key=len, reverse=True):
             if len(stretch) < FEWEST_OCCASIONS:
@@ -31,9 +31,9 @@ def leaks_between_trials(starts: Sequence[TrialStart], rank: int) -> Iterator[Fi
 
 
 def _rising_stretches(starts: Sequence[TrialStart], gauge: str) -> list[list[TrialStart]]:
-    """Runs of trials that each began with more memory than the one before.
+    """The stretches of trials in which each began with more memory than the one before.
 
-    A run ends if Python at last collects cycles. It goes by counts and not by sizes, so that is luck.
+    A stretch ends when Python at last collects cycles. The collector goes by counts and not by sizes, so that is luck.
     """
     stretches: list[list[TrialStart]] = []
     for start in starts:
@@ -47,9 +47,9 @@ def _rising_stretches(starts: Sequence[TrialStart], gauge: str) -> list[list[Tri
 
 
 def _leak(rising: Sequence[TrialStart], gauge: str, rank: int) -> Finding | None:
-    """A rise counts only if its owner is found, as the trials of a sweep may well get larger.
+    """The finding for a stretch of rising trials, or None unless the rise is large and its owner is found.
 
-    It also has to be large, as to keep a few models may be meant.
+    The trials of a sweep may well get larger, and the script may mean to keep a few models.
     """
     looked = next((start for start in reversed(rising) if start.leftover or start.keepers), None)
     if looked is None:

@@ -20,7 +20,7 @@ KINDS = ("memory_leak", "memory_spike", "resource_limit")
 
 
 def judge_memory(evidence: Mapping[str, Any], rank: int, is_over: bool = True) -> list[Finding]:
-    """Until the run `is_over`, a growth that the end of an epoch may yet undo is held back."""
+    """The findings about memory. Until the run `is_over`, a growth that an epoch's end may undo is held back."""
     findings = [finding for finding in _verdicts(evidence, rank, is_over) if finding]
     # What leaks in each step adds up over the trials, and is not to be reported twice.
     if any(finding.kind == "memory_leak" for finding in findings):
@@ -46,7 +46,10 @@ def judge_case(
 
 
 def _may_be_given_back(case: facts.Case, growth: Growth) -> bool:
-    """Nobody knows how long a pass will last, so there is no more waiting once it has taken more than is left."""
+    """Whether to hold a growth back, because the end of the epoch may still free the memory.
+
+    The epoch's length is unknown, so the wait ends once the growth has taken more than is left.
+    """
     if case.gauge not in (facts.HOST, facts.CUDA):
         return False
     has_room = growth.size < case.room.left
@@ -54,7 +57,7 @@ def _may_be_given_back(case: facts.Case, growth: Growth) -> bool:
 
 
 def _verdicts(evidence: Mapping[str, Any], rank: int, is_over: bool) -> Iterator[Finding | None]:
-    # Of two findings about one gauge the later stands, and a whole life says more than the start of one.
+    # Closed cases come last: a gauge's later finding replaces the earlier, and a whole life says more than a start.
     for case in facts.open_cases(evidence):
         yield judge_case(case, evidence, rank, is_over)
     for case in facts.closed_cases(evidence):

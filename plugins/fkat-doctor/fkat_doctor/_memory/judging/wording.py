@@ -30,7 +30,7 @@ def how_to_keep_less(keeper: Keeper) -> str:
 
 
 def shares_by_line(allocations: Sequence[Allocation], whole: str) -> list[str]:
-    """The three largest, as a finding's evidence."""
+    """The three largest allocations, worded as a finding's evidence."""
     total = sum(allocation.per_step for allocation in allocations)
     largest = sorted(allocations, key=lambda allocation: -allocation.per_step)[:3]
     evidence = []

@@ -1,4 +1,7 @@
-"""Whether the user's source keeps a container from growing for ever. Any of the rules at the end may show that."""
+"""Reads the user's source to tell whether it limits a container's size.
+
+Each rule at the end of this file recognises one way of doing so, and its docstring shows that code.
+"""
 
 import ast
 import functools
@@ -24,7 +27,10 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def is_bounded(name: str, adding: Frame, files: Iterable[str]) -> bool:
-    """`name` is that of the variable or attribute, `adding` the line that adds to it, and `files` mention it."""
+    """Whether the user's code limits the size of the variable or attribute `name`.
+
+    `adding` is the line that adds to it, and `files` are those that mention it.
+    """
     container = _Container(name, adding)
     for branch in container.tests_before_adding():
         for rule in (_is_a_cache, _asks_for_room, _overwrites_instead):
@@ -66,14 +72,14 @@ class _Container:
         self._name = name
         statements = _parse(adding.file).body
         self.home = [statement for statement in statements if self.is_added_to_in([statement])]
-        """The class, function or statement at the top of the file that adds to it."""
+        """The top-level class, function or statement that adds to the container."""
 
     def is_added_to_in(self, statements: Iterable[ast.stmt]) -> bool:
         line = self.adding.line
         return any(node.lineno <= line <= (node.end_lineno or 0) for node in statements)
 
     def tests_before_adding(self) -> list[ast.If]:
-        """The `if` statements of the function that adds to it, up to the line that does so."""
+        """The `if` statements of the function that adds to the container, up to the line that does so."""
         functions = [node for node in _within(self.home) if isinstance(node, _FUNCTIONS)]
         innermost = [function for function in functions if self.is_added_to_in([function])][-1:]
         tests = (node for node in _within(innermost or self.home) if isinstance(node, ast.If))
@@ -87,7 +93,7 @@ class _Container:
                 yield from ast.walk(statement)
 
     def is_named_by(self, node: ast.AST) -> bool:
-        """Whether the node is its name. `buffers[key]` counts for `buffers`, as each of those may be what grows."""
+        """Whether the node names the container. `buffers[key]` counts for `buffers`, as it may be what grows."""
         match node:
             case ast.Name(id=name) | ast.Attribute(attr=name):
                 return name == self._name
@@ -96,7 +102,7 @@ class _Container:
         return False
 
     def is_measured_by(self, node: ast.AST) -> bool:
-        """Whether the node takes its length, or that of the object that it belongs to."""
+        """Whether the node takes the length of the container, or of `self`, to which it may belong."""
         for inner in ast.walk(node):
             match inner:
                 case ast.Call(func=ast.Name(id="len"), args=[value]):
@@ -109,13 +115,13 @@ class _Container:
         nodes: Iterable[ast.AST],
         context: type[ast.expr_context],
     ) -> list[ast.Subscript]:
-        """The items of it that the code sets or deletes, as `context` is Store or Del."""
+        """The container's items that the code sets, if `context` is Store, or deletes, if it is Del."""
         subscripts = (node for node in _within(nodes) if isinstance(node, ast.Subscript))
         in_context = (node for node in subscripts if isinstance(node.ctx, context))
         return [node for node in in_context if self.is_named_by(node.value)]
 
     def gets_a_call(self, nodes: Iterable[ast.AST], names: Iterable[str]) -> bool:
-        """Whether the code calls one of these methods on it, or passes it to a function such as `heapq.heappop`."""
+        """Whether the code calls one of `names` on the container, as a method or as in `heapq.heappop(buffer)`."""
         for node in _within(nodes):
             match node:
                 case ast.Call(func=ast.Attribute(attr=name, value=owner)) if name in names:

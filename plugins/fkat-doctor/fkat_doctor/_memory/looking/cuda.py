@@ -27,7 +27,11 @@ class CudaGauge:
         return used, Room(self._total - used, f"the device's {format_bytes(self._total)}")
 
     def follow_history(self, step: int) -> list[Allocation] | None:
-        """What each line adds, once two snapshots some steps apart have been taken."""
+        """Call this between steps. Returns the bytes that each line adds in a step, or None until they are known.
+
+        Once `is_history_wanted` is set, it turns on the allocator's history and compares two snapshots some steps
+        apart.
+        """
         if self._recording_since is None:
             if self.is_history_wanted and not _is_history_someone_elses():
                 self._cuda.memory._record_memory_history(
@@ -56,7 +60,7 @@ class CudaGauge:
 
 
 def _is_history_someone_elses() -> bool:
-    """Where torch cannot say, it may be."""
+    """Whether the allocator's history is already being recorded. True if this version of torch cannot say."""
     is_enabled = getattr(sys.modules["torch"]._C, "_cuda_isHistoryEnabled", None)
     return is_enabled is None or bool(is_enabled())
 

@@ -1,4 +1,4 @@
-"""pyplot's open figures. It keeps each until it is closed, where none of the job's variables leads."""
+"""Finds pyplot's open figures. pyplot keeps each until it is closed, out of reach of the job's variables."""
 
 import sys
 from typing import Any
@@ -12,14 +12,14 @@ _CLOSES = r"\b(plt|pyplot)\.close\("
 
 
 def open_figures() -> list[Any]:
-    """The one that was last active comes last."""
+    """pyplot's open figures, with the one that was last active at the end."""
     helpers = sys.modules.get("matplotlib._pylab_helpers")
     registry = getattr(helpers, "Gcf", None)
     return [manager.canvas.figure for manager in list(registry.figs.values())] if registry else []
 
 
 def bytes_in_figure(figure: Any) -> float:
-    """The bytes of its canvas, once it has been drawn, and of its images. That leaves out its lines and texts."""
+    """The bytes of a figure's canvas, once drawn, and of its images. Its lines and texts are left out."""
     images = []
     for axes in figure.axes:
         images += [image.get_array() for image in axes.images]

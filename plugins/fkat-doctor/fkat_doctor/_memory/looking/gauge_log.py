@@ -39,20 +39,20 @@ class GaugeLog:
         self._evidence.put(facts.ALLOCATIONS + gauge, allocations)
 
     def has_risen(self, gauge: str) -> bool:
-        """Whether it is worth reading the record for a growth. That is so well before there could be a finding."""
+        """Whether the gauge has risen enough to look for a growth. That happens well before there can be a finding."""
         if gauge not in self._lowest:
             return False
         return self._latest[gauge].used - self._lowest[gauge] > worth_a_look(gauge)
 
     def needs_room(self, gauge: str) -> bool:
-        """How much room is left matters only to a gauge that has risen, so for the others it is noted once."""
+        """Whether to record how much of a gauge is left: once for each, and then only for one that has risen."""
         return gauge not in self._rooms or self.has_risen(gauge)
 
     def has_any_risen(self) -> bool:
         return any(map(self.has_risen, self._latest))
 
     def _close_case(self, gauge: str) -> None:
-        """A life that ends while it leaks is kept whole, as the readings of later lives would crowd it out."""
+        """End a gauge's life. If it was leaking, keep its whole case, as later readings would crowd it out."""
         if self.has_risen(gauge):
             evidence = self._evidence.read()
             for case in facts.open_cases(evidence):
@@ -63,7 +63,7 @@ class GaugeLog:
             self._evidence.put(facts.ALLOCATIONS + gauge, None)
 
     def _keep(self, case: Case) -> None:
-        # Each model's leak is a finding of its own, where each epoch's workers repeat the same one.
+        # Each model's leak is a finding of its own, whereas each epoch's workers repeat the same one.
         life = case.readings[-1].life if case.gauge == facts.HOST else 0
         key = (case.gauge, life)
         if key not in self._closed and len(self._closed) < _CLOSED_CASES_KEPT:

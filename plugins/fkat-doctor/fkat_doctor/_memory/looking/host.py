@@ -11,7 +11,7 @@ from fkat_doctor._memory.facts import A_CHANGE, Reading, Room
 from fkat_torch import compilations
 
 _FREE_WALK_SECONDS = 0.001
-_REST_AFTER_A_WALK = 500  # times what it took beyond that
+_REST_AFTER_A_WALK = 500  # the pause after a walk, as a multiple of the time that it took beyond those seconds
 
 
 def private_bytes(process: psutil.Process) -> int:
@@ -64,7 +64,7 @@ class HostGauge:
 
 
 def _state_of_code() -> tuple[int, int]:
-    """It changes with each import and each compilation."""
+    """A value that changes with each import and each compilation."""
     return len(sys.modules), compilations.latest_start()
 
 
@@ -94,9 +94,10 @@ class _Heap:
             self._mallinfo.restype = _MallocInfo
 
     def idle_bytes(self, used: int) -> int:
-        """glibc walks every free chunk for this, so it is asked only after a change, and less often if it is slow.
+        """The bytes that the job has freed and glibc still holds. `used` is the process's memory now.
 
-        Until it is asked again, any change counts as idle, so that none is taken for a leak unseen.
+        glibc walks every free chunk for this, so it is asked only after a change, and less often if it is slow. Until
+        it is asked again, any change counts as idle, so that none is mistaken for a leak.
         """
         if not self._mallinfo:
             return 0

@@ -22,7 +22,7 @@ _LINES_REPORTED = 8
 
 
 def start(channel: socket.socket) -> None:
-    """Whatever goes wrong here, the worker must not hear of it."""
+    """Tell the training process this worker's pid, and listen for its requests. No error reaches the worker."""
     with contextlib.suppress(Exception):
         _send(channel, {"pid": os.getpid()})
         # The worker's loop asks its watchdog before each batch, so nothing of ours is on the stack during one.
@@ -57,7 +57,7 @@ class _PageCounter:
         _send(self._channel, {"pages": touched.most_common(_LINES_REPORTED)})
 
     def _trace(self, frame: FrameType, event: str, _: object) -> Any:
-        """Pages go to the user's line that ran last, and so do those of the libraries that it calls."""
+        """The trace function. Charges page faults to the user's line that ran last, with the libraries it calls."""
         self._lines_left -= 1
         if self._pages is None or self._lines_left < 0:
             self._stop_tracing()
@@ -78,7 +78,7 @@ class _PageCounter:
 
 
 def _users_line(frame: FrameType | None) -> Frame | None:
-    """A comprehension or a lambda goes by the function around it."""
+    """The frame's line, or None if it is not the user's. A comprehension or lambda takes its function's name."""
     if frame is None:
         return None
     function = frame.f_code.co_qualname.split(".<")[0].rpartition(".")[2]

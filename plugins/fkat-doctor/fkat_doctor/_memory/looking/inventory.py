@@ -124,7 +124,10 @@ def variables_of_the_job() -> Iterator[tuple[str, object]]:
 
 
 def _declares_a_capacity(value: object) -> bool:
-    """Only a library's container is taken at its word. The user's own has its source read."""
+    """Whether the value is a library's container with a size limit, such as a Queue with `maxsize`.
+
+    A class of the user's is not taken at its word: `bounds` reads its source instead.
+    """
     limits = map(attributes(value).get, _CAPACITIES)
     if not any(type(limit) is int and limit > 0 for limit in limits):
         return False

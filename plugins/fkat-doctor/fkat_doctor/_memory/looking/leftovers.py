@@ -54,7 +54,7 @@ class Leftovers:
         candidates = (run.bridge.trainer, run.bridge.model)
         current = [value for value in candidates if type(value).__weakrefoffset__]
         start = TrialStart(run.trials.number, run.step, used)
-        is_due = self._rises.bit_count() <= 2  # which holds ever more rarely
+        is_due = self._rises.bit_count() <= 2  # true ever more rarely as the count grows
         if self._rises + 1 >= FEWEST_OCCASIONS and is_due:
             code = OwnCode()
             self._inventories = [*self._inventories[-1:], take_inventory(run, start.trial)]
@@ -64,7 +64,10 @@ class Leftovers:
         return start
 
     def _leftover(self, current: list[Any], code: OwnCode) -> Leftover | None:
-        """The trial just before may still be in a variable that is about to be assigned, so it does not count."""
+        """Describe the trainers and models of earlier trials that are still alive, or return None.
+
+        The previous trial alone is not enough, as it may be in a variable that is about to be assigned again.
+        """
         in_use = set(map(id, current))
         trials = [_still_alive(references, in_use) for references in self._earlier]
         alive = [trial for trial in trials[:-1] if trial]

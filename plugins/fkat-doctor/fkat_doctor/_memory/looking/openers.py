@@ -45,7 +45,7 @@ class Openers:
             self._undo.enter_context(listen(owner, name, after=self._note))
 
     def look(self, code: OwnCode) -> OpenFiles | None:
-        """The kind that has grown most since the first look."""
+        """The kind of open file that has grown most since listening began, with the line that opens it."""
         now = open_files()
         if not now:
             return None
@@ -69,7 +69,7 @@ class Openers:
         self._undo.close()
 
     def _note(self, args: tuple[Any, ...], result: Any) -> None:
-        """This is inside the job's own call."""
+        """Note the user's line for each descriptor that a call has opened. This runs inside the job's own call."""
         self._calls += 1
         if self._calls > _MOST_CALLS:
             return

@@ -21,11 +21,14 @@ class Adding(NamedTuple):
 
     line: Frame
     is_bounded: bool
-    """The user's code limits the length, or adds only what is missing, as a cache does."""
+    """Whether the user's code limits the length, or adds only what is missing, as a cache does."""
 
 
 class OwnCode:
-    """Searches the user's functions. Make it on the training thread, whose stack has those that no module leads to."""
+    """Searches the source of the user's functions.
+
+    Create it on the training thread, whose stack has the functions that cannot be reached from any module.
+    """
 
     def __init__(self) -> None:
         self._running = [frame.f_code for frame in own_frames(sys._getframe())]
@@ -43,7 +46,10 @@ class OwnCode:
         return None
 
     def likeliest_match(self, pattern: str, undone_by: str) -> Frame | None:
-        """Of the lines that match, one in a function that does not undo it, and then one that has run often."""
+        """The best line that matches `pattern`, or None.
+
+        A line in a function with no match for `undone_by` is preferred, and after that a line that has run often.
+        """
         merits: list[tuple[Frame, tuple[bool, bool]]] = []
         for code in self._codes():
             lines = _lines_of(code)
@@ -60,7 +66,7 @@ class OwnCode:
         return best
 
     def adding_to(self, path: Path) -> Adding | None:
-        """`path` leads from a variable to the thing that grows, as in `self`, `metric`, `preds`."""
+        """The line that adds to what `path` leads to, or None. A path is like `("self", "metric", "preds")`."""
         if path not in self._adding:
             self._adding[path] = self._find_adding(path)
         return self._adding[path]
@@ -93,7 +99,7 @@ def _ways_of_adding(names: list[str]) -> list[str]:
 
 
 def _first_run_often(lines: list[tuple[CodeType, Frame]]) -> Frame:
-    """Or else the first of all."""
+    """The first of these lines that has run often, or else the first of all."""
     for code, line in lines:
         if line.line in _lines_run_often(code):
             return line

@@ -56,7 +56,10 @@ class Peaks:
             self._usual = self._measure()
 
     def between_batches(self) -> None:
-        """On the training thread, outside training: see what gathers over a few batches."""
+        """Once memory stands out, take two inventories a few batches apart, to see which variables gather it.
+
+        This runs on the training thread, in stages other than training.
+        """
         if not self._batches:
             if not self._usual:
                 return
@@ -70,7 +73,7 @@ class Peaks:
         self._batches += 1
 
     def sample(self) -> Peak | None:
-        """Returns the highest peak so far."""
+        """Measure the memory, note where it rose, and return the highest peak so far."""
         if not self._usual:
             return None
         earlier_activity = self._activity
@@ -114,7 +117,7 @@ class Peaks:
         return int(max(self._size, 0))
 
     def _note_unused_graphs(self) -> None:
-        """Whether graphs go unused is known only when a batch has ended, which is after its peak."""
+        """Update the peak's `has_unused_graphs`, which is known only once its batch has ended."""
         highest = self._highest
         if highest and highest.step == self._step:
             has_unused_graphs = highest.during in self.unused_graphs.stages
@@ -175,7 +178,7 @@ def _is_part_of_a_step(during: str) -> bool:
 
 
 def _own_line(stack: list[Frame]) -> Frame | None:
-    """None for a line that only calls a trainer, as that says nothing about what to change."""
+    """The user's line in the stack. None if it only calls a trainer, which says nothing about what to change."""
     line = user_frame(stack)
     if line is None:
         return None

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 _SAMPLING_PAUSES = (0.05, 0.5)
 _READING_PAUSES = (0.1, 5.0)
 _REVIEW_PAUSES = (0.1, 30.0)
-_WORKER_PAUSES = (4, 500)  # in times what a reading took
+_WORKER_PAUSES = (4, 500)  # as multiples of the time that a reading took
 
 _WINDOW_GROWTH = 6 * MB  # enough for Python's small objects to need a few more arenas
 _WINDOW_STEPS = (6, 40)
@@ -108,7 +108,10 @@ class Recorder:
                     self._wants_verdict = True
 
     def add_window(self, last_step: int, steps: int, leaked: list[dict[str, Any]]) -> None:
-        """A window from before the growth was seen is too short, or too early, to say anything about it."""
+        """Record the bytes that each line left allocated in a profiler's window, and judge the run again.
+
+        A window from before the growth was seen is ignored, as it is too short or too early to say anything about it.
+        """
         if self._window_asked_at is None or last_step <= self._window_asked_at or not steps:
             return
         allocations = []
@@ -151,7 +154,7 @@ class Recorder:
                 self._review()
 
     def _sample_peak(self) -> bool:
-        """Whether the record has changed. It is written at once, as the job may be about to be killed."""
+        """Record any new peak, and return whether there was one. It is written at once, as the job may be killed."""
         peak = self.trial.peaks.sample()
         written = self._written_peak
         if peak is None or peak == written:
@@ -179,7 +182,11 @@ class Recorder:
             self._gauge_log.add_allocations(CUDA, trial.cuda_allocations)
 
     def _read_gauges(self) -> None:
-        """A reading is written once another step has followed it. A job that tidies up at its end has still leaked."""
+        """Read the gauges of files, disks and workers, and record the previous readings.
+
+        A reading is recorded only once another step has followed it, as a job that tidies up at its end has still
+        leaked.
+        """
         allocations = self._workers.receive()
         if allocations:
             self._gauge_log.add_allocations(WORKERS, allocations)
@@ -202,7 +209,10 @@ class Recorder:
             yield gauge, reading._replace(asked=self._resources.written), room
 
     def _read_workers(self) -> Iterator[tuple[str, Reading, Room | None]]:
-        """The kernel walks every page for this, so it may take a fifth of a core at first, and soon far less."""
+        """Yield a reading of the workers' memory, if one is due.
+
+        The kernel walks every page for this, so it is allowed a fifth of a core at first, and soon far less.
+        """
         if not self._workers.pids or self._run.stage != "train":
             return
         if time.monotonic() < self._workers_due:
@@ -256,7 +266,7 @@ class Recorder:
             self._evidence.put(facts.OPEN_FILES, found)
 
     def _ask_for_window(self, case: Case, growth: Growth) -> None:
-        """Ask a profiler for the line of a growth that the inventory leaves without one.
+        """Ask a profiler to find the line behind a growth, unless the inventory has found it.
 
         It asks again only when the run is twice as long.
         """

@@ -54,7 +54,7 @@ def _open_files() -> tuple[int, Room]:
 
 
 def _bytes_written() -> int:
-    """Zero where the kernel does not say."""
+    """The bytes that this process has written, to files, pipes and terminals alike. Zero if the kernel won't say."""
     with contextlib.suppress(OSError, IndexError):
         return int(Path("/proc/self/io").read_bytes().split()[3])
     return 0

@@ -50,7 +50,7 @@ def bytes_in(value: Any, storages: set[int]) -> tuple[float, float]:
 
 
 def measure(value: Any, depth: int, storages: set[int]) -> Contents | None:
-    """None for a value of a kind that is not measured.
+    """Estimate what a value holds. Returns None for a kind of value that is not measured.
 
     `depth` is 0 for a variable's own value, and one more within each container. `storages` has the tensors' storages
     that have been counted, and gains those that are counted now.
@@ -95,7 +95,7 @@ def _measure_container(value: Any, depth: int, storages: set[int]) -> Contents:
 
 
 def _newest_items(value: Any, container: Any, count: int) -> list[Any]:
-    """It goes through the methods of the built-in `container`, as those of a subclass are the job's code."""
+    """The last `count` items, read with the built-in `container`'s methods, as a subclass's are the job's code."""
     if container is dict:
         newest_first = reversed(dict.values(value))
     else:
@@ -116,7 +116,10 @@ def _traits_of_holder(parts: list[Contents]) -> set[str]:
 
 
 def _measure_lru_cache(cache: Any, storages: set[int]) -> Contents | None:
-    """It has its items in C. The garbage collector lists their keys and results first, with one type between them."""
+    """Estimate what a bounded `lru_cache` holds. None if it is unbounded or nearly empty.
+
+    Its items are kept in C. The garbage collector lists their keys and results first, with one type between them.
+    """
     state = cache.cache_info()
     length = state.currsize
     if state.maxsize is None or length < _ITEMS_MEASURED:

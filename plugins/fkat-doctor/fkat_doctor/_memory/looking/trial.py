@@ -44,7 +44,7 @@ class TrialWatch:
         self._growing_since = growing_since
 
     def between_batches(self) -> float:
-        """Returns the seconds for which it need not be called again."""
+        """Take the measurements that are due. Returns the seconds for which it need not be called again."""
         activity = self._run.activity()
         if activity.profiled:
             return 0.0
@@ -87,7 +87,10 @@ class TrialWatch:
             self.cuda_allocations = allocations
 
     def _take_inventory_if_due(self, reading: Reading) -> None:
-        """Each comes a third later in a growth than the one before, so a long run has few."""
+        """Take an inventory if memory has risen or one was asked for.
+
+        The gap between two is at least a third of the steps that the growth has lasted, so a long run has few.
+        """
         if self._used_at_inventory is None:
             self._used_at_inventory = reading.used
         risen = reading.used - self._used_at_inventory

@@ -8,7 +8,7 @@ from fkat_core import Run, Stage
 from fkat_doctor._memory.judging.growth import SHARE
 
 _BATCHES = 3
-"""So many are looked at, at the start of each stage."""
+"""How many batches are looked at, at the start of each stage."""
 
 
 class UnusedGraphs:
@@ -47,7 +47,10 @@ class UnusedGraphs:
         self._listens_for_backward = False
 
     def _listen_for_backward(self) -> None:
-        """Patching torch costs as much as a small validation, so a stage that builds no graphs is spared it."""
+        """Patch torch to notice backward passes. That costs as much as a small validation, so it is done sparingly.
+
+        A stage that is known to build no graphs goes without it.
+        """
         from fkat_torch import patching
 
         # `torch.autograd.grad` comes here too, as for saliency maps, attacks and the derivatives of a PINN.

@@ -29,7 +29,7 @@ class WorkerGauge:
         self.follow_new_workers()
 
     def follow_new_workers(self) -> None:
-        """Call it again once torch is imported, for the workers that are spawned."""
+        """Have new workers report to this process. Call it again once torch is imported, to cover spawned ones."""
         self._arrivals.close()
         self._arrivals = in_dataloader_workers(in_worker.start, self._theirs)
 
@@ -50,7 +50,7 @@ class WorkerGauge:
         return allocations
 
     def read(self) -> int | None:
-        """Their total, or None while there are none."""
+        """The total unshared memory of the workers being followed, or None while there are none."""
         sizes = {pid: _unshared_bytes(pid) for pid in self.pids}
         alive = {pid: size for pid, size in sizes.items() if size is not None}
         self.pids = set(alive)
