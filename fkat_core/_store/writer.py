@@ -314,13 +314,17 @@ class Writer:
         return len(self._retired) < count
 
     def discard(self) -> None:
-        """Remove the record of a process that turned out to belong to another run."""
+        """Remove the record of a process that turned out to belong to another run.
+
+        The run folder goes too if nothing else is in it. It may be where the job keeps files of its own.
+        """
         shutil.rmtree(self.folder, ignore_errors=True)
         with contextlib.suppress(OSError):
             self.folder.parent.rmdir()
             (self.run_folder / layout.RANKS).rmdir()
             if not any(self.run_folder.glob(f"{layout.SUBPROCESSES}/*")):
-                shutil.rmtree(self.run_folder)
+                (self.run_folder / layout.RUN_FILE).unlink()
+                self.run_folder.rmdir()
 
     def _release_reserve(self) -> None:
         """Delete the reserve file, so that a full disk has room for the event of a crash or of the end."""

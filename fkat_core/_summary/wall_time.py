@@ -54,8 +54,10 @@ class _Sample:
     def __init__(self) -> None:
         self._values: array[float] = array("f")
         self._stride = 1
+        self._largest = 0.0
 
     def add(self, values: "array[float]") -> None:
+        self._largest = max(self._largest, max(values, default=0.0))
         self._values.extend(values[:: self._stride])
         if len(self._values) > _MAX_SAMPLE:
             self._values = self._values[::2]
@@ -68,7 +70,7 @@ class _Sample:
         last = len(ordered) - 1
         figures = {f"p{percent}": ordered[last * percent // 100] for percent in (50, 90, 99)}
         figures["mean"] = sum(ordered) / len(ordered)
-        figures["max"] = ordered[-1]
+        figures["max"] = self._largest
         return {name: layout.json_number(value) for name, value in figures.items()}
 
 

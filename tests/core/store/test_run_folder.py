@@ -144,3 +144,28 @@ def test_a_jump_of_the_wall_clock_is_no_time_spent(jobs, jump):
     (listed,) = json.loads(jobs.fkat("ls", "--json").stdout)
     assert 0.2 < summary["wall_seconds"] < 600
     assert listed["seconds"] == pytest.approx(summary["wall_seconds"], abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("before", "during"), [([], []), (["artifacts/model.pt", "last.ckpt"], []), ([], ["config.yaml"])]
+)
+def test_a_run_that_gives_way_removes_its_own_files_and_no_others(jobs, before, during):
+    for name in before:
+        path = jobs.run_folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+    jobs.fkat("run", JOBS / "run_after_an_optimizer.py", *during, FKAT_PLUGINS="loop")
+    files = [path for path in jobs.run_folder.rglob("*") if path.is_file()]
+    assert {str(path.relative_to(jobs.run_folder)): path.read_text() for path in files} == dict.fromkeys(
+        before + during, "mine"
+    )
+    assert jobs.run_folder.exists() == bool(files)
+
+
+def test_the_longest_step_is_found_among_more_than_are_sampled(tmp_path, monkeypatch):
+    monkeypatch.setattr("fkat_core._summary.wall_time._MAX_SAMPLE", 10)
+    with FakeRun(tmp_path) as run:
+        run.simulate(21)
+        run.simulate(1, forward=9.0)
+        run.simulate(20)
+    assert run.summary()["step_seconds"]["max"] == pytest.approx(9)
