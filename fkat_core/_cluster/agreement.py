@@ -443,11 +443,17 @@ class Agreement:
     @contextlib.contextmanager
     def _store(self) -> Any:
         """Gives the store, or None. An error in the block means that the store is gone, and is not raised."""
+        store = None
+        with self._noticing_a_lost_store():
+            if not self._store_is_gone and self._place.world_size > 1:
+                store = self._channel.open()
+        with self._noticing_a_lost_store():
+            yield store
+
+    @contextlib.contextmanager
+    def _noticing_a_lost_store(self) -> Iterator[None]:
         try:
-            if self._store_is_gone or self._place.world_size == 1:
-                yield None
-            else:
-                yield self._channel.open()
+            yield
         except RuntimeError:
             # Its host has died, and every further try would print a C++ trace.
             self._store_is_gone = True

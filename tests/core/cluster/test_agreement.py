@@ -176,3 +176,13 @@ def test_a_rank_that_leaves_during_a_vote_keeps_nobody_from_stopping(job):
         lambda: all(rank.agreement.position > then + 2 for rank, then in zip(staying, positions, strict=True))
     )
     assert [message["kind"] for _, message in asker.acted] == ["stop"]
+
+
+def test_a_store_that_is_gone_before_the_first_use_raises_nothing_in_the_job():
+    class Gone:
+        def __getattr__(self, name):
+            raise RuntimeError("Connection reset by peer")
+
+    agreement = Agreement(Place(1, 1, 2), 1, print, print, Gone)
+    agreement.leave()
+    assert agreement.collect("anything") == {}
