@@ -4,7 +4,9 @@ from collections import deque
 from itertools import islice
 from typing import Any, NamedTuple
 
-from fkat_torch.graphs import nodes_under, operation, shape_of, sources
+from fkat_torch.graphs import nodes_under, operation, saved, shape_of, sources
+from fkat_torch.scalars import number_in
+from fkat_torch.tensors import unobserved
 
 LAYERS = frozenset(["Addmm", "Mm", "Linear", "Convolution"])
 REARRANGING = frozenset(
@@ -126,8 +128,18 @@ def _shape_from(node: Any) -> list[int]:
 
 def _only_combines(node: Any) -> bool:
     if operation(node) in ("Mul", "Div"):
-        return len(sources(node)) == 1 and not shape_of(node)
+        return len(sources(node)) == 1 and not shape_of(node) and not _reverses_the_sign(node)
     return operation(node) in _COMBINING
+
+
+def _reverses_the_sign(node: Any) -> bool:
+    """Whether this product or quotient of a loss has a negative factor. One that lies on a device is not read."""
+    if type(node).__name__ not in ("MulBackward0", "DivBackward0"):
+        return False
+    loss_comes_first = node.next_functions[0][0] is not None
+    with unobserved():
+        factor = saved(node, "other" if loss_comes_first else "self")
+        return factor is not None and factor.is_cpu and number_in(factor) < 0
 
 
 def _term_at(node: Any, is_minimized: bool) -> Term | None:

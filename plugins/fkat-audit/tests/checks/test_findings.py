@@ -69,6 +69,7 @@ LIVE = {
     "functional_dropout_ignores_eval",
     "labels_come_from_the_model_in_each_step",
     "one_cycle_counts_samples",
+    "loss_is_raised_to_unlearn",
 }
 
 

@@ -576,5 +576,37 @@ def warm_up_and_then_cosine():
     fit(model, shapes(), optimizer=optimizer, each_batch=lr_scheduler.SequentialLR(optimizer, parts, [20]).step)
 
 
+def every_label_is_zero():
+    """suspect_input: Every label is 0"""
+    model = mlp()
+    x, y = shapes()
+    loader = DataLoader(TensorDataset(x, y[:, None].argmax(1)), batch_size=32, shuffle=True)  # culprit
+    fit(model, loader)
+    evaluate(model, x)
+
+
+def contrastive_loss_has_its_positive_first():
+    model = mlp(outputs=8)
+    optimizer = adam(model)
+    x, _ = shapes()
+    for _ in range(8):
+        for batch, _ in loader_of(x, x):
+            queries = F.normalize(model(batch))
+            keys = F.normalize(model(batch + 0.01 * torch.randn_like(batch))).detach()
+            positives = (queries * keys).sum(1, keepdim=True)
+            logits = torch.cat([positives, queries @ keys.T], dim=1) / 0.1
+            optimizer.zero_grad()
+            F.cross_entropy(logits, torch.zeros(32, dtype=torch.long)).backward()
+            optimizer.step()
+    evaluate(model, x)
+
+
+def loss_is_raised_to_unlearn():
+    model = mlp()
+    x, y = shapes()
+    fit(model, (x, y), lambda output, y: -1.0 * F.cross_entropy(output, y), adam(model, lr=0.001))
+    evaluate(model, x)
+
+
 if __name__ == "__main__":
     main(globals())
