@@ -99,7 +99,7 @@ def _lack_of_files() -> list[str]:
 
 
 def with_stalled_batches(processes: Sequence[Process], crashes: Sequence[Crash]) -> list[Crash]:
-    """The crashes, with each stuck rank's samples and clues set to those that it recorded at that step and phase."""
+    """The crashes, with the samples and clues added that each stuck rank recorded at that step and phase."""
     by_rank = {process.rank: process for process in processes}
     explained = []
     for crash in crashes:
@@ -107,6 +107,7 @@ def with_stalled_batches(processes: Sequence[Process], crashes: Sequence[Crash])
         if crash.stuck and crash.rank in by_rank:
             noted = by_rank[crash.rank].evidence("crash").get(_STALLED)
         if noted and noted["at"] == [crash.stage, crash.step, crash.phase]:
-            crash = attrs.evolve(crash, samples=noted["samples"], unusual=noted["unusual"])
+            new_clues = [clue for clue in noted["unusual"] if clue not in crash.unusual]
+            crash = attrs.evolve(crash, samples=noted["samples"], unusual=[*crash.unusual, *new_clues])
         explained.append(crash)
     return explained

@@ -87,6 +87,15 @@ def test_a_call_that_one_rank_makes_before_it_knows_that_its_epoch_is_over_is_no
     assert (crash["rank"], crash["location"], crash["collective"]["reason"]) == (0, jobs.line("# here"), "mismatch")
 
 
+def test_the_batch_of_a_stuck_rank_is_told_beside_its_stray_call(jobs):
+    script = jobs.write((JOBS / "stray_barrier_with_a_loader.py").read_text())
+    jobs.start_ranks(3, script, FKAT_PLUGINS="crash", FKAT_CRASH_HANG_TIMEOUT="2s")
+    verdict(jobs, 3)
+    crash = jobs.wait_for(lambda summary: summary["crash"]["samples"])["crash"]
+    (clue,) = crash["unusual"]
+    assert clue == f"Rank 1 calls barrier at {jobs.line('# here')}, where it has always called all_reduce."
+
+
 def test_a_deadlock_after_training_is_a_hang(jobs):
     flags = ["--rank-0-saves-afterwards", "--barrier-afterwards"]
     start(jobs, 3, 0, "healthy", *flags, FKAT_CRASH_HANG_TIMEOUT="2s")
