@@ -132,7 +132,9 @@ def run_live(jobs, job):
     if job.name in MOUNTS:
         if os.geteuid() != 0 or not shutil.which("unshare"):
             pytest.skip("needs a mount of its own")
-        command = f'mkdir disk && mount -t tmpfs -o size=100m tmpfs {MOUNTS[job.name]} && exec python "$0" "$1"'
+        disk = MOUNTS[job.name]
+        one_file = f"touch hosts {disk}/hosts && mount --bind {disk}/hosts hosts"  # as a container has
+        command = f'mkdir disk && mount -t tmpfs -o size=100m tmpfs {disk} && {one_file} && exec python "$0" "$1"'
         return jobs.start_command("unshare", "-m", "sh", "-c", command, script, job.name, FKAT_PLUGINS="doctor").wait()
     settings = {"FKAT_PLUGINS": "doctor"}
     if "memray" in job.name:

@@ -65,7 +65,8 @@ def _local_mounts() -> list[str]:
     disks = psutil.disk_partitions(all=True)
     by_device = {}
     for disk in sorted(disks, key=lambda disk: -len(disk.mountpoint)):
-        if _LOCAL.fullmatch(disk.fstype) and "rw" in disk.opts:
+        # A container has single files mounted, such as /etc/hosts, often from the disk that it runs on.
+        if _LOCAL.fullmatch(disk.fstype) and "rw" in disk.opts and os.path.isdir(disk.mountpoint):
             device = disk.mountpoint if disk.fstype == "tmpfs" else disk.device
             by_device[device] = disk.mountpoint
     mounts = [mount for mount in by_device.values() if not mount.startswith(("/sys", "/proc"))]
