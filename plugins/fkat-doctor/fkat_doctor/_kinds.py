@@ -165,7 +165,7 @@ EXPLANATIONS = [
         meaning="The job was kept from running, by a CPU quota or a suspension. No line of yours is to blame.",
         method=(
             "The cgroup's counters have to show throttling for 20% of the time. A suspension is a stretch in which no "
-            "thread ran, of four times the option min_pause."
+            "thread ran. Together they have to last over three times the option min_pause."
         ),
         advice=(
             "Raise the container's CPU limit, or use fewer threads and workers. After a suspension, ask what stopped "
