@@ -14,7 +14,7 @@ from fkat_memray import _sources
 CAPTURE = "capture.bin"
 ALLOCATIONS = "allocations.json"
 
-_LINES_KEPT = 30
+LINES_KEPT = 30
 _LZ4_MAGIC = b"\x04\x22\x4d\x18"
 # This banner asks for a flag of memray's own command. The page's help makes the same point about Python's allocator.
 _BANNER = re.compile(rb'<div class="alert alert-warning alert-dismissible.*?</div>', re.DOTALL)
@@ -89,7 +89,7 @@ def _by_line(records: Iterable[Any]) -> list[dict[str, Any]]:
             "bytes": size,
             "allocations": counts[frame],
         }
-        for frame, size in sizes.most_common(_LINES_KEPT)
+        for frame, size in sizes.most_common(LINES_KEPT)
     ]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fkat_core import Section, format_bytes
-from fkat_memray._reports import ALLOCATIONS, CAPTURE
+from fkat_memray._reports import ALLOCATIONS, CAPTURE, LINES_KEPT
 
 _TITLE = "The lines that allocated most"
 _ROWS_SHOWN = 10
@@ -39,12 +39,14 @@ def _preference(artifact: Mapping[str, Any]) -> tuple[bool, int, int]:
 
 def _lines(report: Mapping[str, Any], artifact: Mapping[str, Any]) -> Section:
     leaked = {line["location"]: line["bytes"] for line in report["leaked"]}
+    is_cut_short = len(report["leaked"]) >= LINES_KEPT
+    if_unlisted = f"at most {format_bytes(min(leaked.values()))}" if is_cut_short else format_bytes(0)
     rows = []
     for line in report["peak"]:
         location = line["location"]
         if location:
             at_peak = format_bytes(line["bytes"])
-            at_end = format_bytes(leaked.get(location, 0))
+            at_end = format_bytes(leaked[location]) if location in leaked else if_unlisted
             rows.append((location, at_peak, at_end, line["source"]))
     note = (
         f"Host memory, from memray on rank {artifact['rank']}, "

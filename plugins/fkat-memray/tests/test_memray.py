@@ -6,6 +6,8 @@ from pathlib import Path
 import memray
 import pytest
 
+from fkat_memray._summary import sections
+
 JOBS = Path(__file__).parent / "jobs"
 LEAK = JOBS / "leaks.py"
 
@@ -106,3 +108,13 @@ def test_a_huge_batch_cuts_the_default_window_short_and_no_other(jobs, schedule)
     assert (count < 4_000_000) == is_default
     assert after - before < 20_000_000 or not is_default  # the allowance
     assert ("too many allocations" in job.stderr) == (not report["whole_steps"]) == is_default
+
+
+@pytest.mark.parametrize(("others", "at_end"), [(29, "0 B"), (30, "at most 500 B")])
+def test_a_line_that_is_not_among_those_listed_at_the_end_may_still_hold_memory(tmp_path, others, at_end):
+    peak = [{"location": "train.py:99", "bytes": 900, "source": ""}]
+    leaked = [{"location": f"train.py:{number}", "bytes": 500} for number in range(others)]
+    (tmp_path / "allocations.json").write_text(json.dumps({"peak": peak, "leaked": leaked}))
+    artifact = {"plugin": "memray", "path": "allocations.json", "stage": "train", "rank": 0, "step": 3}
+    (section,) = sections(tmp_path, {"artifacts": [artifact]})
+    assert list(section.rows) == [("train.py:99", "900 B", at_end, "")]
