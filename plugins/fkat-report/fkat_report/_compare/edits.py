@@ -54,7 +54,8 @@ def _kept_files(record: Record) -> dict[str, KeptFile]:
                 "is_newer": bool(is_newer),
             }:
                 if key.startswith(source.FILE_PREFIX):
-                    files[key] = KeptFile(path=path, text=text, digest=digest, is_newer=is_newer)
+                    hashes = value.get("hashes")
+                    files[key] = KeptFile(path=path, text=text, digest=digest, hashes=hashes, is_newer=is_newer)
     return files
 
 
@@ -64,11 +65,15 @@ def _edit(a: KeptFile, b: KeptFile) -> dict[str, Any] | None:
             return {"path": b["path"], "lines": [], "note": "changed, and too large to keep"}
         return None
     lines = list(_changed_lines(_lines_of(a["text"]), _lines_of(b["text"])))
-    if not lines:
+    notes = []
+    if a["hashes"] and b["hashes"] and a["hashes"] != b["hashes"]:
+        notes.append("a hash in it has changed")
+    if not (lines or notes):
         return None
     late = " and ".join(side for side, file in (("A", a), ("B", b)) if file["is_newer"])
-    note = f"written after {late} began, so this may not be what ran" if late else None
-    return {"path": b["path"], "lines": lines, "note": note}
+    if late:
+        notes.append(f"written after {late} began, so this may not be what ran")
+    return {"path": b["path"], "lines": lines, "note": "; ".join(notes) or None}
 
 
 def _lines_of(text: str) -> list[str]:

@@ -132,6 +132,9 @@ class Record:
     def _forget_events_from(self, number: int) -> None:
         for events in self.events.values():
             events[:] = [event for event in events if event[0] < number]
+        # A checkpoint inside a step is listed after the step before it.
+        inside_steps = self.events["checkpoint", self.stage]
+        inside_steps[:] = [event for event in inside_steps if event[0] < number - 1]
 
     def _outside_steps(self, table: StepTable) -> Iterator[tuple[str, float, float]]:
         """For each record, the part of the wall time that it belongs to, when it ended, and its seconds."""

@@ -50,7 +50,6 @@ class Fingerprint:
     def on_start(self, run: Run) -> None:
         if run.rank >= MOST_RANKS or run.reopened:
             raise StandAside
-        self._run = run
         self._evidence = run.evidence()
         self._account = run.budget.account(PLUGIN, _SHARE_OF_TIME, _SECONDS_IN_ADVANCE)
         self._start: list[int | None] | None = None

@@ -29,6 +29,7 @@ _CLOCK_SLACK = 2.0
 _CONFIGURATION = re.compile(r".*\.(ya?ml|gin)|.*(conf|cfg|param|setting).*\.(json|toml)", re.IGNORECASE)
 _PRIVATE_NAME = re.compile(r"secret|cred|passw|account|kube|(\b|_)(key|token|auth)s?(\b|_)", re.IGNORECASE)
 _LONG_WORD = re.compile(r"[A-Za-z0-9]{20,}")
+_HASH = re.compile(r"\b[0-9a-f]{32,}\b")
 _STEERING = re.compile(r"(OMP|MKL|OPENBLAS|CUDA|CUBLAS|CUDNN|NCCL|TORCH\w*|PYTORCH|TOKENIZERS)_|PYTHONHASHSEED")
 _DIFFERS_ANYWAY = re.compile(r"TORCHELASTIC_|(^|_)(DIR|FILE|PATH|PORT|ADDR|ID|PID|JOBID)$")
 _READ_BY_THE_CODE = re.compile(r"""(?:environ\[|environ\.get\(|getenv\()\s*["'](\w+)["']""")
@@ -42,6 +43,8 @@ class KeptFile(TypedDict):
     text: str | None
     """None if the file is over the size limits. Then only the `digest` tells whether it has changed."""
     digest: str | None
+    hashes: str | None
+    """A digest of the hashes in the text, such as a pinned revision. The text hides them, as they look like keys."""
     is_newer: bool
     """It was written after the process began, so what ran may have been an earlier version."""
 
@@ -103,15 +106,15 @@ class Source:
                 is_newer = os.fstat(opened.fileno()).st_mtime > self._began + _CLOCK_SLACK
         except OSError:
             return
-        file = KeptFile(path=_shown(path), text=None, digest=None, is_newer=is_newer)
+        file = KeptFile(path=_shown(path), text=None, digest=None, hashes=None, is_newer=is_newer)
         if len(data) <= min(_LARGEST_TEXT, self._room):
             self._room -= len(data)
             text = data.decode("utf-8-sig", errors="replace")
             file["text"] = _LONG_WORD.sub(_hidden_if_random, redact(text))
+            file["hashes"] = _digest(" ".join(_HASH.findall(text)).encode())
             self._variables.update(_READ_BY_THE_CODE.findall(text))
         else:
-            # Too short to test guesses of a secret against.
-            file["digest"] = f"{zlib.crc32(data) & 0xFFFF:04x}"
+            file["digest"] = _digest(data)
             self._run.budget.leave_out("the text of some files, as it keeps 1 MB in all and 200 kB of one.", PLUGIN)
         self._files[name] = file
 
@@ -155,6 +158,11 @@ def _configuration_files() -> Iterator[str]:
         label = f"{flag} {os.path.basename(path)}"
         if _CONFIGURATION.fullmatch(label) and not _PRIVATE_NAME.search(label):
             yield os.path.join(launch_folder(), path)
+
+
+def _digest(data: bytes) -> str:
+    """Four hexadecimal digits, which are too few to test guesses of a secret against."""
+    return f"{zlib.crc32(data) & 0xFFFF:04x}"
 
 
 def _shown(path: Path) -> str:

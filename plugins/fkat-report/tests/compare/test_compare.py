@@ -180,6 +180,16 @@ def test_steps_that_were_done_again_count_once_and_a_restart_after_a_crash_fails
         compare("a", "b", expect=expect)
 
 
+def test_a_checkpoint_in_the_first_step_that_was_done_again_counts_once(compare):
+    job("a", each=spend("checkpoint", 9, at=[31]))
+    with FakeRun("fkat-runs", run_id="b") as run:
+        train(run, range(30))
+        train(run, range(5), each=spend("checkpoint", 9, at=[0]))
+        run.resume(30)
+        train(run, range(70), each=spend("checkpoint", 9, at=[0]))
+    compare("a", "b", expect=PASS, threshold="20%")  # a second one would be 36%
+
+
 def test_an_incomplete_record_and_other_work_in_a_step_are_inconclusive(compare):
     run = job("one")
     as_ranks("a", run, run)

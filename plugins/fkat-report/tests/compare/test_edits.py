@@ -67,6 +67,15 @@ def test_no_secret_is_kept_though_the_job_names_one_only_at_its_end(runs):
     assert "CANARY" not in runs.text + json.dumps(runs.result)
 
 
+def test_a_change_of_a_hash_is_named_though_hashes_are_hidden(jobs):
+    script = "import fkat_core, pinned\nwith fkat_core.Run() as run: list(run.steps(range(9)))"
+    for name, revision in (("a", "3f" * 20), ("b", "3f" * 20), ("c", "7c" * 20)):
+        jobs.write(f'REVISION = "{revision}"', "pinned.py")
+        jobs.run(script, fresh=True, FKAT_PLUGINS="source", FKAT_RUN_ID=name)
+    assert "pinned.py" not in jobs.fkat("compare", "a", "b").stdout
+    assert "pinned.py: a hash in it has changed" in jobs.fkat("compare", "a", "c").stdout
+
+
 def test_the_source_that_is_kept_is_bounded_and_a_change_beyond_that_is_still_named(jobs):
     modules = [f"part{number}" for number in range(8)]
     script = f"import fkat_core, {', '.join(modules)}\nwith fkat_core.Run() as run: list(run.steps(range(9)))"
