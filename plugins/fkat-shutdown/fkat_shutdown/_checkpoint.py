@@ -5,6 +5,7 @@ import itertools
 import os
 import random
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -51,8 +52,9 @@ class Checkpoint:
             with contextlib.suppress(ValueError), _random_state_kept():
                 self._announce(run.bridge.save_checkpoint(f"{self._url}/{name}"))
                 return
-        folder = self._folder or run.folder / "artifacts" / "shutdown"
-        stem = self._free_stem(folder, name if self._folder else f"step{run.step}")
+        users_folder = self._users_folder_if_writable()
+        folder = users_folder or run.folder / "artifacts" / "shutdown"
+        stem = self._free_stem(folder, name if users_folder else f"step{run.step}")
         path = Path(run.bridge.save_checkpoint(str(folder / stem)))
         files, exists = self._own_files(path)
         if not exists:
@@ -65,10 +67,25 @@ class Checkpoint:
                 self._announce(url, f"the checkpoint is at {url}. {how}")
                 return
         self._announce(str(path))
-        if not self._folder:
+        if not users_folder:
             for file in files:
                 key = f"shutdown/{file.relative_to(folder).as_posix()}"
                 run.log_artifact(key, file, self._to_trackers)
+
+    def _users_folder_if_writable(self) -> Path | None:
+        """The folder of the option `dir`, unless rank 0 cannot write there. All ranks get the same answer."""
+        if self._folder is None:
+            return None
+        problem = None
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._folder).close()
+        except OSError as error:
+            problem = error.strerror
+        problem = self._from_all_ranks(problem)[0]
+        if problem and self._run.rank == 0:
+            self._run.warn(f"cannot write the checkpoint to {self._folder} ({problem}), so it is in the run folder.")
+        return None if problem else self._folder
 
     def _free_stem(self, folder: Path, name: str) -> str:
         """A name that is free in `folder` on every node, whatever earlier attempts left. All ranks get the same one."""

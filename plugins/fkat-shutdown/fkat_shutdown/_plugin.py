@@ -163,6 +163,8 @@ class Shutdown:
             self._progress = progress
             self._progress_at = now
         silence = now - self._progress_at
+        if not stop.exit_code:  # no deadline forces it, so a step that is long but still moves is waited for
+            silence = min(silence, run.seconds_still)
         is_saving = activity.phase == "checkpoint"
         # Once training has stopped, the rest of the script is the user's, unless SIGTERM wants it gone.
         if not stop.exit_code and not is_saving and (run.should_stop or activity.stage is None):

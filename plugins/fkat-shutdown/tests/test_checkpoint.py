@@ -59,6 +59,14 @@ def test_with_a_mistyped_bucket_it_stays_in_the_run_folder(jobs, s3):
     assert published(jobs) == ["step3.ckpt"]
 
 
+def test_with_a_folder_that_cannot_be_made_it_stays_in_the_run_folder(jobs):
+    (jobs.folder / "a-file").touch()
+    first, _ = run_two_nodes(jobs, FKAT_SHUTDOWN_DIR="a-file/checkpoints", **STOP)
+    assert "cannot write the checkpoint to" in first.stderr
+    assert jobs.summary()["tags"]["checkpoint"] == str(jobs.run_folder / "artifacts/shutdown/step3.ckpt")
+    assert published(jobs) == ["step3.ckpt"]
+
+
 def test_an_asynchronous_writer_has_finished_before_the_checkpoint_is_published(jobs):
     jobs.run(FIT, "async", **STOP)
     assert published(jobs) == ["step3.ckpt"]

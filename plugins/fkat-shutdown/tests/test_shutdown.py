@@ -175,6 +175,12 @@ def test_a_rank_stuck_in_native_code_is_ended_after_its_stack_is_saved(jobs, lib
     assert summary["crash"]["location"] == jobs.line("# here")
 
 
+def test_a_step_that_is_busy_for_longer_than_the_grace_is_waited_for(jobs):
+    settings = {"FKAT_PLUGINS": "shutdown,crash", "FKAT_SHUTDOWN_GRACE": "5s", "FKAT_CRASH_HANG_TIMEOUT": "10s"}
+    job = jobs.run(JOBS / "long_rollout.py", **settings)
+    assert (job.stdout, jobs.summary()["status"]) == ("saving\n", "stopped")
+
+
 class Tracker:
     def __init__(self, **tags):
         self.tags, self.history = tags, []
