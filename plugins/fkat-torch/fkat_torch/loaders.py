@@ -15,6 +15,8 @@ _TORCHS_LENGTHS = (data.DataLoader.__len__, data.dataloader._BaseDataLoaderIter.
 def number_of_batches(loader: Any) -> int | None:
     """The length of a DataLoader or its iterator. None unless torch's own classes and built-in containers decide it."""
     stored = attributes(loader)
+    if type(loader).__name__ == "DataLoaderDispatcher":  # Accelerate's, which deals its batches out to the ranks
+        return None
     if "base_dataloader" in stored:  # Accelerate's wrapper
         return number_of_batches(stored["base_dataloader"])
     if getattr(type(loader), "__len__", None) not in _TORCHS_LENGTHS:

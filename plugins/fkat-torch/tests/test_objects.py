@@ -136,6 +136,13 @@ def test_a_length_that_the_jobs_code_decides_is_not_asked_for():
     assert number_of_batches(data.DataLoader(dataset, batch_size=2)) is None
 
 
+def test_the_length_of_a_loader_that_deals_its_batches_out_to_ranks_is_not_known():
+    from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
+
+    assert number_of_batches(DataLoaderShard(torch.ones(8), batch_size=2)) == 4
+    assert number_of_batches(DataLoaderDispatcher(torch.ones(8), batch_size=2)) is None
+
+
 def test_an_object_whose_table_is_not_made_yet_has_no_members():
     """So it is with plum's functions, which mypyc has compiled and fastai has many of."""
     slotted = type("Slotted", (), {"__slots__": ("table",)})
