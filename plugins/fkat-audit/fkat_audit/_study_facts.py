@@ -36,6 +36,8 @@ class LossTerm(NamedTuple):
     """The last one first."""
     follows_a_layer: bool
     """Before those comes a linear layer or a convolution."""
+    has_one_score: bool = False
+    """That layer has a single output."""
 
 
 class Values(NamedTuple):
@@ -61,6 +63,8 @@ class Targets(NamedTuple):
     unmixed_batches: int = 0
     unmixed_classes: int = 0
     """How many different classes filled a batch on their own."""
+    highest: float | None = None
+    """The highest target of whole batches. It is read only while all the sampled ones are the same."""
 
 
 class Inputs(NamedTuple):
@@ -93,6 +97,7 @@ class Structure(NamedTuple):
     """What the graph and the modules of one forward pass show of the model."""
 
     linear_layers: int
+    """How many there are, where those that read the input side by side count as one."""
     is_linear: bool
     """Its output is a linear function of its input."""
     has_normalization: bool

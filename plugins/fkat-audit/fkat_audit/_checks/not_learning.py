@@ -120,10 +120,14 @@ def _initialisation(study: Study) -> Iterator[Cause]:
 
 
 def _never_reached(study: Study, readings: list[Reading]) -> Iterator[Cause]:
+    """Find first layers that get no gradient. Later ones behind a layer that does may be experts that nobody chose."""
     names = []
     for index, layer in enumerate(study.layers):
-        if layer.is_dense and all(reading.zeros[index] == 1 for reading in readings):
+        zeros = [reading.zeros[index] for reading in readings]
+        if layer.is_dense and all(share == 1 for share in zeros):
             names.append(layer.name)
+        elif layer.is_dense and _known(zeros):
+            break
     if len(names) > 1:  # the sample of one may well miss the few inputs that are not zero
         message = f"Since the first step, every gradient is zero in {counted(len(names), 'layer')} ({listed(names)})."
         advice = "Look after them for what passes no gradient: round, sign, floor, clamp, or a product with zeros."

@@ -40,8 +40,10 @@ def _labels(study: Study, loader_line: str | None) -> Iterator[Cause]:
         cause = Cause("suspect_input", "sorted", message, advice, line, Needs.NOTHING, evidence)
         yield cause._replace(is_usual_in_benchmarks=True)
     is_constant = targets.values.low == targets.values.high and targets.batches > 0
-    # Contrastive and ranking losses put the right answer in one place on purpose. No layer gives their scores.
-    if is_constant and term.follows_a_layer and study.is_evaluated and has_real_inputs(study):
+    has_a_rare_class = targets.highest is not None and targets.highest > targets.values.high
+    # Contrastive and ranking losses put the right answer in one place on purpose. No layer has an output for each.
+    is_a_classifier = term.follows_a_layer and not term.has_one_score
+    if is_constant and not has_a_rare_class and is_a_classifier and study.is_evaluated and has_real_inputs(study):
         message = f"Every label is {targets.values.low:g}, so the loss falls and nothing is learnt."
         advice = "Check how the labels are made: argmax over the wrong axis and rounding to an integer both do this."
         evidence = f"{targets.values.samples:,} labels were looked at."

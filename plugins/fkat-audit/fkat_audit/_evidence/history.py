@@ -187,7 +187,8 @@ class Histories:
     def _find_cuts(self, snapshot: Snapshot) -> None:
         """Note the modules that get no gradient because their output is detached before a layer that gets one.
 
-        An unused head gets no gradient either, but its output does not go on to such a layer.
+        An unused head gets no gradient either, but its output does not go on to such a layer. Another pass or tower
+        may begin right after it, so layers that branch off from a live one are never taken to be cut off.
         """
         histories = self._by_key.values()
         live = {history.now.module for history in histories if history.had_gradient}
@@ -195,12 +196,14 @@ class Histories:
         dead = {parameter.module for parameter in starved if not parameter.in_eval} - live
         dead_in_a_row: list[int] = []
         their_inputs = set()
+        is_a_branch = False
         for before, call in pairwise(snapshot.calls):
             if before.module not in dead:
                 dead_in_a_row = []
+                is_a_branch = before.module in live and call.constant_input is None
                 continue
             dead_in_a_row.append(before.module)
             their_inputs.add(before.constant_input)
             has_new_constant = call.constant_input and call.constant_input not in their_inputs
-            if call.module in live and has_new_constant:
+            if call.module in live and has_new_constant and not is_a_branch:
                 self.cuts |= dict.fromkeys(dead_in_a_row, call.frame)

@@ -26,7 +26,7 @@ from fkat_torch.copies import Copies, Samples
 from fkat_torch.dynamo import giving_way
 from fkat_torch.models import is_training
 from fkat_torch.module_calls import ModuleCalls, may_hook
-from fkat_torch.objects import ByIdentity, is_a
+from fkat_torch.objects import ByIdentity, attributes, is_a
 
 _MOST_BLOCKS = 3000
 """After so many `no_grad` blocks we stop listening. Routine work has some in every step, at a few microseconds each."""
@@ -175,7 +175,7 @@ class EvaluationWatch:
             self._stop()
             return
         stack = current_stack()
-        if any(code.co_name in ("update_bn", "recompute_fn") for code, _ in stack):  # they need train mode
+        if any(code.co_name == "recompute_fn" for code, _ in stack):  # checkpointing repeats a training pass
             self._stop()
             return
         module_calls = [depth for depth, (code, _) in enumerate(stack) if code.co_name == "_call_impl"]
@@ -208,7 +208,10 @@ class EvaluationWatch:
         if not is_training(module) or not (has_dropout(module) or is_batch_norm(module)):
             return
         name = self._names.get(module)
-        if name is None:
+        if _is_being_recalibrated(module):
+            self._seen = None
+            self._stop()
+        elif name is None:
             if is_a(module, nn.Dropout) and not seen.in_training:  # it was made in the forward pass
                 line = self._line_of(users_line(current_stack()))
                 self._seen = seen._replace(stray_dropout_line=line)
@@ -224,3 +227,9 @@ class EvaluationWatch:
         if is_left_on and self._seen is not None and threading.get_ident() == self._thread:
             line = self._line_of(users_line(current_stack()))
             self._seen = self._seen._replace(stray_dropout_line=line)
+
+
+def _is_being_recalibrated(module: Any) -> bool:
+    """Whether it is a batch norm that measures its statistics anew, as after SWA. That needs train mode."""
+    momentum = attributes(module).get("momentum")
+    return is_batch_norm(module) and (momentum is None or (is_a(momentum, (int, float)) and momentum == 1))

@@ -55,6 +55,8 @@ class Head(NamedTuple):
     """The last one first, each with whether its result is rearranged."""
     operations: list[str]
     """The operations of all its nodes, down to the first that is no activation and does not only move numbers."""
+    source: Any
+    """That last node."""
 
 
 class Loss(NamedTuple):
@@ -93,18 +95,19 @@ def read_loss(root: Any) -> Loss:
 
 
 def head_of(term: Term) -> Head:
-    head = Head([], [])
+    activations = []
+    operations = []
     node = term.output
     is_rearranged = False
     while True:
         name = operation(node)
-        head.operations.append(name)
+        operations.append(name)
         if name in _ACTIVATIONS:
-            head.activations.append((node, is_rearranged))
+            activations.append((node, is_rearranged))
         elif name in REARRANGING:
             is_rearranged = True
         elif name not in COPYING:
-            return head
+            return Head(activations, operations, node)
         node = sources(node)[0]
 
 

@@ -7,6 +7,7 @@ import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 
@@ -52,6 +53,7 @@ class Scores:
         self._function = ""
         self._is_weighted = False
         self._values: Values | None = None
+        self._highest: float | None = None
         self._classes = 0
         self._labels: Counter[float] = Counter()
         self._columns: dict[int, _Column] = defaultdict(_Column)
@@ -82,6 +84,7 @@ class Scores:
             batches=self._large_batches,
             unmixed_batches=self._unmixed.total(),
             unmixed_classes=len(self._unmixed),
+            highest=self._highest,
         )
 
     # On the tensors' device
@@ -92,6 +95,7 @@ class Scores:
         if outputs is None or labels is None or outputs.dim() < 2:
             return
         self._classes = outputs.size(1)
+        self._read_highest(labels)
         labels_of_rows = labels.dim() == 1
         places = grid(labels.shape)
         labels = labels[places].long()
@@ -100,6 +104,11 @@ class Scores:
         ignored = term.node._saved_ignore_index
         see = functools.partial(self._see_classes, step, ignored, labels_of_rows)
         self._copies.read([chosen.flatten(), labels.flatten()], see, ELEMENTS)
+
+    def _read_highest(self, labels: Any) -> None:
+        """While the sampled labels are all the same, look at the whole batch, as a sample misses a rare class."""
+        if self._values and self._values.low == self._values.high:
+            self._copies.read([labels.amax().flatten()], self._see_highest)
 
     def _read_soft_classes(self, term: Term, step: int) -> None:
         outputs = saved(term.output, "result")
@@ -143,6 +152,10 @@ class Scores:
             if min(labels) == max(labels):
                 self._unmixed[labels[0]] += 1
         self._add_look(step, -sum(output for output, _ in counted) / len(counted))
+
+    def _see_highest(self, samples: Samples) -> None:
+        for label in samples[0] or ():
+            self._highest = max(label, self._highest or 0)
 
     def _see_soft_classes(self, step: int, classes: int, samples: Samples) -> None:
         outputs, targets = samples

@@ -52,6 +52,7 @@ def describe_term(term: Term, calls: Calls, at_backward: Stack, line_of: LineOf)
         is_chosen=is_regression and not _CHOOSING.isdisjoint(head.operations),
         activations=activations,
         follows_a_layer=head.operations[-1] in LAYERS,
+        has_one_score=shape_of(head.source)[1:2] == [1],
     )
 
 
@@ -68,7 +69,7 @@ def read_structure(term: Term, copies: Copies, then: Callable[[Structure], None]
     squashed = squashed[-_MOST_SQUASHED:]
     ends = [_SQUASHING[operation(node)] for node in squashed]
     structure = Structure(
-        linear_layers=sum(name in LAYERS for name in operations),
+        linear_layers=_count_layers(nodes),
         is_linear=is_whole and all(map(_is_linear, nodes)),
         has_normalization=any("Norm" in name for name in operations),
         saturated=0.0,
@@ -88,6 +89,17 @@ def read_structure(term: Term, copies: Copies, then: Callable[[Structure], None]
 
     with unobserved():
         copies.read([saved(node, "result") for node in squashed], see)
+
+
+def _count_layers(nodes: list[Any]) -> int:
+    """Count the linear layers and convolutions. All those that no other one feeds count as one."""
+    layers = [node for node in nodes if operation(node) in LAYERS]
+    fed = [layer for layer in layers if _is_fed_by_a_layer(layer)]
+    return len(fed) + 1 if layers else 0
+
+
+def _is_fed_by_a_layer(node: Any) -> bool:
+    return any(operation(source) in LAYERS for source in islice(nodes_under(node), 1, Budget.tensors))
 
 
 def _softmax_over_batch(nodes: list[Any], compared: list[int]) -> list[int] | None:

@@ -70,6 +70,11 @@ LIVE = {
     "labels_come_from_the_model_in_each_step",
     "one_cycle_counts_samples",
     "loss_is_raised_to_unlearn",
+    "foreground_is_too_rare_for_a_sample",
+    "ranking_has_its_positive_first",
+    "first_tower_has_an_unused_head",
+    "linear_layers_side_by_side",
+    "batch_norm_is_recalibrated_by_hand",
 }
 
 

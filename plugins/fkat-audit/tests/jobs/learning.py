@@ -608,5 +608,70 @@ def loss_is_raised_to_unlearn():
     evaluate(model, x)
 
 
+def noisy_shapes():
+    """No model can bring the loss on these labels near 0."""
+    x = torch.rand(1280, 16).square()
+    return x, torch.distributions.Categorical(logits=5 * x[:, :4]).sample()
+
+
+def foreground_is_too_rare_for_a_sample():
+    x = torch.rand(80, 1024, 3).square()
+    y = torch.zeros(80, 1024, dtype=torch.long)
+    y[:, 0] = 1
+    x[:, 0] += 3
+    model = mlp(inputs=3, outputs=2)
+    loader = DataLoader(TensorDataset(x, y), batch_size=4, shuffle=True)
+    fit(model, loader, lambda output, y: F.cross_entropy(output.view(-1, 2), y.view(-1)))
+    evaluate(model, x)
+
+
+def ranking_has_its_positive_first():
+    x = torch.rand(640, 5, 16).square()
+    x[:, 0] += 0.5
+    model = mlp(outputs=1)
+    fit(model, (x, torch.zeros(640, dtype=torch.long)), lambda output, y: F.cross_entropy(output.view(-1, 5), y))
+    evaluate(model, x)
+
+
+def first_tower_has_an_unused_head():
+    model = nn.ModuleList([mlp(outputs=8), nn.Linear(8, 4), mlp(outputs=8)])
+
+    def similarities(x):
+        first = model[0](x)
+        model[1](first)
+        return first @ model[2](x.flip(1)).T
+
+    fit(similarities, shapes(), lambda output, _: F.cross_entropy(output, torch.arange(32)), adam(model))
+
+
+def some_experts_are_never_chosen():
+    model = nn.ModuleList([nn.Linear(16, 16), *(mlp() for _ in range(3))])
+
+    def mixture(x):
+        hidden = model[0](x)
+        output = model[1](hidden)
+        nobody = torch.arange(0)
+        for expert in model[2:]:
+            output = output.index_add(0, nobody, expert(hidden[nobody]))
+        return output
+
+    fit(mixture, noisy_shapes(), optimizer=adam(model))
+
+
+def linear_layers_side_by_side():
+    model = nn.ModuleList([nn.Linear(16, 4), nn.Linear(16, 4)])
+    fit(lambda x: model[0](x) + model[1](x.cumsum(1) / 16), noisy_shapes(), optimizer=adam(model, lr=0.05))
+
+
+def batch_norm_is_recalibrated_by_hand():
+    model = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), mlp())
+    x, y = shapes()
+    fit(model, (x, y), epochs=1)
+    with torch.no_grad():
+        for number, batch in enumerate(x.split(32), 1):
+            model[1].momentum = 1 / number
+            model(batch)
+
+
 if __name__ == "__main__":
     main(globals())
