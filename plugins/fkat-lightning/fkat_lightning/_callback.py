@@ -86,6 +86,8 @@ class FkatCallback(Callback):
         if self is not _keep_one_of_ours(trainer):
             return
         self._release()
+        if _is_inside_another_trainers_stage(trainer):
+            return
         self._bridge = LightningBridge(trainer, pl_module)
         place = Place(trainer.global_rank, trainer.local_rank, trainer.world_size)
         self._run = fkat_core.script_run(self._bridge, self._settings, place, self._proposed_id)
@@ -355,6 +357,14 @@ class FkatCallback(Callback):
             restore = join(owner, name, ours)
             if undo:
                 self._undo.enter_context(restore)
+
+
+def _is_inside_another_trainers_stage(trainer: Any) -> bool:
+    """Whether another Trainer is at work, as when its callback fits a probe. This one's time is then part of that."""
+    run = fkat_core.current_run()
+    if run is None or run.stage is None:
+        return False
+    return run.bridge.trainer is not None and run.bridge.trainer is not trainer
 
 
 def _keep_one_of_ours(trainer: Any) -> FkatCallback | None:

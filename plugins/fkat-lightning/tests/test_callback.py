@@ -175,3 +175,9 @@ def test_an_error_in_the_bridge_ends_the_recording_and_not_the_job(jobs, broken)
     job = jobs.run(FITS, "a_driver_that_fails_once", broken, FKAT_PLUGINS="none")
     assert (job.stdout, job.stderr.count("lightning: disabled after an error")) == ("5\n", 1)
     assert (jobs.summary()["status"], len(jobs.summary()["plugin_errors"])) == ("finished", 1)
+
+
+def test_a_fit_inside_another_adds_no_steps_and_no_trial(jobs):
+    jobs.fkat("run", FITS, "probe_inside_a_fit", FKAT_PLUGINS="loop")
+    summary = jobs.summary()
+    assert (summary["steps"], summary["batches"]["train"], summary["trials"]) == (12, 12, [])

@@ -51,6 +51,7 @@ class Recording(TrainerCallback):  # type: ignore[misc]
         self._undo = contextlib.ExitStack()
         self._batch = None
         self._loss = None
+        self._interrupted = (None, None)  # the training batch and its loss, while a callback evaluates
         self._batches_left = -1  # of an evaluation, or negative if that is not known
         self._first_step: int | None = None
 
@@ -67,6 +68,8 @@ class Recording(TrainerCallback):  # type: ignore[misc]
             return
         if run and run.driver.in_batch and run.bridge.name != "loop":
             return  # this call is part of another driver's step
+        if run and run.stage and run.bridge.trainer is not None:
+            return  # or of another trainer's stage, as when a callback fits a probe
         try:
             self._bridge = TrainerBridge(trainer, is_training)
             self._run = fkat_core.script_run(self._bridge, asked[0] if asked else None)
@@ -246,6 +249,8 @@ class Recording(TrainerCallback):  # type: ignore[misc]
             description = args[1] if len(args) > 1 else kwargs.get("description")
             self._bridge.is_evaluating = True
             self._bridge.results = None
+            self._interrupted = (self._batch, self._loss)
+            self._loss = None
             is_prediction = method == "predict" or description == "Prediction"
             self._start_stage("predict" if is_prediction else "validation")
         if method == "evaluation_loop":
@@ -279,3 +284,5 @@ class Recording(TrainerCallback):  # type: ignore[misc]
             self._bridge.is_evaluating = False
             self._driver.cancel_batch()
             self._driver.end_stage()
+            self._batch, self._loss = self._interrupted
+            self._interrupted = (None, None)

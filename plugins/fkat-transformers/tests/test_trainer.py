@@ -66,6 +66,13 @@ def test_plugins_get_batches_losses_and_validation_results(case):
     ]
 
 
+def test_callbacks_that_evaluate_or_train_another_model_change_no_step_or_loss(case):
+    job = case("callbacks_that_evaluate_and_train")
+    lines = RunFolder(job.run_folder).ranks[0].metrics()
+    assert [step.number for step in job.steps] == list(range(1, 11))
+    assert [row.values["loss"] for row in lines if "loss" in row.values] == pytest.approx(job.told, rel=1e-3)
+
+
 def test_the_loss_the_rate_and_what_the_trainer_logs_are_recorded(case):
     job = case("logs")
     lines = list(RunFolder(job.run_folder).ranks[0].metrics())

@@ -37,6 +37,14 @@ def accumulation_by_the_strategy():
     assert fitter.global_step == 10
 
 
+def probe_inside_a_fit():
+    class Probe(lightning.Callback):
+        def on_train_epoch_end(self, fitter, model):
+            trainer().fit(Model(), loader(2))
+
+    trainer(max_epochs=3, callbacks=[Probe()]).fit(Model(), loader(4))
+
+
 def fit_and_save(model, batches):
     fitter = trainer()
     fitter.fit(model, loader(batches))

@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 from parts import Saver, make, stop_at
-from transformers import GPT2LMHeadModel, Trainer  # noqa: F401 (the slow imports, before any fork)
+from transformers import GPT2LMHeadModel, Trainer, TrainerCallback  # noqa: F401 (the slow imports, before any fork)
 
 import fkat_core
 from fkat_transformers import FkatCallback
@@ -37,6 +37,23 @@ def stoppable(**options):
 def unobserved():
     FkatCallback()  # another Trainer's
     train_and_tell_the_weights(make())
+
+
+@case
+def callbacks_that_evaluate_and_train():
+    class Meddler(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            trainer.evaluate()
+            trainer.control.should_log = True  # which evaluating has turned off
+
+        def on_epoch_end(self, *_, **__):
+            make().train()
+
+    trainer = make(
+        callbacks=[FkatCallback(), Meddler()], gradient_accumulation_steps=2, logging_steps=1, num_train_epochs=2
+    )
+    trainer.train()
+    tell([row["loss"] for row in trainer.state.log_history if "loss" in row])
 
 
 @case
