@@ -19,16 +19,22 @@ class CallOnImport:
 
     def __init__(self, waiting):
         self._waiting = waiting
+        self._looking_for = set()
 
     def find_spec(self, name, path=None, target=None):
-        if name not in self._waiting:
+        # One of the other finders may ask us in turn, as a second one of this class does.
+        if name not in self._waiting or name in self._looking_for:
             return None
-        spec = self._ask_other_finders(name, path, target)
+        self._looking_for.add(name)
+        try:
+            spec = self._ask_other_finders(name, path, target)
+        finally:
+            self._looking_for.discard(name)
         if spec is not None and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
             execute = spec.loader.exec_module
 
             def exec_module(module):
-                del spec.loader.exec_module
+                vars(spec.loader).pop("exec_module", None)
                 execute(module)
                 for function in self._waiting.pop(name, ()):
                     call(function)

@@ -43,6 +43,11 @@ class Evaluation:
         probes.wants_losses = False
         self._losses.tallies.clear()
 
+    def start_again(self) -> None:
+        """Forget the losses and the names that they have taken, as the next run counts its steps anew."""
+        self.forget_losses()
+        self._losses = ValidationLosses()
+
     def report_losses(self, run: Run, training_operation: str) -> None:
         """Log a validation's mean losses, except under names that the job logs itself."""
         if self.has_losses and run.driver.stage == "validation":

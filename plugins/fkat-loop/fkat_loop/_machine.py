@@ -217,7 +217,7 @@ class LoopMachine:
         self.stage = STAGE_AFTER[StageEvent.RESET][self.stage]
         self.step_has_fetched = False
         self._loaders.doubtful = None
-        self.evaluation.forget_losses()
+        self.evaluation.start_again()
         self._held_out.evaluation_ends()
         self._clear_batch(StepEvent.END_STEP)
 

@@ -67,7 +67,7 @@ def notebook(tmp_path_factory, zygote):
             time.sleep(1)
             cells["close"] = run(CELLS["close"])
             cells["load"] = run("%load_ext fkat_core")
-            for name in ("setup", "train", "fail", "train", "block"):
+            for name in ("setup", "train", "fail", "train", "validate", "validate", "block"):
                 cells[f"{name} again" if name in cells else name] = run(CELLS[name])
             yield cells
         finally:
@@ -109,6 +109,17 @@ def test_with_the_extension_each_cell_that_trains_is_one_whole_run(notebook, nam
     assert (summary["status"], summary["steps"], summary["unmeasured"]) == ("finished", 6, [])
     assert (summary["plugin_errors"], len(cell.shown)) == ([], 2)
     assert RunFolder(cell.runs[0]).processes[0].last_event("end")
+
+
+@pytest.mark.parametrize("name", ["validate", "validate again"])
+def test_a_validation_loss_has_its_plain_name_in_each_cells_run(notebook, name):
+    lines = RunFolder(notebook[name].runs[0]).ranks[0].metrics()
+    assert {name for line in lines for name in line.values if name.startswith("val")} == {"val_loss"}
+
+
+def test_the_extension_may_be_loaded_under_fkat_run(jobs):
+    jobs.fkat("run", Path(__file__).parent / "jobs" / "loads_the_extension.py", FKAT_PLUGINS="loop", IPYTHONDIR=".")
+    assert jobs.summary()["steps"] == 3
 
 
 def test_an_error_fails_its_run_at_a_line_that_is_named_by_cell(notebook):

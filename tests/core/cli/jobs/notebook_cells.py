@@ -23,6 +23,14 @@ def train(batches):
 # %% train
 train(loader)
 
+# %% validate
+train(loader)
+net.eval()
+with torch.no_grad():
+    for x, y in torch.utils.data.DataLoader(list(zip(inputs, inputs[:, :1], strict=True)), batch_size=8):
+        nn.functional.mse_loss(net(x), y)
+net.train()
+
 # %% fail
 train((x if index < 3 else None, y) for index, (x, y) in enumerate(loader))
 
