@@ -30,13 +30,16 @@ class StepLoop:
         self._shared = shared
         self._left_at: tuple[FrameType, int] | None = None
         self._lengths: dict[Stage, float] = {}
+        self._training_saw_stop = False
 
     def steps(self, iterable: Iterable[T], stage: Stage, accumulate: int) -> Iterator[T]:
         outcome = self._outcome
         driver = self._driver
         bridge = driver.bridge or Bridge()
         self.settle()
-        if outcome.stop:
+        # A stop may come after an epoch's last batch. The loop that saves then gets one batch of the next.
+        is_owed_a_batch = stage == "train" and not self._training_saw_stop
+        if outcome.stop and not is_owed_a_batch:
             return
         # Training stays open from one epoch to the next, so that a window can span them.
         if driver.stage != stage:
@@ -52,6 +55,8 @@ class StepLoop:
         for done, batch in enumerate(batches, start=1):
             driver.batch_arrived(bridge.opening_phase)
             is_last = outcome.stop is not None  # the loop's body gets one step in which to see should_stop
+            if stage == "train":
+                self._training_saw_stop = is_last
             try:
                 yield batch
             except GeneratorExit:

@@ -149,6 +149,15 @@ def test_a_plain_loop_sees_should_stop_once_and_exits_with_143(jobs):
 
 
 @pytest.mark.parametrize(
+    ("stage", "batch", "saved_at"),
+    [("train", "4", "1.5"), ("train", "5", "2.1"), ("validation", "3", "2.2")],
+)
+def test_a_plain_loop_gets_to_save_once_wherever_the_signal_comes(jobs, stage, batch, saved_at):
+    job = jobs.run(JOBS / "plain_epochs.py", stage, batch, FKAT_PLUGINS="shutdown", expect=143)
+    assert job.stdout == f"saving at {saved_at}\n"
+
+
+@pytest.mark.parametrize(
     ("handler", "output"), [("before training", "heard\n9\n"), ("during it", "heard\n9\n"), ("ignored", "9\n")]
 )
 def test_the_jobs_own_handler_decides_what_sigterm_does(jobs, handler, output):
