@@ -12,7 +12,6 @@ from fkat_core import (
     Run,
     RunFolder,
     Section,
-    StandAside,
     hookimpl,
 )
 
@@ -25,8 +24,6 @@ class Compile:
 
     @hookimpl
     def on_start(self, run: Run) -> None:
-        if run.reopened:
-            raise StandAside
         recorder = Recorder(run)
         self._recorder = recorder
 

@@ -72,15 +72,14 @@ class CrashWatch:
         if sys.platform != "linux":
             run.warn("away from Linux, exit codes, out-of-memory kills and the stack under a held GIL are unknown.")
         self._start_watcher(run)
-        if hasattr(sys.modules.get("torch"), "compile") and not run.reopened:
+        if hasattr(sys.modules.get("torch"), "compile"):
             _check_record_of_collectives(run)
         fixed_timeout = math.inf
         if isinstance(options.hang_timeout, float) and options.hang_timeout:
             fixed_timeout = options.hang_timeout
         shortest_timeout = min(fixed_timeout, SHORTEST_TIMEOUT)
         self._lookout = Lookout(run, shortest_timeout)
-        if not run.reopened:
-            self._inspector = Inspector(run, shortest_timeout, options.keep_batch)
+        self._inspector = Inspector(run, shortest_timeout, options.keep_batch)
         if run.world_size > 1:
             self._roll_calls = RollCalls(run, fixed_timeout)
         # An earlier attempt may have set the tags.

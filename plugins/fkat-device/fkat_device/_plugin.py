@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from fkat_core import Phase, Run, RunFolder, Seconds, Section, Stage, StandAside, hookimpl, hookspec, option
+from fkat_core import Phase, Run, RunFolder, Seconds, Section, Stage, hookimpl, hookspec, option
 from fkat_core.toolkit import device_of, is_capturing
 from fkat_device import _summary
 
@@ -57,11 +57,6 @@ class Device:
     @hookimpl
     def add_hookspecs(self) -> object:
         return Hooks
-
-    @hookimpl
-    def on_start(self, run: Run) -> None:
-        if run.reopened:
-            raise StandAside
 
     @hookimpl
     def on_stage_start(self, run: Run, stage: Stage) -> None:

@@ -15,7 +15,6 @@ from fkat_core import (
     Seconds,
     Section,
     Stage,
-    StandAside,
     hookimpl,
     hookspec,
     option,
@@ -74,8 +73,6 @@ class Doctor:
 
     @hookimpl
     def on_start(self, run: Run) -> None:
-        if run.reopened:
-            raise StandAside
         from fkat_doctor._memory.watch import MemoryWatch
         from fkat_doctor._time_watch import TimeWatch
 

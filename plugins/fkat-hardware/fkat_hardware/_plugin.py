@@ -55,14 +55,13 @@ class Hardware:
 
     @hookimpl
     def on_start(self, run: Run) -> None:
-        if not run.reopened:
-            self._peaks["process_peak_rss_bytes"] = Peak(host_usage)
-            self._peaks["gpu_peak_bytes"] = Peak(self._open_gpu(run).usage)
-            if self._options.nvtx:
-                from fkat_hardware import _nvtx  # which imports torch
+        self._peaks["process_peak_rss_bytes"] = Peak(host_usage)
+        self._peaks["gpu_peak_bytes"] = Peak(self._open_gpu(run).usage)
+        if self._options.nvtx:
+            from fkat_hardware import _nvtx  # which imports torch
 
-                self._ranges = _nvtx.PhaseRanges(run)
-            self._feed = run.step_feed()
+            self._ranges = _nvtx.PhaseRanges(run)
+        self._feed = run.step_feed()
         self._account = run.budget.account("hardware", advance=_SECONDS_IN_ADVANCE)
         self._timer = run.every(self._options.interval, lambda: self._on_timer(run), own_thread=False)
         self._timer.trigger()  # CPU use is a difference, which needs a first reading

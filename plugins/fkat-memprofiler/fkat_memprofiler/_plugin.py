@@ -49,8 +49,7 @@ class MemProfiler:
         self._run = run
         self._own_context = contextvars.copy_context()
         self._between_steps = Recording(run, self._options, self._warn)
-        if not run.reopened:
-            _marks.listeners.append(self._marked)
+        _marks.listeners.append(self._marked)
         if self._tracks_fsdp:
             run.watch_batches(self._remove_trackers_between_windows)
 

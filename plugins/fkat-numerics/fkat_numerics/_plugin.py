@@ -14,7 +14,6 @@ from fkat_core import (
     ProcessRecord,
     Run,
     Stage,
-    StandAside,
     Window,
     hookimpl,
     hookspec,
@@ -71,8 +70,6 @@ class Numerics:
 
     @hookimpl
     def on_start(self, run: Run) -> None:
-        if run.reopened:
-            raise StandAside
         if hasattr(sys.modules.get("torch"), "compile"):  # a trainer starts its loaders before its first stage
             self._follow_loaders(run)
 

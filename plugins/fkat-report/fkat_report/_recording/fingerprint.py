@@ -48,7 +48,7 @@ class Fingerprint:
 
     @hookimpl
     def on_start(self, run: Run) -> None:
-        if run.rank >= MOST_RANKS or run.reopened:
+        if run.rank >= MOST_RANKS:
             raise StandAside
         self._evidence = run.evidence()
         self._account = run.budget.account(PLUGIN, _SHARE_OF_TIME, _SECONDS_IN_ADVANCE)

@@ -62,7 +62,7 @@ class Source:
 
     @hookimpl
     def on_start(self, run: Run) -> None:
-        if run.rank or run.reopened:
+        if run.rank:
             raise StandAside
         self._run = run
         self._evidence = run.evidence()
