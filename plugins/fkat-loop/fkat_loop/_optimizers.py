@@ -54,18 +54,18 @@ class Optimizers:
         self._expected = set(map(key_of, optimizers))
 
     def steps_in_state(self) -> int:
-        """Return the highest step count in the optimizers' states, or 0. Only the first few counts are read.
+        """Return the highest step count in the optimizers' states, or 0. It reads the first few counts of each.
 
         Adam and its kin keep a count for each weight, and SGD keeps none.
         """
         holders: list[Any] = []
         for optimizer in self.live():
             holders += first_states(optimizer)
-            holders += param_groups(optimizer)
+            holders += islice(param_groups(optimizer), _COUNTS_READ)
         counts = [held["step"] for held in holders if isinstance(held, dict) and "step" in held]
         # Some optimizer's `step` may be something other than a count.
         with contextlib.suppress(TypeError, ValueError, RuntimeError):
-            return int(max(counts[:_COUNTS_READ], default=0))
+            return int(max(counts, default=0))
         return 0
 
     def has_stepped(self, optimizer: Any) -> bool:

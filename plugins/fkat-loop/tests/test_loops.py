@@ -224,3 +224,8 @@ def test_a_resume_is_recognised_from_the_optimizers_state_where_that_counts_step
     summary = jobs.summary()
     assert (summary["attempts"][1]["first_step"], summary["steps"]) == (first, first + 9)
     assert summary["goodput"]["repeated_steps"] == (3 if optimizer == "AdamW" else None)
+
+
+def test_a_resume_goes_on_from_the_optimizer_that_has_stepped_most(play, jobs):
+    play("resumed_with_a_delayed_actor", "--real-time", "--no-optimizer")
+    assert jobs.summary()["steps"] == 104

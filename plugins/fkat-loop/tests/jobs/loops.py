@@ -380,6 +380,19 @@ def resumed_if_saved(optimizer):
     raise OSError
 
 
+def resumed_with_a_delayed_actor():
+    """Its first optimizer has stepped half as often as its second, and has many weights."""
+    global opt
+    actor = torch.optim.Adam([torch.zeros(1, requires_grad=True) for _ in range(40)])
+    opt = torch.optim.Adam(model.parameters())
+    for optimizer, steps in ((actor, 50.0), (opt, 100.0)):
+        for weight in optimizer.param_groups[0]["params"]:
+            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            optimizer.state[weight] = {"step": torch.tensor(steps), **moments}
+    for batch in loader(4):
+        train(batch)
+
+
 # Faults
 
 
