@@ -34,6 +34,7 @@ def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=EVERY_OTHER_PROGRAM)
     parser.add_argument("--pairs", type=int, default=2)
+    parser.add_argument("--plugins", help="a value for FKAT_PLUGINS, to see what a part of fkat costs")
     parser.add_argument("--keep", type=Path, default=Path("added-runs"), help="where each program's folder goes")
     parser.set_defaults(short=True, python=bench_corpus.ROOT / ".venv-corpus/bin/python")
     return parser.parse_args()
@@ -57,7 +58,8 @@ def measure(program, options, plain):
     name = program.stem
     folder = options.keep.resolve() / (f"{name}-plain" if plain else name)
     cpu_before = cpu_of_all_descendants()
-    ending = bench_corpus.run(program, folder, options)
+    selection = {"FKAT_PLUGINS": options.plugins} if options.plugins else {}
+    ending = bench_corpus.run(program, folder, options, **selection)
     if ending["exit_code"] != 0:
         sys.exit(f"{name} has failed: see {folder / 'output.txt'}")
     return Cost(ending["seconds"], cpu_of_all_descendants() - cpu_before, ending["peak_megabytes"])

@@ -78,7 +78,7 @@ def environment_for(folder, options):
     }
 
 
-def run(program, folder, options):
+def run(program, folder, options, **settings):
     """Leaves the program's output, its truth, its run folder and how it ended in `folder`. Returns the last."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
@@ -89,7 +89,7 @@ def run(program, folder, options):
         process = subprocess.Popen(
             [*launcher, program],
             cwd=folder,
-            env=environment_for(folder, options),
+            env=environment_for(folder, options) | settings,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,

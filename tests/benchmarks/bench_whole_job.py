@@ -1,6 +1,7 @@
 """A Lightning job of a minute, from launch to exit, and the CPU that fkat takes beside it once it is steady.
 
 The job runs with and without fkat at once. They share two cores, or each has one for itself and all its helpers.
+With PLUGINS=loop, fkat runs with that plugin alone.
 """
 
 import os
@@ -13,6 +14,7 @@ from figures import mean_of
 from referee import Job
 
 ROUNDS, STEPS, STEP_SECONDS = int(os.environ.get("ROUNDS", 4)), 540, 0.1
+OURS = f"fkat with {os.environ['PLUGINS']}" if "PLUGINS" in os.environ else "fkat"
 
 
 class Measured(NamedTuple):
@@ -33,7 +35,7 @@ def products_a_step():
 
 
 def so_far(job, observer):
-    return job.beside(), job.order("threads", 0) if observer == "fkat" else {}
+    return job.beside(), job.order("threads", 0) if observer == OURS else {}
 
 
 def run(observer, cores, order):
@@ -58,7 +60,7 @@ JOBS = {
 for label, (order, cores) in JOBS.items():
     with ThreadPoolExecutor() as pool:
         turns = [cores[:: (-1) ** number] for number in range(ROUNDS)]
-        bare, ours = zip(*([*pool.map(run, ["nothing", "fkat"], turn, [order] * 2)] for turn in turns), strict=True)
+        bare, ours = zip(*([*pool.map(run, ["nothing", OURS], turn, [order] * 2)] for turn in turns), strict=True)
     pairs = list(zip(ours, bare, strict=True))
     longer = [100 * (observed.seconds / alone.seconds - 1) for observed, alone in pairs]
     steady = [100 * (observed.steady_seconds / alone.steady_seconds - 1) for observed, alone in pairs]
