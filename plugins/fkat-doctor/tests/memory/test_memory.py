@@ -191,6 +191,13 @@ def test_a_run_that_the_kernel_has_killed_for_its_leak_is_judged_afterwards(jobs
     assert "the job's limit" in finding["message"]
 
 
+def test_a_report_that_comes_after_a_second_window_was_asked_for_still_names_the_line(jobs):
+    profiler = f"late={SCRIPTS / 'late_profiler.py'}:LateProfiler"
+    jobs.run(SCRIPTS / "leaks_until_stopped.py", FKAT_PLUGINS="doctor,late", FKAT_LOCAL_PLUGINS=profiler)
+    (finding,) = not_about_time(jobs.summary()["findings"])
+    assert finding["location"] == "library.py:1"
+
+
 def recorded(name):
     recording = json.loads(ALL[name].recording.read_text())
     assert recording["checksum"] == ALL[name].checksum, "the job has changed, so run its test with RECORDINGS=renew"

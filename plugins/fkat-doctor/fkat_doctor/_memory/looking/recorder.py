@@ -79,8 +79,7 @@ class Recorder:
         self._written_peak: Peak | None = None
         # Set by a new peak, or by findings that may have to be withdrawn.
         self._wants_verdict = False
-        self._windows = 0
-        self._window_asked_at: int | None = None
+        self._windows_asked_at: list[int] = []  # steps
         self._evidence.put(facts.PROFILER, run.hook.allocation_profiler())
         self._lock = threading.Lock()
         with self._lock:  # `_update` uses `_timer`, so it must not run before that is set
@@ -112,7 +111,7 @@ class Recorder:
 
         A window from before the growth was seen is ignored, as it is too short or too early to say anything about it.
         """
-        if self._window_asked_at is None or last_step <= self._window_asked_at or not steps:
+        if not self._windows_asked_at or last_step <= self._windows_asked_at[0] or not steps:
             return
         allocations = []
         for entry in leaked:
@@ -275,17 +274,16 @@ class Recorder:
         if growth.size < LEAST_BYTES or len(self.trial.inventories) < 2 or has_a_line:
             return
         account = self._run.budget.account("doctor", share=self._budget)
-        asked_at = self._window_asked_at
-        if asked_at is not None and (self._run.step < 2 * asked_at or not account.has_time):
+        is_repeat = bool(self._windows_asked_at)
+        if is_repeat and (self._run.step < 2 * self._windows_asked_at[-1] or not account.has_time):
             return
         steps = math.ceil(_within(_WINDOW_GROWTH / growth.per_step, _WINDOW_STEPS))
         profiler = self._run.hook.allocation_profiler()
-        if not profiler or self._windows >= _MOST_WINDOWS:
+        if not profiler or len(self._windows_asked_at) >= _MOST_WINDOWS:
             return
         if self._run.request_window(profiler, steps, {"leaks": True}):
-            self._windows += 1
-            self._window_asked_at = self._run.step
-            if asked_at is not None:
+            self._windows_asked_at.append(self._run.step)
+            if is_repeat:
                 # Tracking may double a step, so a repeat pays for the whole window.
                 account.spend(growth.seconds_to_take(steps * growth.per_step))
 
