@@ -78,7 +78,7 @@ class Timeline:
     def sightings_in(self, stretches: list[Stretch], rate: int) -> list[Sighting]:
         """A sighting for each of py-spy's samples, including those in which it saw no change."""
         found = self.glances_until(stretches[0].start)
-        stretches = [stretch for stretch in stretches if stretch.start >= self.until]
+        stretches = _parts_after(self.until, stretches)
         for stretch in stretches:
             mark = self._marks.at(stretch.start)
             if mark:
@@ -154,6 +154,12 @@ class _GlanceIndex:
         index = bisect_left(alike, time, key=_TIME)
         on_either_side = alike[max(index - 1, 0) : index + 1]
         return min(on_either_side, key=lambda glance: abs(glance.time - time), default=None)
+
+
+def _parts_after(moment: float, stretches: list[Stretch]) -> list[Stretch]:
+    """Cut off what lies before the moment. Recordings overlap, as one py-spy may end after the next has begun."""
+    later = [stretch for stretch in stretches if stretch.end > moment]
+    return [stretch._replace(start=max(stretch.start, moment)) for stretch in later]
 
 
 def _stage_and_phase(mark: Mark) -> tuple[object, ...]:

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 from benchmarks import timed_lines
-from fkat_core import Frame
+from fkat_core import Frame, Mark
 from fkat_core.testing import FakeRun
 from fkat_doctor._evidence.autograd_thread import with_autograds_lines
 from fkat_doctor._evidence.spy import Recording, Stretch
 from fkat_doctor._evidence.spy_process import timelines
+from fkat_doctor._evidence.timeline import Sighting, Timeline
 from fkat_doctor._evidence.workers import Workers
 from harness.jobs import wait_until
 
@@ -70,6 +71,20 @@ def test_marks_place_a_moment_in_its_step_until_they_are_overwritten(tmp_path):
         assert (mark.stage, mark.phase, mark.step, mark.completed) == ("train", "backward", 2, 1)
         run.simulate(10_000)
         assert marks.between(4.5, 4.5) == []
+
+
+def test_a_pause_keeps_its_time_where_two_recordings_overlap(tmp_path):
+    """A py-spy that is slow to end claims a moment that the next one has seen too."""
+    before = (Frame("train.py", 1, "train"),)
+    pause = (Frame("train.py", 2, "train"),)
+    with FakeRun(tmp_path) as run:
+        timeline = Timeline(run)
+        mark = Mark(0.0, "train", "other", 1, 0, False, False)
+        timeline.add_glance(Sighting(0.0, 0.0, before, mark, None, False), due=0.0)
+        timeline.sightings_in([Stretch(0.0, 1.1, before)], rate=100)
+        sightings = timeline.sightings_in([Stretch(0.9, 1.0, before), Stretch(1.0, 3.0, pause)], rate=100)
+    assert {sighting.stack for sighting in sightings} == {pause}
+    assert sum(sighting.seconds for sighting in sightings) == pytest.approx(1.9)
 
 
 def test_a_worker_whose_stack_was_read_in_part_is_at_work_at_its_line():
