@@ -129,15 +129,15 @@ class Pauses:
             self._keep(Pause(span, usual, None, self._age))
 
     def _settle_occasions(self, routine: str, waits_for: int) -> None:
-        """Decide on each occasion that at least `waits_for` others have followed."""
+        """Decide on each occasion that at least `waits_for` others have followed. A wait for a core is left out."""
         occasions = list(self._occasions[routine])
         for occasion in occasions[: max(len(occasions) - waits_for, 0)]:
             if occasion.is_settled:
                 continue
             occasion.is_settled = True
-            others = [other.sampled.seconds for other in occasions if other is not occasion]
+            others = [other.sampled.own for other in occasions if other is not occasion]
             usual = quantile(others)
-            if self._stands_out(occasion.sampled.seconds, usual):
+            if self._stands_out(occasion.sampled.own, usual):
                 parts = occasion.sampled.by_part()
                 phases = {part: costs.seconds for part, costs in parts.items()}
                 span = Span(occasion.step, 1, phases=phases, sampled=occasion.sampled)

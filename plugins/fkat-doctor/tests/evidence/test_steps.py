@@ -61,3 +61,14 @@ def test_pauses_take_bounded_room_and_all_are_counted():
     assert len(pauses.kept) <= 48
     assert counts == {40: 1000, 9: 1}
     assert pauses.kept[0].span.first == 20
+
+
+def test_a_checkpoint_is_compared_with_the_others_without_their_wait_for_a_core():
+    """The rule takes that wait off the long one too."""
+    saving = Place("checkpoint", "checkpoint", "checkpoint")
+    pauses = Pauses(min_pause=0.25)
+    pauses.add_sampled(20, Costs({saving: Cost(seconds=0.5, own=0.15, samples=50)}), known_as=20)
+    pauses.add_sampled(60, Costs({saving: Cost(seconds=1.5, own=1.4, samples=150)}), known_as=60)
+    pauses.settle(sampled_step=100, age=5.0, is_last=True)
+    (pause,) = pauses.kept
+    assert (pause.span.first, pause.usual) == (60, {"checkpoint": 0.15})
