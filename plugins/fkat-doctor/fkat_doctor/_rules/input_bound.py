@@ -23,8 +23,8 @@ _HANDOVER = 0.0007  # what receiving a batch from a worker costs
 
 def input_bound(account: Account) -> Iterator[Claim]:
     wait = account.habits.where(lambda place: _is_loading(place, account) and place.doing != "copy")
-    if wait.doing("handover").seconds >= wait.seconds / 2:
-        return  # the workers keep up
+    if wait.doing("handover").is_most_of(wait):  # more workers or cheaper lines would not shorten that part
+        wait = wait.where(lambda place: place.doing != "handover")
     at_lines = wait.where(lambda place: place.line and (place.is_direct or place.doing == "work"))
     shortest = SHORTEST if at_lines.is_most_of(wait) else SHORTEST_IN_LIBRARY
     if wait.own < shortest * account.batches:

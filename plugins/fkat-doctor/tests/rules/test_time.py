@@ -119,6 +119,21 @@ def test_a_machine_that_slows_everything_midway_is_no_finding(name, is_in_queue)
     assert judge(ranks) == []
 
 
+@pytest.mark.parametrize(("handed_over", "lines_are_slow"), [(0.55, True), (0.95, False)])
+def test_a_long_handover_hides_no_slow_line_in_a_worker(handed_over, lines_are_slow):
+    """On a busy machine, a batch that is ready may take as long to arrive as it took to make."""
+    ranks = recorded("planted/loop_input_spawned_workers")
+    (as_recorded,) = judge(ranks)
+    spans = read_spans(ranks[0][training.KEY]["spans"])
+    for span in spans:
+        for place, cost in span.sampled.doing("in worker").items():
+            span.sampled[place] = cost.times(1 - handed_over)
+            span.sampled.add(place._replace(doing="handover", line=None), cost.times(handed_over))
+    ranks[0][training.KEY]["spans"] = write_spans(spans)
+    locations = [finding["location"] for finding in judge(ranks)]
+    assert locations == ([as_recorded["location"]] if lines_are_slow else [])
+
+
 def test_input_that_is_slow_on_all_ranks_is_said_once():
     (finding,) = judge(recorded("planted/lightning_input_all_ranks"))
     assert "It is so on 2 of 2 ranks" in finding["evidence"]
